@@ -1,0 +1,1 @@
+"""Collectives with exact gradients, and contrastive losses in linear memory."""

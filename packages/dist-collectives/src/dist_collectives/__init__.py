@@ -1,0 +1,1 @@
+"""Checked collectives for any value and shape, over NCCL, Gloo and shared memory."""

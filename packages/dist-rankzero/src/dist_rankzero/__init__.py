@@ -1,0 +1,1 @@
+"""Run, log and go first on chosen ranks, without importing torch."""

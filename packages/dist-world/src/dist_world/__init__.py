@@ -1,0 +1,1 @@
+"""Rank, node, launcher and DataLoader worker of this process, without importing torch."""
