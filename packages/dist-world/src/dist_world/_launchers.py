@@ -1,0 +1,175 @@
+"""The table of launchers: how to recognise each, and where it keeps each fact."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from . import _slurm
+from ._variables import Env, host_in_file, number, text
+
+_T = TypeVar("_T")
+
+FORCE = "DIST_WORLD_LAUNCHER"
+
+
+class Derived(Generic[_T]):
+    """A fact that is worked out from variables instead of being the value of one."""
+
+    def __init__(self, read: Callable[[Env], _T | None], *variables: str) -> None:
+        self.read = read
+        self.variables = variables
+
+
+class Launcher:
+    """Each field's source is a `Derived`, or names of variables of which the first set one counts.
+
+    Unless ``present`` says otherwise, a launcher is recognised by its rank variable.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        present: Callable[[Env], object] | None = None,
+        master_addr: Derived[str] | None = None,
+        **numbers: str | Derived[int],
+    ) -> None:
+        self.name = name
+        self.master_addr = master_addr
+        self.numbers = {
+            field: tuple(source.split()) if isinstance(source, str) else source
+            for field, source in numbers.items()
+        }
+        self.present = present or _any_set(*self.variables("rank"))
+
+    def variables(self, field: str) -> tuple[str, ...]:
+        source = self.master_addr if field == "master_addr" else self.numbers.get(field)
+        return source.variables if isinstance(source, Derived) else source or ()
+
+
+def _any_set(*names: str) -> Callable[[Env], bool]:
+    def present(env: Env) -> bool:
+        for name in names:  # noqa: SIM110 - any() doubles the cost of a skipped rank-zero call
+            if text(env, name):
+                return True
+        return False
+
+    return present
+
+
+def _lightning_present(env: Env) -> bool:
+    return not text(env, "RANK") and bool(text(env, "LOCAL_RANK") or text(env, "WORLD_SIZE"))
+
+
+def _lightning_rank(env: Env) -> int | None:
+    node, local_rank = number(env, "NODE_RANK"), number(env, "LOCAL_RANK")
+    if node:
+        return None  # nothing says how many ranks the earlier nodes hold
+    if local_rank is None and node == 0:
+        return 0  # the script that the user started, before it has started the other ranks
+    return local_rank
+
+
+# In order of precedence: launchers that run inside a scheduler's job come before the schedulers.
+LAUNCHERS = (
+    Launcher(
+        "torchrun",  # Ray Train, Azure ML, Kubeflow and DeepSpeed use its variables too
+        rank="RANK",
+        world_size="WORLD_SIZE",
+        local_rank="LOCAL_RANK",
+        local_world_size="LOCAL_WORLD_SIZE LOCAL_SIZE",
+        node_rank="GROUP_RANK NODE_RANK CROSS_RANK",
+        num_nodes="GROUP_WORLD_SIZE CROSS_SIZE",
+    ),
+    Launcher(
+        "lightning",
+        present=_lightning_present,
+        rank=Derived(_lightning_rank, "LOCAL_RANK", "NODE_RANK"),
+        world_size="WORLD_SIZE",
+        local_rank="LOCAL_RANK",
+        node_rank="NODE_RANK",
+    ),
+    Launcher(
+        "horovod",
+        rank="HOROVOD_RANK",
+        world_size="HOROVOD_SIZE",
+        local_rank="HOROVOD_LOCAL_RANK",
+        local_world_size="HOROVOD_LOCAL_SIZE",
+    ),
+    Launcher(
+        "openmpi",  # OMPI_COMM_WORLD_NODE_RANK is a rank within the node, not the node's number
+        rank="OMPI_COMM_WORLD_RANK",
+        world_size="OMPI_COMM_WORLD_SIZE",
+        local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
+        local_world_size="OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    Launcher(
+        "mvapich",
+        rank="MV2_COMM_WORLD_RANK",
+        world_size="MV2_COMM_WORLD_SIZE",
+        local_rank="MV2_COMM_WORLD_LOCAL_RANK",
+        local_world_size="MV2_COMM_WORLD_LOCAL_SIZE",
+    ),
+    Launcher(
+        "mpich",  # and Intel MPI. PMI_RANK alone proves nothing: SLURM and Flux set it too
+        present=lambda env: text(env, "MPI_LOCALRANKID") and text(env, "PMI_RANK"),
+        rank="PMI_RANK",
+        world_size="PMI_SIZE",
+        local_rank="MPI_LOCALRANKID",
+        local_world_size="MPI_LOCALNRANKS",
+    ),
+    Launcher(
+        "jsrun",
+        rank="JSM_NAMESPACE_RANK",
+        world_size="JSM_NAMESPACE_SIZE",
+        local_rank="JSM_NAMESPACE_LOCAL_RANK",
+        local_world_size="JSM_NAMESPACE_LOCAL_SIZE",
+        # The first line is the launch node, which runs no rank.
+        master_addr=Derived(
+            lambda env: host_in_file(env, "LSB_DJOB_RANKFILE", 2), "LSB_DJOB_RANKFILE"
+        ),
+    ),
+    Launcher(
+        "flux",
+        rank="FLUX_TASK_RANK",
+        world_size="FLUX_JOB_SIZE",
+        local_rank="FLUX_TASK_LOCAL_ID",
+        num_nodes="FLUX_JOB_NNODES",
+    ),
+    Launcher(
+        "slurm",
+        present=_slurm.in_step,
+        rank="SLURM_PROCID",
+        world_size="SLURM_STEP_NUM_TASKS",
+        local_rank="SLURM_LOCALID",
+        local_world_size=Derived(_slurm.local_world_size, "SLURM_STEP_TASKS_PER_NODE"),
+        node_rank="SLURM_NODEID",
+        num_nodes="SLURM_STEP_NUM_NODES",
+        master_addr=Derived(_slurm.master_addr, "SLURM_STEP_NODELIST"),
+        master_port=Derived(_slurm.master_port, "SLURM_JOB_ID", "SLURM_STEP_ID"),
+    ),
+    Launcher(
+        "pals",
+        rank="PALS_RANKID",
+        world_size="PMI_SIZE",
+        local_rank="PALS_LOCAL_RANKID",
+        local_world_size="PALS_LOCAL_SIZE",
+        node_rank="PALS_NODEID",
+        master_addr=Derived(lambda env: host_in_file(env, "PBS_NODEFILE", 1), "PBS_NODEFILE"),
+    ),
+    Launcher("pmi", rank="PMI_RANK", world_size="PMI_SIZE"),
+)
+
+
+def launcher_variables() -> frozenset[str]:
+    """The name of every environment variable that `detect` reads.
+
+    A program that starts ranks of its own removes these from their environment, so that they do
+    not take an outer launcher's variables for theirs.
+    """
+    names = {FORCE, "MASTER_ADDR", "MASTER_PORT"}
+    for launcher in LAUNCHERS:
+        for field in (*launcher.numbers, "master_addr"):
+            names.update(launcher.variables(field))
+    return frozenset(names)

@@ -1,0 +1,155 @@
+"""Who this process is right now: `standalone` first, then the live group, then the environment."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import replace
+from typing import Any, Protocol
+
+from ._detect import choose, detect, matching
+from ._errors import WorldError
+from ._info import ALONE, WorldInfo
+from ._scopes import is_standalone
+
+
+class Group(Protocol):
+    """A ``ProcessGroup`` or a one-dimensional ``DeviceMesh``, named without importing torch."""
+
+    def size(self) -> int: ...
+
+
+def is_initialized() -> bool:
+    """Whether a torch process group is live. It is ``False`` inside `standalone`."""
+    return not is_standalone() and _live() is not None
+
+
+def get_rank(group: Group | None = None) -> int:
+    """This process's rank in the job, or in ``group``. A process on its own is rank 0."""
+    if is_standalone():
+        return 0
+    dist = _live()
+    if group is not None:
+        return _place_in(group, dist)[0]
+    rank: int = choose(os.environ).require("rank") if dist is None else dist.get_rank()
+    return rank
+
+
+def get_world_size(group: Group | None = None) -> int:
+    """The number of ranks in the job, or in ``group``. A process on its own is a world of 1."""
+    if is_standalone():
+        return 1
+    dist = _live()
+    if group is not None:
+        return _place_in(group, dist)[1]
+    size: int = choose(os.environ).require("world_size") if dist is None else dist.get_world_size()
+    return size
+
+
+def get_local_rank() -> int:
+    """This process's rank on its node. Raises `WorldError` if no launcher gives it."""
+    return _node_fact("local_rank")
+
+
+def get_local_world_size() -> int:
+    """The number of ranks on this node. Raises `WorldError` if no launcher gives it."""
+    return _node_fact("local_world_size")
+
+
+def is_rank_zero() -> bool:
+    """Whether this is the job's first process: true once per job, not once per node."""
+    if is_standalone():
+        return True
+    dist = _live()
+    if dist is not None:
+        return bool(dist.get_rank() == 0)
+    reading = choose(os.environ)
+    if reading.rank is not None:
+        return reading.rank == 0
+    # Lightning gives no rank beyond its first node, but rank 0 is not there.
+    return not reading.fields()["node_rank"] and reading.require("rank") == 0
+
+
+def is_local_rank_zero() -> bool:
+    """Whether this is its node's first process. Raises `WorldError` if no launcher says."""
+    return get_local_rank() == 0
+
+
+def get_world_info(group: Group | None = None) -> WorldInfo:
+    """Everything that is known about this process's place, as a picklable `WorldInfo`.
+
+    A live group's rank and size win over the environment, and the variables of a launcher that
+    contradicts them are ignored. With ``group``, ``rank`` and ``world_size`` are that group's; the
+    other fields still describe the whole job.
+    """
+    if is_standalone():
+        return ALONE
+    dist = _live()
+    if dist is None:
+        info = detect(os.environ)
+    else:
+        rank, size = dist.get_rank(), dist.get_world_size()
+        reading = matching(os.environ, rank, size)
+        if reading is not None:
+            info = reading.info(rank, size)
+        else:
+            info = ALONE if size == 1 else WorldInfo(rank, size)
+    if group is None:
+        return info
+    rank, size = _place_in(group, dist)
+    return replace(info, rank=rank, world_size=size)
+
+
+def _live() -> Any:
+    """``torch.distributed`` if it has a default group, which it cannot before it is imported."""
+    dist = sys.modules.get("torch.distributed")
+    # The function is missing from builds without distributed support, and during the import.
+    if dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized():
+        return dist
+    return None
+
+
+def _place_in(group: Any, dist: Any) -> tuple[int, int]:
+    """This process's rank in a group, and the group's size."""
+    if dist is None:
+        raise WorldError(
+            f"group={group!r} was given, but no process group is initialised. "
+            "Initialise one first, or pass group=None."
+        )
+    if hasattr(group, "get_coordinate"):
+        if group.ndim != 1:
+            raise ValueError(
+                f"group is a DeviceMesh of {group.ndim} dimensions. "
+                'Pass one of them, such as mesh["dp"].'
+            )
+        if group.get_coordinate() is not None:
+            group = group.get_group()
+            return dist.get_rank(group), dist.get_world_size(group)
+    elif isinstance(group, dist.ProcessGroup):
+        return dist.get_rank(group), dist.get_world_size(group)
+    elif not (isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER):
+        raise TypeError(
+            f"group={group!r} is not a group. "
+            "Pass a ProcessGroup, a one-dimensional DeviceMesh, or None."
+        )
+    raise WorldError(
+        f"Rank {dist.get_rank()} is not a member of the group that it passed. "
+        "Make this call on the group's own ranks only."
+    )
+
+
+def _node_fact(field: str) -> int:
+    dist = _live()
+    if is_standalone() or (dist is not None and dist.get_world_size() == 1):
+        return int(getattr(ALONE, field))
+    if dist is None:
+        return choose(os.environ).require(field)
+    rank, size = dist.get_rank(), dist.get_world_size()
+    reading = matching(os.environ, rank, size)
+    if reading is None:
+        raise WorldError(
+            f"{field} is unknown: the process group makes this rank {rank} of {size}, and no "
+            "launcher's variables say the same. Set RANK, WORLD_SIZE, LOCAL_RANK and "
+            "LOCAL_WORLD_SIZE in each process, or start the processes with torchrun or dist_launch."
+        )
+    return reading.require(field)

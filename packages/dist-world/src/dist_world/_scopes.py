@@ -1,0 +1,161 @@
+"""Per-thread marks that change what a stretch of code sees of the world."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
+from types import coroutine
+from typing import Any, TypeVar, cast
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
+
+# torch.compile guards on a plain threading.local read by getattr. It cannot trace a ContextVar,
+# and a subclass with class-level defaults goes stale without any error.
+_state = threading.local()
+
+
+def is_standalone() -> bool:
+    """Whether this thread is inside `standalone`."""
+    return getattr(_state, "standalone", False)
+
+
+def active_ranks() -> frozenset[int] | None:
+    """The global ranks that run the current code, or ``None`` if `only_ranks` sets no limit."""
+    return getattr(_state, "ranks", None)
+
+
+def standalone(enabled: bool = True) -> Scope:
+    """Make this thread rank 0 of a world of one, in a ``with`` block or a decorated function.
+
+    All the dist-* packages follow it, so their collectives involve no other rank. torch's own
+    functions do not. ``standalone(False)`` suspends an enclosing ``standalone()``.
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(
+            f"standalone() takes True or False, not {enabled!r}. "
+            "As a decorator, write @standalone() with the parentheses."
+        )
+    return Scope(enabled)
+
+
+def only_ranks(ranks: Iterable[int]) -> Scope:
+    """Mark a ``with`` block or a decorated function as run by only these global ranks.
+
+    It skips nothing: it lets a collective that needs another rank raise instead of hanging.
+    Nested marks intersect, and `active_ranks` reads the result.
+    """
+    fix = "Pass a collection of global ranks, such as [0]."
+    try:
+        given = list(ranks)
+        marked = frozenset(map(operator.index, given))
+    except TypeError:
+        raise TypeError(f"{ranks!r} is not a collection of integers. {fix}") from None
+    if bool in map(type, given):
+        raise TypeError(f"{given!r} holds a bool where a rank belongs. {fix}")
+    if marked and min(marked) < 0:
+        raise ValueError(f"Ranks start at 0, but {min(marked)} was given. {fix}")
+    return Scope(marked)
+
+
+class Scope:
+    """A context manager and decorator. It holds no state, so it can be shared and re-entered."""
+
+    def __init__(self, mark: bool | frozenset[int]) -> None:
+        self._mark = mark
+
+    def __enter__(self) -> None:
+        _install((*_open_scopes(), self))
+
+    def __exit__(self, *exc_info: object) -> None:
+        # Generators and tasks leave their blocks in any order, so restoring a saved value could
+        # bring back a mark whose block has already ended.
+        scopes = _open_scopes()
+        for index in reversed(range(len(scopes))):
+            if scopes[index] is self:
+                _install(scopes[:index] + scopes[index + 1 :])
+                return
+
+    def __call__(self, fn: _F) -> _F:
+        """Apply the mark whenever ``fn`` is running, but not while it is suspended."""
+        import inspect  # slow to import, and only decorators need it
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return fn(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            return (yield from _Suspendable(self).drive(fn(*args, **kwargs)))
+
+        async def awaitable(*args: Any, **kwargs: Any) -> Any:
+            return await _Suspendable(self).wait(fn(*args, **kwargs))
+
+        async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            body, items = _Suspendable(self), fn(*args, **kwargs)
+            step = items.asend(None)
+            while True:
+                try:
+                    item = await body.wait(step)
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = items.asend((yield item))
+                except BaseException as error:
+                    step = items.athrow(error)
+
+        wrapper: Callable[..., Any] = function
+        if inspect.isgeneratorfunction(fn):
+            wrapper = generator
+        elif inspect.iscoroutinefunction(fn):
+            wrapper = awaitable
+        elif inspect.isasyncgenfunction(fn):
+            wrapper = async_generator
+        return cast(_F, functools.wraps(fn)(wrapper))
+
+
+class _Suspendable:
+    """Takes a generator's or coroutine's open scopes off the thread each time it is suspended."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scopes: tuple[Scope, ...] = (scope,)
+
+    def drive(self, steps: Generator[Any, Any, _T]) -> Generator[Any, Any, _T]:
+        resume: Callable[[Any], Any] = steps.send
+        value = None
+        while True:
+            callers = _open_scopes()
+            _install(callers + self._scopes)
+            try:
+                item = resume(value)
+            except StopIteration as stop:
+                return cast(_T, stop.value)
+            finally:
+                self._scopes = _open_scopes()[len(callers) :]
+                _install(callers)
+            try:
+                resume, value = steps.send, (yield item)
+            except BaseException as error:  # GeneratorExit too: clean-up code keeps the mark
+                resume, value = steps.throw, error
+
+    @coroutine
+    def wait(self, awaitable: Awaitable[_T]) -> Generator[Any, Any, _T]:
+        return (yield from self.drive(awaitable.__await__()))
+
+
+def _open_scopes() -> tuple[Scope, ...]:
+    return getattr(_state, "scopes", ())
+
+
+def _install(scopes: tuple[Scope, ...]) -> None:
+    alone = False
+    ranks: frozenset[int] | None = None
+    for scope in scopes:
+        if isinstance(scope._mark, bool):
+            alone = scope._mark
+        elif not alone:  # a mark made inside standalone() is about that world of one
+            ranks = scope._mark if ranks is None else ranks & scope._mark
+    _state.scopes = scopes
+    _state.standalone = alone
+    _state.ranks = None if alone else ranks

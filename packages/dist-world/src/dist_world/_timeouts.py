@@ -1,0 +1,26 @@
+"""The meaning of a ``timeout`` argument."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from numbers import Real
+
+
+def timeout_seconds(timeout: float | timedelta | None) -> float | None:
+    """Check a ``timeout`` argument and return it in seconds; ``None`` stays ``None``.
+
+    Zero and infinity are allowed. A negative value or NaN raises ``ValueError``, and anything but
+    a number or a ``timedelta`` raises ``TypeError``.
+    """
+    if timeout is None:
+        return None
+    fix = "Pass seconds (zero or more), a timedelta, or None."
+    if isinstance(timeout, timedelta):
+        seconds = timeout.total_seconds()
+    elif isinstance(timeout, (int, float, Real)) and not isinstance(timeout, bool):
+        seconds = float(timeout)
+    else:
+        raise TypeError(f"timeout={timeout!r} is a {type(timeout).__name__}. {fix}")
+    if not seconds >= 0:  # also true of NaN
+        raise ValueError(f"timeout={timeout!r} is not a length of time. {fix}")
+    return seconds

@@ -1,0 +1,125 @@
+"""The names of Cellarium, stable-pretraining and TorchOpt, for projects that are moving over."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import _queries
+from ._detect import choose
+from ._scopes import is_standalone
+from ._sharding import get_worker_info
+
+__all__ = [
+    "WorldInfo",
+    "default_worker_name_format",
+    "get_local_rank",
+    "get_local_world_size",
+    "get_rank",
+    "get_rank_and_num_replicas",
+    "get_worker_info",
+    "get_world_info",
+    "get_world_rank",
+    "get_world_size",
+    "is_dist_avail_and_initialized",
+    "set_worker_name_format",
+]
+
+
+def is_dist_avail_and_initialized() -> bool:
+    """Whether a process group is live."""
+    return _queries.is_initialized()
+
+
+def get_rank_and_num_replicas() -> tuple[int, int]:
+    """The process group's ``(rank, size)``; without one, ``(0, 1)`` and a ``UserWarning``."""
+    if _queries.is_initialized() or is_standalone():
+        return _queries.get_rank(), _queries.get_world_size()
+    warnings.warn(
+        "The default process group has not been initialized, so this process counts as rank 0 "
+        "of 1. Use dist_world.get_rank() and get_world_size() to follow the launcher instead.",
+        UserWarning,
+        stacklevel=2,
+    )
+    return 0, 1
+
+
+def default_worker_name_format(
+    world_rank: int,
+    world_size: int,
+    local_rank: int | None = None,
+    local_world_size: int | None = None,
+) -> str:
+    """``worker`` and the rank, padded to the digits of the size: ``worker03`` of 12."""
+    return f"worker{world_rank:0{len(str(world_size))}}"
+
+
+_worker_name_format: Callable[..., str] = default_worker_name_format
+
+
+def set_worker_name_format(fn: Callable[..., str]) -> None:
+    """Choose the function behind `WorldInfo.worker_name`. It gets the four fields by keyword."""
+    if not callable(fn):
+        raise TypeError(
+            f"{fn!r} is not callable. Pass a function, such as 'w{{world_rank}}'.format."
+        )
+    global _worker_name_format
+    _worker_name_format = fn
+
+
+class WorldInfo(NamedTuple):
+    """TorchOpt's record of a process's place."""
+
+    world_rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+
+    @property
+    def rank(self) -> int:
+        """Another name for ``world_rank``."""
+        return self.world_rank
+
+    @property
+    def worker_name(self) -> str:
+        """This process's name for RPC."""
+        return _worker_name_format(**self._asdict())
+
+
+def get_world_info() -> WorldInfo:
+    """This process's place. A rank that nothing gives is 0, and such a size is 1."""
+    if _queries.is_initialized() or is_standalone():
+        fields = vars(_queries.get_world_info())
+    else:
+        fields = choose(os.environ).fields()
+    return WorldInfo(
+        fields["rank"] or 0,
+        fields["world_size"] or 1,
+        fields["local_rank"] or 0,
+        fields["local_world_size"] or 1,
+    )
+
+
+def get_world_rank() -> int:
+    """This process's global rank."""
+    return get_world_info().world_rank
+
+
+get_rank = get_world_rank
+
+
+def get_world_size() -> int:
+    """The number of processes."""
+    return get_world_info().world_size
+
+
+def get_local_rank() -> int:
+    """This process's rank on its node, or 0 if that is unknown."""
+    return get_world_info().local_rank
+
+
+def get_local_world_size() -> int:
+    """The number of processes on this node, or 1 if that is unknown."""
+    return get_world_info().local_world_size
