@@ -1,0 +1,150 @@
+"""Decorators that run a function on some ranks and skip it on the others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import dist_world
+
+from ._kinds import Function, decorate, kind_of, switch
+
+if TYPE_CHECKING:
+    from ._signatures import Decorator, OptionalDefault
+
+_D = TypeVar("_D")
+
+Mark = Callable[[Function], Function]
+# Asked at each call: how to mark the function as run by some ranks only, or None to skip it.
+Rule = Callable[[], Mark | None]
+
+UNSET: Any = object()
+
+
+def gate(rule: Rule, fn: object = UNSET, default: object = None) -> Any:
+    """``fn`` under this rule; without ``fn``, a decorator."""
+
+    def wrap(fn: Function) -> Function:
+        marked = functools.lru_cache(maxsize=1)(lambda mark: mark(fn))
+
+        def select() -> Function | None:
+            mark = rule()
+            return None if mark is None else marked(mark)
+
+        return switch(kind_of(fn), select, default)
+
+    return functools.partial(decorate, wrap=wrap) if fn is UNSET else decorate(fn, wrap)
+
+
+@functools.lru_cache(maxsize=64)
+def _mark(ranks: range, without: frozenset[int] = frozenset()) -> Mark:
+    return dist_world.only_ranks(rank for rank in ranks if rank not in without)
+
+
+def checked(ranks: tuple[int, ...]) -> frozenset[int]:
+    """The ranks as a set, once `dist_world.only_ranks` has accepted them."""
+    try:
+        dist_world.only_ranks(ranks)
+    except TypeError:
+        raise TypeError(
+            f"Ranks must be integers, not {ranks!r}. "
+            "Write them out, as in @on_rank(0, 2) or RankFilter(ranks=(0, 2))."
+        ) from None
+    return frozenset(map(int, ranks))
+
+
+def is_among(ranks: frozenset[int]) -> bool:
+    """Whether this process is one of these ranks."""
+    if ranks == {0}:  # answerable even where the launcher only shows that the rank is not 0
+        return dist_world.is_rank_zero()
+    return dist_world.get_rank() in ranks
+
+
+def including(ranks: frozenset[int]) -> Rule:
+    mark = dist_world.only_ranks(ranks)
+    return lambda: mark if is_among(ranks) else None
+
+
+def excluding(ranks: frozenset[int]) -> Rule:
+    def rule() -> Mark | None:
+        if is_among(ranks):
+            return None
+        try:
+            return _mark(range(dist_world.get_world_size()), ranks)
+        except dist_world.WorldError:
+            return unmarked  # without a size there is no group, so no collective can run
+
+    return rule
+
+
+def unmarked(fn: Function) -> Function:
+    return fn
+
+
+def _node_leaders() -> Mark | None:
+    if not dist_world.is_local_rank_zero():
+        return None
+    try:
+        world = dist_world.get_world_info()
+    except dist_world.WorldError:
+        if dist_world.is_initialized():
+            raise
+        return unmarked  # there is no group, so no collective can run
+    per_node, node, nodes = world.local_world_size, world.node_rank, world.num_nodes
+    if per_node and (node, nodes) == (world.rank / per_node, world.world_size / per_node):
+        return _mark(range(0, world.world_size, per_node))
+    # With uneven nodes, no variable says which ranks lead the other nodes.
+    return _mark(range(world.rank, world.rank + 1))
+
+
+_RANK_ZERO = dist_world.only_ranks([0])
+
+
+def rank_zero() -> Mark | None:
+    return _RANK_ZERO if dist_world.is_rank_zero() else None
+
+
+def _typed(decorator: Function) -> OptionalDefault:
+    """Gives the decorators below their overloads, which would otherwise be written out for each."""
+    return decorator
+
+
+@_typed
+def rank_zero_only(fn: object = UNSET, /, *, default: object = None) -> Any:
+    """Run the function on rank 0 only. Elsewhere it returns ``default``, or yields nothing.
+
+    Write ``@rank_zero_only`` or ``@rank_zero_only(default=...)``. Like all these decorators it
+    takes functions, methods, async functions and generators, and decides at each call.
+    """
+    return gate(rank_zero, fn, default)
+
+
+@_typed
+def rank_non_zero_only(fn: object = UNSET, /, *, default: object = None) -> Any:
+    """Run the function on every rank but 0, where it returns ``default``."""
+    return gate(excluding(frozenset({0})), fn, default)
+
+
+@_typed
+def local_rank_zero_only(fn: object = UNSET, /, *, default: object = None) -> Any:
+    """Run the function once per node, on its first rank. Elsewhere it returns ``default``."""
+    return gate(_node_leaders, fn, default)
+
+
+@overload
+def on_rank(*ranks: int) -> Decorator[None]: ...
+@overload
+def on_rank(*ranks: int, default: _D) -> Decorator[_D]: ...
+def on_rank(*ranks: int, default: object = None) -> Any:
+    """Run the function on these global ranks only. Elsewhere it returns ``default``."""
+    return gate(including(checked(ranks)), default=default)
+
+
+@overload
+def not_on_rank(*ranks: int) -> Decorator[None]: ...
+@overload
+def not_on_rank(*ranks: int, default: _D) -> Decorator[_D]: ...
+def not_on_rank(*ranks: int, default: object = None) -> Any:
+    """Run the function on all but these global ranks, where it returns ``default``."""
+    return gate(excluding(checked(ranks)), default=default)

@@ -1,0 +1,166 @@
+"""`rank_zero_first` and `rank_zero_broadcast`: the other ranks wait for rank 0."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import dist_world
+
+from ._kinds import Function, Kind, decorate, kind_of, switch
+from ._outcome import decode
+from ._store import finish, finish_async
+from ._turns import Turn, cast
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_on_rank_zero = dist_world.only_ranks([0])
+
+
+def rank_zero_first(
+    local: bool = False, timeout: float | timedelta | None = None
+) -> AbstractContextManager[None]:
+    """Run a ``with`` block on rank 0, and on the other ranks once rank 0 has left it.
+
+    If rank 0 raises, the others raise the same exception and skip the block. Every rank must
+    reach the block. The process group's timeout does not apply.
+
+    Args:
+        local: Let the first rank of each node go first, for disks that nodes do not share.
+        timeout: How long a rank waits before it raises `DistributedError`. None is no limit.
+    """
+    if not isinstance(local, bool):
+        raise TypeError(
+            f"local={local!r} is not True or False. "
+            "Write `with rank_zero_first():`, and pass timeout= by keyword."
+        )
+    return _first(local, dist_world.timeout_seconds(timeout), _call_site())
+
+
+@contextmanager
+def _first(local: bool, timeout: float | None, site: str) -> Iterator[None]:
+    what = "rank_zero_first(local=True)" if local else "rank_zero_first()"
+    turn = Turn(what, site, finish(cast(what, local, timeout)), timeout)
+    if not turn.leads:
+        outcome = finish(turn.follow())
+        if outcome is not None:
+            decode(outcome)
+        with turn.block():
+            yield
+        return
+    try:
+        with turn.block():
+            yield
+    except GeneratorExit:  # the block is in a generator that was closed, which is no failure
+        finish(turn.succeed(None))
+        raise
+    except BaseException as error:
+        finish(turn.fail(error))
+        raise
+    finish(turn.succeed(None))
+
+
+def rank_zero_broadcast(fn: _F) -> _F:
+    """Run the function on rank 0 only, and give every rank its result or its exception.
+
+    Every rank must make the call; only rank 0's arguments are used. A generator's items are passed
+    on one by one. Results are pickled, and the process group's timeout does not apply.
+    """
+    wrapper: _F = decorate(fn, _broadcasting)
+    return wrapper
+
+
+def _broadcasting(fn: Function) -> Function:
+    what = f"rank_zero_broadcast of {getattr(fn, '__qualname__', type(fn).__name__)}"
+
+    def begin() -> Turn:
+        return Turn(what, _call_site(), finish(cast(what)))
+
+    def received(outcome: bytes | None) -> Any:
+        if outcome is None:
+            raise dist_world.DistributedError(
+                f"Rank 0 left the enclosing rank_zero_first block without reaching {what} at "
+                f"{_call_site()}. Make the call on every rank, or move it out of the block."
+            )
+        return decode(outcome)
+
+    def share(run: Callable[[], Any]) -> Any:
+        turn = begin()
+        if not turn.leads:
+            return received(finish(turn.follow()))
+        try:
+            value = run()
+        except BaseException as error:
+            finish(turn.fail(error))
+            raise
+        finish(turn.succeed(value))
+        return value
+
+    async def share_async(run: Callable[[], Any]) -> Any:
+        turn = begin()
+        if not turn.leads:
+            return received(await finish_async(turn.follow()))
+        try:
+            value = await run()
+        except BaseException as error:
+            await finish_async(turn.fail(error))
+            raise
+        await finish_async(turn.succeed(value))
+        return value
+
+    marked = _on_rank_zero(fn)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return share(lambda: marked(*args, **kwargs))
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await share_async(lambda: marked(*args, **kwargs))
+
+    def steps(*args: Any, **kwargs: Any) -> _Steps:
+        return _Steps(marked(*args, **kwargs), share, share_async)
+
+    wrappers: dict[Kind, Function] = {"function": function, "coroutine": coroutine}
+    return wrappers.get(kind_of(fn)) or switch(kind_of(fn), lambda: steps, None)
+
+
+class _Steps:
+    """Stands in for a generator, plain or async, and shares each step that rank 0 takes."""
+
+    def __init__(self, items: Any, share: Function, share_async: Function) -> None:
+        self._items = items
+        self._share = share
+        self._share_async = share_async
+
+    def __iter__(self) -> _Steps:
+        return self
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def send(self, value: object) -> Any:
+        return self._share(lambda: self._items.send(value))
+
+    def throw(self, *error: Any) -> Any:
+        return self._share(lambda: self._items.throw(*error))
+
+    def close(self) -> None:
+        self._items.close()  # not shared: the garbage collector calls it at no agreed time
+
+    def asend(self, value: object) -> Any:
+        return self._share_async(lambda: self._items.asend(value))
+
+    def athrow(self, error: BaseException) -> Any:
+        if isinstance(error, GeneratorExit):
+            return self._items.athrow(error)
+        return self._share_async(lambda: self._items.athrow(error))
+
+
+def _call_site() -> str:
+    """The calling line, named by its module because paths may differ between nodes."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"

@@ -1,0 +1,85 @@
+"""What a function returned or raised, as bytes that another rank can turn back into it."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import traceback
+from typing import Any
+
+from dist_world import DistributedError, get_rank
+
+
+def encode_result(value: object, what: str) -> bytes:
+    try:
+        return _dumps((value, None))
+    except Exception as error:
+        raise DistributedError(
+            f"The result of {what} cannot be pickled, so the other ranks cannot have it "
+            f"({type(error).__name__}: {error}). Return plain data, such as a path."
+        ) from error
+
+
+def encode_error(error: BaseException, what: str) -> bytes:
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    origin = f"Rank {get_rank()} raised this in {what}:\n{trace}"
+    # An exception whose __init__ has parameters of its own fails to unpickle, or changes its text.
+    for candidate in (error, _WithoutInit(error)):
+        try:
+            data = _dumps((candidate, origin))
+            copy = _loads(data)[0]
+            if type(copy) is type(error) and (candidate is not error or str(copy) == str(error)):
+                return data
+        except Exception:
+            continue
+    summary = traceback.format_exception_only(error)[-1].strip()
+    return _dumps((DistributedError(f"Rank {get_rank()} failed in {what}: {summary}"), origin))
+
+
+def decode(data: bytes) -> Any:
+    """Return the result, or raise the exception with the sender's traceback as its cause."""
+    try:
+        value, origin = _loads(data)
+    except Exception as error:
+        raise DistributedError(
+            f"Rank {get_rank()} cannot unpickle what it was sent ({type(error).__name__}: {error})"
+            ". Use only classes that every rank can import."
+        ) from error
+    if origin is not None:
+        raise value from DistributedError(origin)
+    return value
+
+
+class _WithoutInit:
+    """Unpickles as the exception that it holds, without calling that one's ``__init__``."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _bare_exception, (type(self.error), self.error.args), vars(self.error)
+
+
+def _bare_exception(cls: type[BaseException], args: tuple[object, ...]) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    return error
+
+
+# Only a live process group leads here, so torch is loaded. Its pickler is used because plain
+# pickle would put a tensor on the sender's GPU.
+def _dumps(value: object) -> bytes:
+    buffer = io.BytesIO()
+    sys.modules["torch"].save(value, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    return buffer.getvalue()
+
+
+def _loads(data: bytes) -> Any:
+    torch = sys.modules["torch"]
+
+    def on_own_device(storage: object, location: str) -> object:
+        device_type = location.partition(":")[0]  # with no index it means the current device
+        return torch.serialization.default_restore_location(storage, device_type)
+
+    return torch.load(io.BytesIO(data), map_location=on_own_device, weights_only=False)

@@ -1,0 +1,144 @@
+"""The names of Lightning and TorchOpt, for projects that are moving over."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+import dist_world
+
+from ._decorators import Mark, Rule, checked, excluding, gate, including, unmarked
+from ._messages import LOGGER_NAME
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ._signatures import Decorator
+
+__all__ = [
+    "not_on_rank",
+    "on_rank",
+    "rank_all",
+    "rank_non_zero_only",
+    "rank_zero_debug",
+    "rank_zero_deprecation",
+    "rank_zero_info",
+    "rank_zero_only",
+    "rank_zero_warn",
+]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_D = TypeVar("_D")
+
+_ZERO = frozenset({0})
+
+
+class _RankZeroOnly:
+    """Run the function on rank 0 only, and return ``default`` elsewhere.
+
+    ``rank_zero_only.rank`` reads the rank. Assigning to it overrides the rank for this module;
+    assigning ``None``, or ``del``, ends the override.
+    """
+
+    def __init__(self) -> None:
+        self._assigned: int | None = None
+
+    @property
+    def rank(self) -> int:
+        """The rank that this module goes by."""
+        override = self._override()
+        return dist_world.get_rank() if override is None else override
+
+    @rank.setter
+    def rank(self, value: int | None) -> None:
+        self._assigned = None if value is None else min(checked((value,)))
+
+    @rank.deleter
+    def rank(self) -> None:
+        self._assigned = None
+
+    def _override(self) -> int | None:
+        return None if dist_world.is_standalone() else self._assigned
+
+    @overload
+    def __call__(self, fn: Callable[_P, _T]) -> Callable[_P, _T | None]: ...
+    @overload
+    def __call__(self, fn: Callable[_P, _T], default: _D) -> Callable[_P, _T | _D]: ...
+    def __call__(self, fn: object, default: object = None) -> Any:
+        return gate(_rule(_ZERO, True), fn, default)
+
+
+rank_zero_only = _RankZeroOnly()
+
+
+def _rule(ranks: frozenset[int], inside: bool) -> Rule:
+    real = including(ranks) if inside else excluding(ranks)
+
+    def rule() -> Mark | None:
+        override = rank_zero_only._override()
+        if override is None:
+            return real()
+        # An assigned rank says nothing of which real ranks run the function.
+        return unmarked if (override in ranks) == inside else None
+
+    return rule
+
+
+_on_zero = _rule(_ZERO, True)
+
+
+def on_rank(*ranks: int) -> Decorator[None]:
+    """Run the function on these ranks only."""
+    decorator: Decorator[None] = gate(_rule(checked(ranks), True))
+    return decorator
+
+
+def not_on_rank(*ranks: int) -> Decorator[None]:
+    """Run the function on all but these ranks."""
+    decorator: Decorator[None] = gate(_rule(checked(ranks), False))
+    return decorator
+
+
+def rank_non_zero_only(func: Callable[_P, _T]) -> Callable[_P, _T | None]:
+    """Run the function on every rank but 0."""
+    return not_on_rank(0)(func)
+
+
+def rank_all(func: _T) -> _T:
+    """Return the function, which runs on every rank."""
+    return func
+
+
+def _levels_up(stacklevel: int, default: int) -> int:
+    """Lightning's stacklevel counts its own wrappers, and its default means the calling line."""
+    return max(stacklevel - default, 0) + 2
+
+
+def rank_zero_debug(*args: Any, stacklevel: int = 4, **kwargs: Any) -> None:
+    """Log at the level DEBUG to the logger ``dist_rankzero``, on rank 0 only."""
+    if _on_zero():
+        logging.getLogger(LOGGER_NAME).debug(*args, stacklevel=_levels_up(stacklevel, 4), **kwargs)
+
+
+def rank_zero_info(*args: Any, stacklevel: int = 4, **kwargs: Any) -> None:
+    """Log at the level INFO to the logger ``dist_rankzero``, on rank 0 only."""
+    if _on_zero():
+        logging.getLogger(LOGGER_NAME).info(*args, stacklevel=_levels_up(stacklevel, 4), **kwargs)
+
+
+def rank_zero_warn(message: str | Warning, stacklevel: int = 4, **kwargs: Any) -> None:
+    """Warn on rank 0 only. Other keywords go to ``warnings.warn``."""
+    if _on_zero():
+        warnings.warn(message, stacklevel=_levels_up(stacklevel, 4), **kwargs)
+
+
+def rank_zero_deprecation(message: str | Warning, stacklevel: int = 5, **kwargs: Any) -> None:
+    """Warn on rank 0 only, by default in the category ``rank_zero_deprecation.category``."""
+    if _on_zero():
+        kwargs.setdefault("category", vars(rank_zero_deprecation)["category"])
+        warnings.warn(message, stacklevel=_levels_up(stacklevel, 5), **kwargs)
+
+
+vars(rank_zero_deprecation)["category"] = DeprecationWarning
