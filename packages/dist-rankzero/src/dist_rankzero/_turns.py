@@ -172,8 +172,8 @@ class Turn:
                 f"Rank {rank} timed out after {self._timeout:g} s, waiting for rank {leader} to "
                 f"finish {self._site}. Raise the timeout, or pass None to wait without limit."
             )
-        outcome: bytes
-        what, site, outcome, self._journal = pickle.loads(data)
+        report: tuple[str, str, bytes, Journal] = pickle.loads(data)
+        what, site, outcome, self._journal = report
         if what != self._what:
             raise DistributedError(
                 f"Rank {rank} reached {self._site}, but rank {leader} reached {site}. "

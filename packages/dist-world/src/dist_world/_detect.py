@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from ._errors import WorldError
-from ._info import ALONE, WorldInfo
 from ._launchers import FORCE, LAUNCHERS, Derived, Launcher
 from ._variables import Env, bad, host, number, text
 
-NODE_FIELDS = ("local_rank", "local_world_size", "node_rank", "num_nodes")
+# The fields that describe the nodes, with their values in a world of one.
+NODE_FIELDS = {"local_rank": 0, "local_world_size": 1, "node_rank": 0, "num_nodes": 1}
 
 _LEFT_OVER = f"If it is left over from another job, unset it or set {FORCE}=none"
 
 # Stands for "no launcher", so that every environment can be read in the same way.
 _NO_LAUNCHER = Launcher("none")
-
-
-def detect(env: Mapping[str, str]) -> WorldInfo:
-    """The world that these variables describe, whatever process group is live.
-
-    With no launcher's variables it is a world of one. Raises `WorldError` if a variable is
-    unusable, or if the launcher gives no rank or no world size.
-    """
-    reading = choose(env)
-    return reading.info(reading.require("rank"), reading.require("world_size"))
 
 
 class Reading:
@@ -69,7 +59,7 @@ class Reading:
                     rule = "must be below" if low == index else "cannot be above"
                     raise self._conflict(low, rule, high)
         if self.world_size == 1:
-            values.update({field: getattr(ALONE, field) for field in NODE_FIELDS})
+            values.update(NODE_FIELDS)
         return values
 
     def master(self) -> tuple[str | None, int | None]:
@@ -83,14 +73,6 @@ class Reading:
         if addr is None and self.launcher.master_addr is not None:
             addr = self.launcher.master_addr.read(self.env)
         return addr, self._number("master_port") if port is None else port
-
-    def info(self, rank: int, world_size: int) -> WorldInfo:
-        fields = self.fields()
-        local_rank, local_size, node_rank, num_nodes = (fields[field] for field in NODE_FIELDS)
-        addr, port = self.master()
-        return WorldInfo(
-            rank, world_size, local_rank, local_size, node_rank, num_nodes, addr, port, self.name
-        )
 
     def require(self, field: str) -> int:
         """A field's value, or an error that says how to supply it."""

@@ -1,8 +1,14 @@
-"""The record of one process's place in its job."""
+"""Everything about one process's place in its job, as one record."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ._detect import NODE_FIELDS, Reading, choose, matching
+from ._queries import Group, live, place_in
+from ._scopes import is_standalone
 
 
 @dataclass(frozen=True)
@@ -39,4 +45,48 @@ class WorldInfo:
             )
 
 
-ALONE = WorldInfo(0, 1, local_rank=0, local_world_size=1, node_rank=0, num_nodes=1)
+_ALONE = WorldInfo(0, 1, local_rank=0, local_world_size=1, node_rank=0, num_nodes=1)
+
+
+def detect(env: Mapping[str, str]) -> WorldInfo:
+    """The world that these variables describe, whatever process group is live.
+
+    With no launcher's variables it is a world of one. Raises `WorldError` if a variable is
+    unusable, or if the launcher gives no rank or no world size.
+    """
+    reading = choose(env)
+    return _complete(reading, reading.require("rank"), reading.require("world_size"))
+
+
+def get_world_info(group: Group | None = None) -> WorldInfo:
+    """Everything that is known about this process's place, as a picklable `WorldInfo`.
+
+    A live group's rank and size win over the environment, and the variables of a launcher that
+    contradicts them are ignored. With ``group``, ``rank`` and ``world_size`` are that group's; the
+    other fields still describe the whole job.
+    """
+    if is_standalone():
+        return _ALONE
+    dist = live()
+    if dist is None:
+        info = detect(os.environ)
+    else:
+        rank, size = dist.get_rank(), dist.get_world_size()
+        reading = matching(os.environ, rank, size)
+        if reading is not None:
+            info = _complete(reading, rank, size)
+        else:
+            info = _ALONE if size == 1 else WorldInfo(rank, size)
+    if group is None:
+        return info
+    rank, size = place_in(group, dist)
+    return replace(info, rank=rank, world_size=size)
+
+
+def _complete(reading: Reading, rank: int, world_size: int) -> WorldInfo:
+    fields = NODE_FIELDS if world_size == 1 and reading.world_size is None else reading.fields()
+    local_rank, local_size, node_rank, num_nodes = (fields[field] for field in NODE_FIELDS)
+    addr, port = reading.master()
+    return WorldInfo(
+        rank, world_size, local_rank, local_size, node_rank, num_nodes, addr, port, reading.name
+    )

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import replace
 from typing import Any, Protocol
 
-from ._detect import choose, detect, matching
+from ._detect import NODE_FIELDS, Reading, choose, matching
 from ._errors import WorldError
-from ._info import ALONE, WorldInfo
+from ._launchers import FORCE
 from ._scopes import is_standalone
 
 
@@ -19,19 +18,22 @@ class Group(Protocol):
     def size(self) -> int: ...
 
 
+_remembered: tuple[object, Reading] | None = None
+
+
 def is_initialized() -> bool:
     """Whether a torch process group is live. It is ``False`` inside `standalone`."""
-    return not is_standalone() and _live() is not None
+    return not is_standalone() and live() is not None
 
 
 def get_rank(group: Group | None = None) -> int:
     """This process's rank in the job, or in ``group``. A process on its own is rank 0."""
     if is_standalone():
         return 0
-    dist = _live()
+    dist = live()
     if group is not None:
-        return _place_in(group, dist)[0]
-    rank: int = choose(os.environ).require("rank") if dist is None else dist.get_rank()
+        return place_in(group, dist)[0]
+    rank: int = _launched().require("rank") if dist is None else dist.get_rank()
     return rank
 
 
@@ -39,10 +41,10 @@ def get_world_size(group: Group | None = None) -> int:
     """The number of ranks in the job, or in ``group``. A process on its own is a world of 1."""
     if is_standalone():
         return 1
-    dist = _live()
+    dist = live()
     if group is not None:
-        return _place_in(group, dist)[1]
-    size: int = choose(os.environ).require("world_size") if dist is None else dist.get_world_size()
+        return place_in(group, dist)[1]
+    size: int = _launched().require("world_size") if dist is None else dist.get_world_size()
     return size
 
 
@@ -60,10 +62,10 @@ def is_rank_zero() -> bool:
     """Whether this is the job's first process: true once per job, not once per node."""
     if is_standalone():
         return True
-    dist = _live()
+    dist = live()
     if dist is not None:
         return bool(dist.get_rank() == 0)
-    reading = choose(os.environ)
+    reading = _launched()
     if reading.rank is not None:
         return reading.rank == 0
     # Lightning gives no rank beyond its first node, but rank 0 is not there.
@@ -75,32 +77,7 @@ def is_local_rank_zero() -> bool:
     return get_local_rank() == 0
 
 
-def get_world_info(group: Group | None = None) -> WorldInfo:
-    """Everything that is known about this process's place, as a picklable `WorldInfo`.
-
-    A live group's rank and size win over the environment, and the variables of a launcher that
-    contradicts them are ignored. With ``group``, ``rank`` and ``world_size`` are that group's; the
-    other fields still describe the whole job.
-    """
-    if is_standalone():
-        return ALONE
-    dist = _live()
-    if dist is None:
-        info = detect(os.environ)
-    else:
-        rank, size = dist.get_rank(), dist.get_world_size()
-        reading = matching(os.environ, rank, size)
-        if reading is not None:
-            info = reading.info(rank, size)
-        else:
-            info = ALONE if size == 1 else WorldInfo(rank, size)
-    if group is None:
-        return info
-    rank, size = _place_in(group, dist)
-    return replace(info, rank=rank, world_size=size)
-
-
-def _live() -> Any:
+def live() -> Any:
     """``torch.distributed`` if it has a default group, which it cannot before it is imported."""
     dist = sys.modules.get("torch.distributed")
     # The function is missing from builds without distributed support, and during the import.
@@ -109,7 +86,25 @@ def _live() -> Any:
     return None
 
 
-def _place_in(group: Any, dist: Any) -> tuple[int, int]:
+def _launched() -> Reading:
+    """The launcher's rank and size.
+
+    Decorators ask on every call, so the commonest case is remembered by the only three variables
+    that decide it.
+    """
+    global _remembered
+    env = os.environ
+    key = env.get("RANK"), env.get("WORLD_SIZE"), env.get(FORCE)
+    remembered = _remembered
+    if remembered is not None and remembered[0] == key:
+        return remembered[1]
+    reading = choose(env)
+    if reading.name == "torchrun" and reading.world_size is not None:
+        _remembered = key, reading
+    return reading
+
+
+def place_in(group: Any, dist: Any) -> tuple[int, int]:
     """This process's rank in a group, and the group's size."""
     if dist is None:
         raise WorldError(
@@ -139,9 +134,9 @@ def _place_in(group: Any, dist: Any) -> tuple[int, int]:
 
 
 def _node_fact(field: str) -> int:
-    dist = _live()
+    dist = live()
     if is_standalone() or (dist is not None and dist.get_world_size() == 1):
-        return int(getattr(ALONE, field))
+        return NODE_FIELDS[field]
     if dist is None:
         return choose(os.environ).require(field)
     rank, size = dist.get_rank(), dist.get_world_size()

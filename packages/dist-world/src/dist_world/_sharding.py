@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from ._info import WorldInfo
 from ._queries import get_rank, get_world_size
+
+if TYPE_CHECKING:
+    from ._info import WorldInfo
 
 _T = TypeVar("_T")
 

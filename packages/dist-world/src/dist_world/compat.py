@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import _queries
+from . import _info, _queries
 from ._detect import choose
 from ._scopes import is_standalone
 from ._sharding import get_worker_info
@@ -91,7 +91,7 @@ class WorldInfo(NamedTuple):
 def get_world_info() -> WorldInfo:
     """This process's place. A rank that nothing gives is 0, and such a size is 1."""
     if _queries.is_initialized() or is_standalone():
-        fields = vars(_queries.get_world_info())
+        fields = vars(_info.get_world_info())
     else:
         fields = choose(os.environ).fields()
     return WorldInfo(
