@@ -1,7 +1,8 @@
 """Real launchers for the tests in this folder. See tests/support/clusters.py."""
 
-import clusters
 import pytest
+
+import clusters
 
 
 @pytest.fixture(scope="session")

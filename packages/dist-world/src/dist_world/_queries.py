@@ -6,19 +6,19 @@ import os
 import sys
 from typing import Any, Protocol
 
-from ._detect import NODE_FIELDS, Reading, choose, matching
+from ._detect import NODE_FIELDS, choose, matching
 from ._errors import WorldError
 from ._launchers import FORCE
 from ._scopes import is_standalone
+
+
+_FORCE = FORCE.encode()
 
 
 class Group(Protocol):
     """A ``ProcessGroup`` or a one-dimensional ``DeviceMesh``, named without importing torch."""
 
     def size(self) -> int: ...
-
-
-_remembered: tuple[object, Reading] | None = None
 
 
 def is_initialized() -> bool:
@@ -33,8 +33,10 @@ def get_rank(group: Group | None = None) -> int:
     dist = live()
     if group is not None:
         return place_in(group, dist)[0]
-    rank: int = _launched().require("rank") if dist is None else dist.get_rank()
-    return rank
+    if dist is not None:
+        return int(dist.get_rank())
+    place = _from_torchrun()
+    return place[0] if place else choose(os.environ).require("rank")
 
 
 def get_world_size(group: Group | None = None) -> int:
@@ -44,8 +46,10 @@ def get_world_size(group: Group | None = None) -> int:
     dist = live()
     if group is not None:
         return place_in(group, dist)[1]
-    size: int = _launched().require("world_size") if dist is None else dist.get_world_size()
-    return size
+    if dist is not None:
+        return int(dist.get_world_size())
+    place = _from_torchrun()
+    return place[1] if place else choose(os.environ).require("world_size")
 
 
 def get_local_rank() -> int:
@@ -65,7 +69,10 @@ def is_rank_zero() -> bool:
     dist = live()
     if dist is not None:
         return bool(dist.get_rank() == 0)
-    reading = _launched()
+    place = _from_torchrun()
+    if place:
+        return place[0] == 0
+    reading = choose(os.environ)
     if reading.rank is not None:
         return reading.rank == 0
     # Lightning gives no rank beyond its first node, but rank 0 is not there.
@@ -81,27 +88,25 @@ def live() -> Any:
     """``torch.distributed`` if it has a default group, which it cannot before it is imported."""
     dist = sys.modules.get("torch.distributed")
     # The function is missing from builds without distributed support, and during the import.
-    if dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized():
-        return dist
+    if dist is None or not hasattr(dist, "is_initialized"):
+        return None
+    # torch.compile takes is_initialized() and get_rank() for constants. Reading this makes it
+    # compile again when the default group changes.
+    dist.group.WORLD  # noqa: B018
+    return dist if dist.is_initialized() else None
+
+
+def _from_torchrun() -> tuple[int, int] | None:
+    """A short cut past `choose` for its commonest input, since decorators ask on every call."""
+    # A miss in os.environ raises and catches two exceptions, so this reads the dict behind it.
+    # Where that is absent or holds no bytes, the long way gives the same answer.
+    raw = getattr(os.environ, "_data", {})
+    rank, size = raw.get(b"RANK", b""), raw.get(b"WORLD_SIZE", b"")
+    digits = str(rank + size, "latin-1") if rank and size else ""
+    if digits.isdecimal() and len(digits) < 20 and _FORCE not in raw:
+        place = int(rank), int(size)
+        return place if place[0] < place[1] else None
     return None
-
-
-def _launched() -> Reading:
-    """The launcher's rank and size.
-
-    Decorators ask on every call, so the commonest case is remembered by the only three variables
-    that decide it.
-    """
-    global _remembered
-    env = os.environ
-    key = env.get("RANK"), env.get("WORLD_SIZE"), env.get(FORCE)
-    remembered = _remembered
-    if remembered is not None and remembered[0] == key:
-        return remembered[1]
-    reading = choose(env)
-    if reading.name == "torchrun" and reading.world_size is not None:
-        _remembered = key, reading
-    return reading
 
 
 def place_in(group: Any, dist: Any) -> tuple[int, int]:
@@ -111,17 +116,20 @@ def place_in(group: Any, dist: Any) -> tuple[int, int]:
             f"group={group!r} was given, but no process group is initialised. "
             "Initialise one first, or pass group=None."
         )
-    if hasattr(group, "get_coordinate"):
+    if isinstance(group, dist.ProcessGroup):
+        # Recent torch.compile would keep one group's rank for the next group that it is called
+        # with, unless it sees id(). Old versions tell groups apart, and cannot trace id().
+        if hasattr(dist, "all_gather_single"):
+            id(group)
+        return dist.get_rank(group), dist.get_world_size(group)
+    if isinstance(group, dist.device_mesh.DeviceMesh):
         if group.ndim != 1:
             raise ValueError(
                 f"group is a DeviceMesh of {group.ndim} dimensions. "
                 'Pass one of them, such as mesh["dp"].'
             )
         if group.get_coordinate() is not None:
-            group = group.get_group()
-            return dist.get_rank(group), dist.get_world_size(group)
-    elif isinstance(group, dist.ProcessGroup):
-        return dist.get_rank(group), dist.get_world_size(group)
+            return place_in(group.get_group(), dist)
     elif not (isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER):
         raise TypeError(
             f"group={group!r} is not a group. "
