@@ -1,0 +1,8 @@
+"""``python -m dist_launch`` is the ``dist-launch`` command."""
+
+import sys
+
+from ._command import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,86 @@
+"""The keeper's handle on one rank."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+
+from . import _rank
+from ._messages import Channel, Failure, Plan, Returned
+from ._processes import start_interpreter
+
+
+class Child:
+    """A rank's process, which waits to be told its rank once it has been started."""
+
+    def __init__(self, plan: Plan, fork: bool, siblings: Sequence[Child], caller: Channel) -> None:
+        self.rank = len(siblings)  # the local one, until the nodes have met
+        self.outcome: Returned | Failure | None = None
+        self.exitcode: int | None = None
+        self.connected = True
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours)
+        self._stack = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the keeper
+        pipes = {fd: os.pipe() for fd in plan.relayed}
+        self.outputs = {fd: source for fd, (source, _) in pipes.items()}
+        sinks = {fd: sink for fd, (_, sink) in pipes.items()}
+        fds = theirs.detach(), os.dup(self._stack.fileno())
+
+        if not fork:
+            env = {**plan.env, **plan.overrides}
+            self._process = start_interpreter(
+                "_rank.run", fds, env, stdout=sinks.get(1), stderr=sinks.get(2)
+            )
+            self.pid = self._process.pid
+        elif pid := os.fork():
+            self.pid = pid
+        else:
+            caller.socket.close()
+            for child in (*siblings, self):
+                child._close()
+            for fd, sink in sinks.items():
+                os.dup2(sink, fd)
+                os.close(sink)
+            _rank.run(*fds)
+        for fd in (*fds, *sinks.values()):
+            os.close(fd)
+
+    def _close(self) -> None:
+        self.channel.socket.close()
+        self._stack.close()
+        for source in self.outputs.values():
+            os.close(source)
+
+    @property
+    def working(self) -> bool:
+        return self.exitcode is None and self.outcome is None
+
+    def signal(self, number: int) -> None:
+        if self.exitcode is None:  # until it is reaped, the id cannot be another process's
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def stack(self) -> str:
+        """What faulthandler has written, on request or at a crash."""
+        fd = self._stack.fileno()
+        return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace").strip()
+
+    def death(self) -> Failure:
+        """Describe an exit that came without a word."""
+        code = self.exitcode or 0
+        if code > 0:
+            message = f"exited with code {code}."
+        elif code == 0:
+            message = "exited with code 0 instead of returning."
+        else:
+            names = {number.value: number.name for number in signal.Signals}
+            message = f"was killed by {names.get(-code, f'signal {-code}')}."
+            if code == -signal.SIGKILL:
+                message += " That usually means that the machine or the job ran out of memory."
+        return Failure(
+            "died", f"Rank {self.rank} {message}\n\n{self.stack()}".rstrip(), self.rank, code
+        )

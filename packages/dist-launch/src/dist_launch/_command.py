@@ -1,0 +1,134 @@
+"""The ``dist-launch`` command."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+from . import _devices, _launch, _options, _program
+from ._errors import LaunchError
+from ._keeper import STOP_SIGNALS, USER_SIGNALS
+from ._messages import Channel, Failure, Nodes, Plan, Signal
+from ._rank import cpu_count
+
+_JOIN_TIMEOUT = 900.0  # as long as torchrun waits for the other nodes
+
+
+def main() -> int:
+    """Run the command, and return its exit status."""
+    parser = _options.build_parser()
+    options = _options.parse(parser, sys.argv[1:])
+    if options.elastic:
+        _become_torchrun(options)
+    try:
+        plan, signals = _plan(options), _signals(options.signals_to_handle)
+        method = "forkserver" if options.start_method == "fork" else options.start_method
+        verdict = _launch.launch(plan, method, functools.partial(_forwarding, signals))
+    except ValueError as error:
+        parser.error(str(error))
+    except LaunchError as error:
+        verdict = Failure("launch", str(error))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `dist-launch ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    if not isinstance(verdict, Failure):
+        return 0
+    print(f"\ndist-launch: the job failed. {verdict.message}", file=sys.stderr)
+    code = verdict.exitcode or 1
+    return code if code > 0 else 128 - code
+
+
+def _plan(options: argparse.Namespace) -> Plan:
+    address, port = options.master_addr, options.master_port
+    if options.rdzv_endpoint:
+        endpoint = urlsplit(f"//{options.rdzv_endpoint}")
+        address, port = endpoint.hostname, endpoint.port
+    nprocs = _count_ranks(options.nproc_per_node)
+    nodes = Nodes(nprocs, options.nnodes, options.node_rank, address, port, _JOIN_TIMEOUT)
+    _launch.check_nodes(nodes)
+    if not options.shutdown_timeout >= 0:
+        raise ValueError("--shutdown-timeout is not a length of time. Pass 0 or more seconds.")
+
+    argv, target = options.program, options.program[0]
+    as_executable = options.no_python and not options.run_path
+    if as_executable and not shutil.which(target):
+        raise ValueError(f"{target!r} is not an executable. Check its path and its permissions.")
+    if not as_executable and not options.module and not os.path.exists(target):
+        raise ValueError(f"{target!r} does not exist. Check the path, or put -m before a module.")
+    task = _program.run_module if options.module else _program.run_script
+    if as_executable:
+        task = _program.run_executable
+    elif python := os.environ.get("PYTHON_EXEC"):
+        task, argv = _program.run_executable, [python, "-u", *["-m"] * options.module, *argv]
+
+    names = {"TORCHELASTIC_RUN_ID": options.rdzv_id, "ROLE_NAME": options.role}
+    return Plan(
+        task,
+        nodes,
+        _launch.inherited_environment(nodes),
+        {name: value for name, value in names.items() if value},
+        os.getcwd(),
+        # Without this command's own directory, in whose place the program's will go.
+        sys.path[0 if getattr(sys.flags, "safe_path", False) else 1 :],
+        argv,
+        relayed=(1, 2) if options.rank_prefix else (),
+        prefix=options.rank_prefix,
+        grace=options.shutdown_timeout,
+        program=True,
+    )
+
+
+def _count_ranks(text: str) -> int:
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    if text not in ("auto", "gpu", "cpu"):
+        raise ValueError(
+            f"--nproc-per-node {text} is not a count. Pass 1 or more, gpu, cpu or auto."
+        )
+    gpus = 0 if text == "cpu" else _devices.count_gpus({})
+    if text == "gpu" and not gpus:
+        raise ValueError("--nproc-per-node gpu found no GPU. Pass a number, or auto.")
+    return gpus or cpu_count()
+
+
+def _signals(extra: str | None) -> set[int]:
+    names = [name.strip() for name in (extra or "").split(",") if name.strip()]
+    for name in names:
+        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
+            raise ValueError(f"{name} cannot be forwarded. Name signals such as SIGALRM.")
+    return {*STOP_SIGNALS, *USER_SIGNALS, *(signal.Signals[name] for name in names)}
+
+
+@contextmanager
+def _forwarding(signals: set[int], keeper: Channel) -> Iterator[None]:
+    previous = {
+        number: signal.signal(number, lambda number, _: keeper.send(Signal(number)))
+        for number in signals
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # nohup
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _become_torchrun(options: argparse.Namespace) -> NoReturn:
+    flags = [flag for flag in options.flags if flag not in ("--rank-prefix", "--rank_prefix")]
+    # As variables, since a torchrun that does not know these options would refuse them.
+    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2")
+    if options.rank_prefix:
+        os.environ.setdefault("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[rank ${rank}] ")
+        os.environ.setdefault("PET_TEE", "3")
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, *options.program]
+    os.execv(sys.executable, command)

@@ -1,0 +1,46 @@
+"""Making a rank import what its caller would."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from importlib import machinery
+from importlib.util import spec_from_file_location
+
+
+def refresh_imports(path: list[str]) -> None:
+    """Take the caller's ``sys.path``, and forget what is cached about its directories."""
+    sys.path[:] = path
+    hook = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_SourceLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+    sys.path_hooks.insert(len(sys.path_hooks) - 1, hook)  # just ahead of Python's own
+    sys.path_importer_cache.clear()
+
+
+class _SourceLoader(machinery.SourceFileLoader):
+    """Python dates bytecode to the second, and two launches with an edit between fit in one."""
+
+    def get_data(self, path: str) -> bytes:
+        if path.endswith(".pyc"):
+            compiled, edited = os.stat(path).st_mtime, os.stat(self.path).st_mtime
+            if int(edited) <= compiled < edited:
+                raise FileNotFoundError(path)
+        return super().get_data(path)
+
+
+def find_by_location(locations: Mapping[str, str]) -> None:
+    """As a last resort, import these modules from these files; "" is a package without one."""
+
+    class Finder:
+        def find_spec(self, name: str, *_: object) -> machinery.ModuleSpec | None:
+            if name not in locations:
+                return None
+            if locations[name]:
+                return spec_from_file_location(name, locations[name])
+            return machinery.ModuleSpec(name, None, is_package=True)
+
+    sys.meta_path.append(Finder())

@@ -1,0 +1,176 @@
+"""The caller's side of a launch, which `spawn` and the command share."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from multiprocessing.connection import wait
+from numbers import Integral
+from typing import Literal
+
+import psutil
+
+from dist_world import launcher_variables
+
+from ._errors import LaunchError
+from ._messages import Channel, Failure, Nodes, Output, Plan
+from ._network import INTERFACE_VARIABLES
+from ._processes import flush, is_alive, start_interpreter
+from ._server import fork_keeper
+
+StartMethod = Literal["forkserver", "spawn"]
+
+# These describe the allocation, not a rank, and scripts use them to requeue or to name a run.
+_KEPT = {"SLURM_JOB_ID", "PBS_NODEFILE", "LSB_DJOB_RANKFILE"}
+
+_preload: set[str] = set()
+
+
+def preload(modules: Iterable[str]) -> None:
+    """Have the fork server import these modules before the next launch."""
+    _preload.update(modules)
+
+
+def check_nodes(nodes: Nodes) -> None:
+    def check(name: str, value: object, low: int, high: float, fix: str) -> None:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name}={value!r} is not an integer. {fix}")
+        if not low <= int(value) <= high:
+            raise ValueError(f"{name}={value!r} is out of range. {fix}")
+
+    check("nprocs", nodes.nprocs, 1, float("inf"), "Pass 1 or more.")
+    check("nnodes", nodes.nnodes, 1, float("inf"), "Pass 1 or more.")
+    last = nodes.nnodes - 1
+    check("node_rank", nodes.node_rank, 0, last, f"With nnodes={last + 1}, pass 0 to {last}.")
+    if nodes.master_port is not None:
+        low = int(nodes.nnodes > 1)  # only a single node can take any free port
+        check("master_port", nodes.master_port, low, 65535, "Pass a port from 1 to 65535.")
+    if not isinstance(nodes.master_addr, str | None):
+        raise TypeError(f"master_addr={nodes.master_addr!r} is not a string. Pass a host's name.")
+    if nodes.nnodes > 1 and not nodes.master_addr:
+        raise ValueError(
+            f"With nnodes={nodes.nnodes}, the nodes must know where to meet. Give every node the "
+            "name or address of node 0 as master_addr."
+        )
+
+
+def inherited_environment(nodes: Nodes) -> dict[str, str]:
+    """This process's environment, without what an outer launcher put there."""
+    outer = launcher_variables() - _KEPT | set(INTERFACE_VARIABLES if nodes.nnodes == 1 else ())
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in outer and not name.startswith(("TORCHELASTIC_", "ROLE_"))
+    }
+
+
+def relayed_streams() -> tuple[int, ...]:
+    """Those of stdout and stderr that ranks cannot write to directly, as in a notebook."""
+    return tuple(fd for fd, stream in ((1, sys.stdout), (2, sys.stderr)) if _file(stream) is None)
+
+
+def _file(stream: object) -> int | None:
+    # A notebook's stream has a descriptor too, but it leads to the terminal and not to the cell.
+    if isinstance(stream, io.TextIOWrapper):
+        with suppress(OSError, ValueError):
+            os.fstat(stream.fileno())
+            return stream.fileno()
+    return None
+
+
+def _forks(start_method: str | None) -> bool:
+    method = start_method or os.environ.get("DIST_LAUNCH_START_METHOD") or "forkserver"
+    if method not in ("forkserver", "spawn"):
+        raise ValueError(
+            f"{method!r} is not a start method. Set start_method, or DIST_LAUNCH_START_METHOD, to "
+            "'forkserver' or 'spawn'."
+        )
+    # The system libraries of macOS do not survive a fork.
+    return method == "forkserver" and sys.platform == "linux" and hasattr(os, "fork")
+
+
+def launch(
+    plan: Plan,
+    start_method: str | None,
+    while_running: Callable[[Channel], AbstractContextManager[object]] = nullcontext,
+) -> Failure | list[bytes]:
+    """Carry out a plan. However this ends, it ends after the last process of the launch."""
+    fork = _forks(start_method)
+    flush()  # what the caller has printed comes first
+    ours, theirs = socket.socketpair()
+    keeper, fresh, process, verdict = Channel(ours), None, None, None
+    try:
+        with theirs:
+            fresh = _start_keeper(theirs.fileno(), fork, {**plan.env, **plan.overrides})
+        if isinstance(pid := keeper.receive(), int):
+            process = psutil.Process(pid)
+            keeper.send(os.getpid())
+            keeper.send(plan)
+            with while_running(keeper):
+                verdict = _listen(keeper)
+    finally:
+        with ours:
+            _see_off(ours, process, orderly=verdict is not None)
+        if fresh:
+            fresh.kill()
+            fresh.wait()
+    if isinstance(verdict, Failure):
+        return verdict
+    if not isinstance(verdict, list):
+        raise LaunchError(
+            "The process that watches the ranks was killed, or could not start. Look above for its "
+            f"error, and check that `{sys.executable} -c 'import torch, dist_launch'` works."
+        )
+    preload(name for returned in verdict for name in returned.preload)
+    return [returned.value for returned in verdict]
+
+
+def _start_keeper(fd: int, fork: bool, env: Mapping[str, str]) -> subprocess.Popen[bytes] | None:
+    with ExitStack() as stack:
+        null = stack.enter_context(open(os.devnull, "r+b")).fileno()
+        fds = [fd]
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            own = _file(stream)
+            fds.append(os.dup(null if own is None else own))
+            stack.callback(os.close, fds[-1])
+        if not fork:
+            return start_interpreter("_keeper.keep", fds, env, start_new_session=True)
+        fork_keeper(fds, env, sorted(_preload))
+        return None
+
+
+def _listen(keeper: Channel) -> object:
+    """Show the ranks' output until the verdict comes."""
+    while True:
+        # In slices, because a signal that another thread received does not end a wait.
+        if not wait([keeper.socket], 0.5):
+            continue
+        message = keeper.receive()
+        if not isinstance(message, Output):
+            return message
+        if stream := sys.stdout if message.fd == 1 else sys.stderr:
+            stream.write(message.text)
+            stream.flush()
+
+
+def _see_off(sock: socket.socket, keeper: psutil.Process | None, *, orderly: bool) -> None:
+    """Wait for the keeper to go. The end of its input tells it to stop the ranks."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+    if keeper is None:
+        return
+    while is_alive(keeper):
+        with suppress(ConnectionError):
+            if wait([sock], 0.01) and not sock.recv(1 << 20):
+                time.sleep(0.001)
+    if not orderly:
+        # If the keeper was killed, its process group is what is left of the launch.
+        with suppress(OSError):
+            os.killpg(keeper.pid, signal.SIGKILL)

@@ -1,0 +1,181 @@
+"""Pickling what goes to the ranks and what comes back."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from ._imports import find_by_location
+
+if TYPE_CHECKING:
+    import torch
+
+_Definition = type | types.FunctionType
+
+
+def pack(obj: object) -> tuple[bytes, list[_Definition]]:
+    """Pickle for a rank. Also returns the classes and functions that had to go by value."""
+    body = io.BytesIO()
+    pickler = _Pickler(body, to_cpu=False)
+    pickler.dump(obj)
+    definitions = list(pickler.definitions.values())
+    pickler.dump(definitions)  # the memo is shared, so these are the very objects that obj uses
+    cached: dict[str, Any] = {name: linecache.cache.get(name, ()) for name in pickler.filenames}
+    # An entry with lines and no modification time has no file behind it.
+    sources = {name: entry for name, entry in cached.items() if len(entry) > 1 and entry[1] is None}
+    return pickle.dumps((pickler.locations, sources)) + body.getvalue(), definitions
+
+
+def unpack(data: bytes) -> tuple[Any, list[_Definition]]:
+    """The rank's side of `pack`."""
+    stream = io.BytesIO(data)
+    locations, sources = pickle.load(stream)
+    find_by_location(locations)
+    linecache.cache.update(sources)  # a notebook cell has no file for a traceback to quote
+    unpickler = pickle.Unpickler(stream)
+    obj, definitions = unpickler.load(), unpickler.load()
+    for definition in definitions:
+        # Plain pickle, as in torch.save or all_gather_object, looks for them there.
+        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
+            setattr(sys.modules["__main__"], definition.__qualname__, definition)
+    return obj, definitions
+
+
+def pack_reply(obj: object, definitions: Sequence[_Definition]) -> bytes:
+    """Pickle for the caller, with tensors on the CPU."""
+    stream = io.BytesIO()
+    _Pickler(stream, to_cpu=True, known=definitions).dump(obj)
+    return stream.getvalue()
+
+
+def unpack_reply(data: bytes, definitions: Sequence[_Definition]) -> Any:
+    """The caller's side of `pack_reply`."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == (__name__, _callers_own.__name__):
+                return definitions.__getitem__
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def teach_multiprocessing() -> None:
+    """Let workers that are not forked, a DataLoader's say, receive what has no importable name."""
+    from multiprocessing.reduction import ForkingPickler
+
+    def reducer_override(_: object, obj: object) -> Any:
+        if isinstance(obj, _Definition) and _is_unimportable(obj):
+            return pickle.loads, (cloudpickle.dumps(obj),)
+        return NotImplemented
+
+    ForkingPickler.reducer_override = reducer_override  # type: ignore[assignment,method-assign]
+
+
+def _is_unimportable(definition: _Definition) -> bool:
+    return definition.__module__ == "__main__" or "<" in definition.__qualname__
+
+
+def _callers_own(index: int) -> None:
+    """Stands for a definition that came from the caller; `unpack_reply` supplies the original.
+
+    Sent back by value, a class would have its methods overwritten in the caller by copies.
+    """
+    raise pickle.UnpicklingError(f"Only the caller of spawn knows definition {index}.")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, *, to_cpu: bool, known: Sequence[object] = ()) -> None:
+        super().__init__(file)
+        self.definitions: dict[int, _Definition] = {}
+        self.filenames: set[str] = set()
+        self.locations: dict[str, str] = {}
+        self._to_cpu = to_cpu
+        self._known = {id(definition): index for index, definition in enumerate(known)}
+        self._storages: dict[int, _Bytes] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._known:
+            return _callers_own, (self._known[id(obj)],)
+        if isinstance(obj, types.ModuleType):
+            self._locate(obj.__name__)
+        elif isinstance(obj, _Definition):
+            self._locate(obj.__module__)
+            if _is_unimportable(obj):
+                self.definitions[id(obj)] = obj
+        elif isinstance(obj, types.CodeType):
+            # cloudpickle would drop the file's name, and with it the lines of every traceback.
+            self.filenames.add(obj.co_filename)
+            return marshal.loads, (marshal.dumps(obj),)
+        elif isinstance(obj, BaseException):
+            # Pickle would call the class with ``args``, which a custom __init__ seldom expects.
+            reduce, init = type(obj).__reduce__, type(obj).__init__
+            if isinstance(init, types.FunctionType) and not isinstance(reduce, types.FunctionType):
+                _, args, *state = obj.__reduce__()
+                return (rebuild_exception, (type(obj), args), *state)
+        elif type(obj).__module__ == "torch.storage":
+            return self._reduce_storage(obj)
+        return super().reducer_override(obj)
+
+    def _locate(self, name: str | None) -> None:
+        """Note where a module and its parents lie, in case ``sys.path`` does not lead there."""
+        while name and name != "__main__" and name not in self.locations:
+            namespace = getattr(sys.modules.get(name), "__dict__", {})
+            if namespace.get("__file__") or "__path__" in namespace:
+                self.locations[name] = namespace.get("__file__") or ""
+            name = name.rpartition(".")[0]
+
+    def _reduce_storage(self, obj: Any) -> Any:
+        """Torch's own way unties views, fails on newer dtypes, and loads onto the sender's GPU."""
+        import torch
+
+        from ._torch_private import typed, untyped
+
+        if type(obj) not in (torch.TypedStorage, torch.UntypedStorage):
+            return NotImplemented
+        storage = untyped(obj)
+        content = self._storages.setdefault(id(storage), _Bytes(storage, self._to_cpu))
+        return typed, (content, torch.uint8 if obj is storage else obj.dtype)
+
+
+class _Bytes:
+    """Pickles as the bytes of a storage, once however many tensors view it."""
+
+    def __init__(self, storage: torch.UntypedStorage, to_cpu: bool) -> None:
+        self.storage = storage
+        self.to_cpu = to_cpu
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import torch
+
+        data = bytearray(self.storage.nbytes())
+        if data:
+            source = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
+            torch.frombuffer(data, dtype=torch.uint8).copy_(source.set_(self.storage))
+        return _rebuild_storage, (data, self.storage.device.type == "cuda" and not self.to_cpu)
+
+
+def _rebuild_storage(data: bytearray, on_gpu: bool) -> torch.UntypedStorage:
+    import torch
+
+    device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"  # the current GPU
+    tensor = torch.empty(len(data), dtype=torch.uint8, device=device)
+    if data:
+        tensor.copy_(torch.frombuffer(data, dtype=torch.uint8))
+    return tensor.untyped_storage()
+
+
+def rebuild_exception(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
+    """Make an exception as its nearest built-in base would, without its own constructor."""
+    base: Any = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
+    error: BaseException = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error

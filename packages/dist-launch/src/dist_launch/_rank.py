@@ -1,0 +1,161 @@
+"""The life of a rank's process."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import random
+import re
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import wait
+from types import TracebackType
+
+from . import _processes
+from ._imports import refresh_imports
+from ._messages import Channel, Failure, Plan, Returned, Start
+from ._teardown import abandon_groups
+
+# A signal that programs have no use for, where there is one.
+DUMP_STACK = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 1) - 1
+
+_ECHO = re.compile(
+    r"Connection (closed|reset)|Broken pipe|Socket closed|Failed to recv|remote process exited"
+    r"|ncclRemoteError|eof \(this error originated"
+)
+
+
+class Raised(BaseException):
+    """Carries a task's exception, with pickles of it for the caller."""
+
+    def __init__(self, error: BaseException, pickles: tuple[bytes, ...]) -> None:
+        self.error = error
+        self.pickles = pickles
+
+
+class Yielding(BaseException):
+    """An end that gives way to any real failure of another rank."""
+
+
+def run(channel_fd: int, stack_fd: int) -> None:
+    """A rank's main function. It ends the process by raising SystemExit."""
+    _processes.die_with_parent()
+    for fd in (channel_fd, stack_fd):
+        os.set_inheritable(fd, False)
+    keeper = Channel(socket.socket(fileno=channel_fd))
+    # A DataLoader worker must not keep the channel open once its rank has died.
+    os.register_at_fork(after_in_child=keeper.socket.close)
+    faulthandler.enable(stack_fd)
+    faulthandler.register(DUMP_STACK, stack_fd)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    plan, start = keeper.receive(), keeper.receive()
+    if not isinstance(plan, Plan) or not isinstance(start, Start):
+        os._exit(1)  # the launch was called off
+    pid, rank = os.getpid(), int(start.variables["RANK"])
+
+    outcome: Returned | Failure
+    try:
+        _settle(plan, start)
+        outcome = Returned(plan.task(), _slow_imports())
+    except BaseException as error:
+        if os.getpid() != pid or (plan.program and isinstance(error, SystemExit)):
+            raise
+        outcome = _describe(error, rank)
+    failed = isinstance(outcome, Failure)
+    if os.getpid() != pid or (plan.program and not failed):
+        sys.exit()
+
+    _processes.flush()
+    keeper.send(outcome)
+    # Exiting breaks the peers' connections. After a failure that must wait until they have been
+    # stopped; after success they get a moment to complete a group that this rank has completed.
+    wait([keeper], None if failed else 1)
+    if not plan.program:
+        _processes.quick_exit = int(failed)
+    elif "torch.distributed" in sys.modules:
+        abandon_groups()
+    sys.exit(int(failed))
+
+
+def _settle(plan: Plan, start: Start) -> None:
+    """Become what a process started just now by the caller would be."""
+    os.environ.clear()
+    os.environ.update({**plan.env, **start.variables, **plan.overrides})
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if plan.nodes.nprocs > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cpu_count() // plan.nodes.nprocs)))
+    time.tzset()
+    tempfile.tempdir = None
+    refresh_imports(plan.path)
+    sys.argv[:] = plan.argv
+    for stream in (sys.stdout, sys.stderr):
+        # Whole lines, so that those of different ranks do not mix.
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+
+    if torch := sys.modules.get("torch"):  # a fork: too late for variables, and one seed for all
+        torch.default_generator.seed()
+        with suppress(ValueError, RuntimeError):
+            torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0]))
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    random.seed()
+
+
+def cpu_count() -> int:
+    """The processors that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _slow_imports() -> tuple[str, ...]:
+    if "torch" not in sys.modules:
+        return ()
+    import torch
+
+    from ._torch_private import SLOW_IMPORT
+
+    # Where there are GPUs the import may ask about them, which would spoil the server for forking.
+    return (SLOW_IMPORT,) if SLOW_IMPORT in sys.modules and not torch.cuda.device_count() else ()
+
+
+def _describe(error: BaseException, rank: int) -> Failure:
+    pickles: tuple[bytes, ...] = ()
+    if isinstance(error, Raised):
+        error, pickles = error.error, error.pickles
+    text = "".join(traceback.format_exception(type(error), error, own_frames_dropped(error)))
+    if isinstance(error, SystemExit):
+        code = error.code or 0
+        message = f"Rank {rank} called sys.exit({code!r}) instead of returning.\n\n{text}"
+        return Failure("died", message.rstrip(), rank, code if isinstance(code, int) else 1)
+    return Failure(
+        "raised",
+        f"Rank {rank} raised:\n\n{text}".rstrip(),
+        rank,
+        secondary=_is_echo(error),
+        pickles=pickles,
+    )
+
+
+def own_frames_dropped(error: BaseException) -> TracebackType | None:
+    """The traceback from where the user's code begins."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    return frames
+
+
+def _is_echo(error: BaseException) -> bool:
+    """Whether this is how the loss of a peer shows."""
+    if isinstance(error, Yielding):
+        return True
+    with suppress(Exception):
+        causes = (error, error.__cause__ or error.__context__)
+        return any(isinstance(c, RuntimeError) and _ECHO.search(str(c)) for c in causes)
+    return False

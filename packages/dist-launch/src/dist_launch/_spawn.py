@@ -1,0 +1,198 @@
+"""Calling a function on several ranks."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from dist_world import timeout_seconds
+
+from . import _devices, _job, _launch, _pickling
+from ._errors import LaunchError
+from ._launch import StartMethod
+from ._messages import Failure, Nodes, Plan
+from ._rank import Raised
+
+T = TypeVar("T")
+
+_unpacking = False
+
+
+def spawn(
+    fn: Callable[..., T],
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    nprocs: int | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+    env: Mapping[str, str] | None = None,
+    nnodes: int = 1,
+    node_rank: int = 0,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    start_method: StartMethod | None = None,
+) -> list[T]:
+    """Call ``fn(*args, **kwargs)`` on new ranks, and return this node's results in rank order.
+
+    Each rank has the default process group initialised and its GPU selected; `init` tells it which.
+    ``fn`` may be a closure, a lambda or a function of a notebook, and the script needs no
+    ``__main__`` guard. Tensors in the results are on the CPU. No process outlives the call.
+
+    Args:
+        fn: What each rank runs. Unlike with ``mp.spawn``, it is not passed the rank.
+        args: Its positional arguments. Each rank gets a copy.
+        kwargs: Its keyword arguments.
+        nprocs: The ranks on this node. The default is one per GPU, or 1.
+        backend: As for `init`.
+        timeout: For the whole call, not counting the import of torch. The default is no limit.
+        env: Variables to add to the ranks' environment.
+        nnodes: The number of nodes, each of which calls `spawn`.
+        node_rank: Which of them this is.
+        master_addr: The name or address of node 0; needed with several nodes.
+        master_port: A port on node 0. The default is a free one, or 29500 with several nodes.
+        start_method: ``"spawn"`` starts fresh interpreters instead of using the fork server.
+
+    Raises:
+        BaseException: The first exception of any rank, with a `RankFailed` as its cause.
+        RankDied: A rank exited or was killed.
+        LaunchTimeout: The time ran out. The message has every rank's stack.
+
+    Example:
+        >>> spawn(lambda base: base + dist_world.get_rank(), (10,), nprocs=3)
+        [10, 11, 12]
+    """
+    __tracebackhide__ = True
+    if not callable(fn):
+        raise TypeError(f"{fn!r} is not callable. Pass the function itself, then its arguments.")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a {type(args).__name__}. Pass a tuple, such as (value,).")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs is a {type(kwargs).__name__}. Pass a dict, or None.")
+    _devices.check_backend(backend)
+    overrides = _check_env(env)
+    if nprocs is None:
+        nprocs = _devices.count_gpus(overrides) or 1
+    return run_on_ranks(
+        functools.partial(fn, *args, **kwargs or {}),
+        Nodes(nprocs, nnodes, node_rank, master_addr, master_port),
+        before=functools.partial(_job.join, backend, None, at_exit=False),
+        timeout=timeout_seconds(timeout),
+        overrides=overrides,
+        start_method=start_method,
+    )
+
+
+def _check_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(env, Mapping | None):
+        raise TypeError(f"env is a {type(env).__name__}. Pass a dict of strings, or None.")
+    for name, value in (env or {}).items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"env has {name!r}: {value!r}. Make both of them strings.")
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env has {name!r}: {value!r}, which no variable can be. Remove it.")
+    return dict(env or {})
+
+
+def run_on_ranks(
+    call: Callable[[], T],
+    nodes: Nodes,
+    *,
+    before: Callable[[], object],
+    timeout: float | None = None,
+    overrides: Mapping[str, str] | None = None,
+    start_method: str | None = None,
+) -> list[T]:
+    """`spawn`, with ``before`` in the place of joining the group. Plain pickle must accept it."""
+    __tracebackhide__ = True
+    if _unpacking:
+        raise LaunchError(
+            "A rank imported a module that calls spawn when it is imported, which would never end. "
+            "Move that call into a function, or under `if __name__ == '__main__':`."
+        )
+    _launch.check_nodes(nodes)
+    try:
+        data, definitions = _pickling.pack(call)
+    except Exception as error:
+        raise LaunchError(
+            f"The function or its arguments cannot be pickled for the ranks: {error}. Create that "
+            "object inside the function, instead of passing it or referring to it."
+        ) from error
+    plan = Plan(
+        functools.partial(_call, before, data),
+        nodes,
+        _launch.inherited_environment(nodes),
+        dict(overrides or {}),
+        os.getcwd(),
+        list(sys.path),
+        list(sys.argv),
+        relayed=_launch.relayed_streams(),
+        timeout=timeout,
+    )
+    verdict = _launch.launch(plan, start_method)
+    if isinstance(verdict, Failure):
+        if (own := _rebuild(verdict, definitions)) is None:
+            raise verdict.error()
+        raise own from verdict.error()
+    results = []
+    for local_rank, reply in enumerate(verdict):
+        try:
+            results.append(_pickling.unpack_reply(reply, definitions))
+        except Exception as error:
+            raise LaunchError(
+                f"The result of local rank {local_rank} cannot be unpickled in the caller: "
+                f"{error!r}. Return plain data, such as tensors, numbers and dicts."
+            ) from error
+    return results
+
+
+def _rebuild(failure: Failure, definitions: Sequence[Any]) -> BaseException | None:
+    for data in failure.pickles:
+        with suppress(Exception):
+            if isinstance(error := _pickling.unpack_reply(data, definitions), BaseException):
+                return error
+    return None
+
+
+def _call(before: Callable[[], object], data: bytes) -> bytes:
+    """A rank's task."""
+    global _unpacking
+    pid = os.getpid()
+    definitions: Sequence[Any] = ()
+    try:
+        before()  # first, so that the arguments' tensors land on this rank's GPU
+        _pickling.teach_multiprocessing()
+        _unpacking = True
+        call, definitions = _pickling.unpack(data)
+        _unpacking = False
+        result = call()
+        try:
+            return _pickling.pack_reply(result, definitions)
+        except Exception as error:
+            raise LaunchError(
+                f"The result of rank {os.environ.get('RANK')} cannot be pickled: {error}. Return "
+                "plain data, such as tensors, numbers and dicts."
+            ) from error
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise  # a fork of the user's, on its way out
+        pickles = []
+        for form in (error, _Plain(error)):
+            with suppress(Exception):
+                pickles.append(_pickling.pack_reply(form, definitions))
+        raise Raised(error, tuple(pickles)) from None
+
+
+class _Plain:
+    """Pickles as an exception's class and message, for when its attributes cannot travel."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickling.rebuild_exception, (type(self.error), (str(self.error),))
