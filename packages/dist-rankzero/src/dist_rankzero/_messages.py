@@ -11,8 +11,6 @@ import dist_world
 
 from ._decorators import checked, is_among
 
-LOGGER_NAME = "dist_rankzero"
-
 
 class RankFilter(logging.Filter):
     """Passes every record of ``ranks``, and the other ranks' from ``all_ranks_level`` up.
@@ -70,6 +68,18 @@ def get_logger(name: str | None = None) -> logging.Logger:
     return logger
 
 
+def rank_zero_logger() -> logging.Logger:
+    """The logger for messages that are already known to come from rank 0."""
+    logger = logging.getLogger("dist_rankzero")
+    logger.addFilter(_from_rank_zero)
+    return logger
+
+
+def _from_rank_zero(record: logging.LogRecord) -> bool:
+    vars(record).setdefault("rank", 0)
+    return True
+
+
 def rank_zero_print(*values: object, **kwargs: Any) -> None:
     """``print``, on rank 0 only."""
     if dist_world.is_rank_zero():
@@ -79,13 +89,13 @@ def rank_zero_print(*values: object, **kwargs: Any) -> None:
 def rank_zero_debug(msg: object, *args: object, stacklevel: int = 1, **kwargs: Any) -> None:
     """``Logger.debug`` of the logger ``dist_rankzero``, on rank 0 only."""
     if dist_world.is_rank_zero():
-        get_logger(LOGGER_NAME).debug(msg, *args, stacklevel=stacklevel + 1, **kwargs)
+        rank_zero_logger().debug(msg, *args, stacklevel=stacklevel + 1, **kwargs)
 
 
 def rank_zero_info(msg: object, *args: object, stacklevel: int = 1, **kwargs: Any) -> None:
     """``Logger.info`` of the logger ``dist_rankzero``, on rank 0 only."""
     if dist_world.is_rank_zero():
-        get_logger(LOGGER_NAME).info(msg, *args, stacklevel=stacklevel + 1, **kwargs)
+        rank_zero_logger().info(msg, *args, stacklevel=stacklevel + 1, **kwargs)
 
 
 def rank_zero_warn(

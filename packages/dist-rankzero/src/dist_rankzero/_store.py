@@ -100,6 +100,12 @@ _sessions: weakref.WeakKeyDictionary[object, Session] = weakref.WeakKeyDictionar
 
 def session() -> Session:
     """The live default group's session. A new group counts its messages from 0 again."""
+    # A forked worker shares its rank's connection to the store, and would garble it.
+    if sys.modules["torch.utils.data"].get_worker_info() is not None:
+        raise DistributedError(
+            "A DataLoader worker cannot wait for other ranks. Do this before the loader starts, "
+            "or use dist_world.standalone() if each worker is meant to act alone."
+        )
     dist = sys.modules["torch.distributed"]
     group = dist.group.WORLD
     if group not in _sessions:

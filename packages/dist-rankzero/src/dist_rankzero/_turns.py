@@ -139,11 +139,10 @@ class Turn:
         if self._message is None and not self._outer.writing:
             return
         self._journal.clear()  # they will skip the block
-        patience: float | None = _PATIENCE_AFTER_FAILURE
-        if isinstance(error, (StopIteration, StopAsyncIteration)):
-            patience = None  # a generator's normal end
-        elif isinstance(error, KeyboardInterrupt):
-            patience = 1.0
+        patience = self._timeout
+        if not isinstance(error, (StopIteration, StopAsyncIteration)):  # a generator's normal end
+            limit = 1.0 if isinstance(error, KeyboardInterrupt) else _PATIENCE_AFTER_FAILURE
+            patience = limit if patience is None else min(patience, limit)
         yield from self._report(_outcome.encode_error(error, self._what), patience)
 
     def follow(self) -> Wait[bytes | None]:

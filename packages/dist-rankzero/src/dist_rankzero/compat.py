@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import warnings
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import dist_world
 
 from ._decorators import Mark, Rule, checked, excluding, gate, including, unmarked
-from ._messages import LOGGER_NAME
+from ._messages import rank_zero_logger
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -119,13 +118,13 @@ def _levels_up(stacklevel: int, default: int) -> int:
 def rank_zero_debug(*args: Any, stacklevel: int = 4, **kwargs: Any) -> None:
     """Log at the level DEBUG to the logger ``dist_rankzero``, on rank 0 only."""
     if _on_zero():
-        logging.getLogger(LOGGER_NAME).debug(*args, stacklevel=_levels_up(stacklevel, 4), **kwargs)
+        rank_zero_logger().debug(*args, stacklevel=_levels_up(stacklevel, 4), **kwargs)
 
 
 def rank_zero_info(*args: Any, stacklevel: int = 4, **kwargs: Any) -> None:
     """Log at the level INFO to the logger ``dist_rankzero``, on rank 0 only."""
     if _on_zero():
-        logging.getLogger(LOGGER_NAME).info(*args, stacklevel=_levels_up(stacklevel, 4), **kwargs)
+        rank_zero_logger().info(*args, stacklevel=_levels_up(stacklevel, 4), **kwargs)
 
 
 def rank_zero_warn(message: str | Warning, stacklevel: int = 4, **kwargs: Any) -> None:

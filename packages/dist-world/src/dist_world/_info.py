@@ -54,6 +54,8 @@ def detect(env: Mapping[str, str]) -> WorldInfo:
     With no launcher's variables it is a world of one. Raises `WorldError` if a variable is
     unusable, or if the launcher gives no rank or no world size.
     """
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env={env!r} is not a mapping. Pass os.environ or a dict of strings.")
     reading = choose(env)
     return _complete(reading, reading.require("rank"), reading.require("world_size"))
 

@@ -63,7 +63,8 @@ def _lightning_present(env: Env) -> bool:
 
 
 def _lightning_rank(env: Env) -> int | None:
-    node, local_rank = number(env, "NODE_RANK"), number(env, "LOCAL_RANK")
+    node = number(env, "NODE_RANK" if text(env, "NODE_RANK") else "GROUP_RANK")
+    local_rank = number(env, "LOCAL_RANK")
     if node:
         return None  # nothing says how many ranks the earlier nodes hold
     if local_rank is None and node == 0:
@@ -85,10 +86,10 @@ LAUNCHERS = (
     Launcher(
         "lightning",
         present=_lightning_present,
-        rank=Derived(_lightning_rank, "LOCAL_RANK", "NODE_RANK"),
+        rank=Derived(_lightning_rank, "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"),
         world_size="WORLD_SIZE",
         local_rank="LOCAL_RANK",
-        node_rank="NODE_RANK",
+        node_rank="NODE_RANK GROUP_RANK",
     ),
     Launcher(
         "horovod",

@@ -11,7 +11,6 @@ from ._errors import WorldError
 from ._launchers import FORCE
 from ._scopes import is_standalone
 
-
 _FORCE = FORCE.encode()
 
 

@@ -106,12 +106,13 @@ class Scope:
                     step = items.athrow(error)
 
         wrapper: Callable[..., Any] = function
-        if inspect.isgeneratorfunction(fn):
-            wrapper = generator
-        elif inspect.iscoroutinefunction(fn):
-            wrapper = awaitable
-        elif inspect.isasyncgenfunction(fn):
-            wrapper = async_generator
+        for target in (fn, type(fn).__call__):
+            if inspect.isgeneratorfunction(target):
+                wrapper = generator
+            elif inspect.iscoroutinefunction(target):
+                wrapper = awaitable
+            elif inspect.isasyncgenfunction(target):
+                wrapper = async_generator
         return cast(_F, functools.wraps(fn)(wrapper))
 
 

@@ -93,7 +93,10 @@ def get_world_info() -> WorldInfo:
     if _queries.is_initialized() or is_standalone():
         fields = vars(_info.get_world_info())
     else:
-        fields = choose(os.environ).fields()
+        reading = choose(os.environ)
+        fields = reading.fields()
+        if fields["node_rank"]:  # here a default of 0 would be known to be wrong
+            reading.require("rank")
     return WorldInfo(
         fields["rank"] or 0,
         fields["world_size"] or 1,
