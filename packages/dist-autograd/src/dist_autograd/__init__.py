@@ -1,1 +1,47 @@
-"""Collectives with exact gradients, and contrastive losses in linear memory."""
+"""Collectives with exact gradients, and contrastive losses in linear memory.
+
+Backward is the exact adjoint of the sum of all ranks' losses, to any order. DDP divides by the
+world size, so a loss of the global batch gets the parameter gradients that one process would.
+Every rank must run the same collectives in backward; see `attach`.
+
+`x` is a tensor or a nesting of tensors. `group`, `timeout` and `check` are as in
+`dist_collectives`. In the examples, `rank` is this process's rank.
+"""
+
+from dist_collectives import (
+    ArgumentError,
+    CollectiveTimeout,
+    GroupError,
+    MismatchError,
+    Span,
+    batch_span,
+)
+
+from . import losses, testing
+from ._collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    attach,
+    broadcast,
+    reduce_scatter,
+    ring_shift,
+)
+
+__all__ = [
+    "ArgumentError",
+    "CollectiveTimeout",
+    "GroupError",
+    "MismatchError",
+    "Span",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "attach",
+    "batch_span",
+    "broadcast",
+    "losses",
+    "reduce_scatter",
+    "ring_shift",
+    "testing",
+]

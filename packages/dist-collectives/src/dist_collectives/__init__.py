@@ -1,1 +1,46 @@
-"""Checked collectives for any value and shape, over NCCL, Gloo and shared memory."""
+"""Checked collectives for any value and shape, over NCCL, Gloo and shared memory.
+
+`x` is a tensor, a Python or NumPy number, a NumPy array, None, or any nesting of dict, list, tuple,
+namedtuple and dataclass. Results keep the nesting, the kind of leaf and the device, and carry no
+gradient. In the examples, `rank` is this process's rank.
+
+Every function takes `group` (a ProcessGroup or a one-dimensional DeviceMesh) and `timeout` (seconds
+or a timedelta; by default the group's own). Those that take `x` or `chunks` also take `tag`, a
+label that must agree between ranks, and `check`: False promises that all ranks pass the same
+shapes, and skips the handshake.
+"""
+
+from ._coordination import Span, barrier, batch_span, lockstep, node_group
+from ._errors import ArgumentError, CollectiveTimeout, GroupError, MismatchError
+from ._exchange import all_to_all, broadcast, ring_shift, scatter
+from ._gather import all_gather, all_gather_list, all_gather_samples, gather
+from ._objects import all_gather_object, all_gather_samples_object, broadcast_object, gather_object
+from ._reduce import all_reduce, all_reduce_, reduce, reduce_scatter
+
+__all__ = [
+    "ArgumentError",
+    "CollectiveTimeout",
+    "GroupError",
+    "MismatchError",
+    "Span",
+    "all_gather",
+    "all_gather_list",
+    "all_gather_object",
+    "all_gather_samples",
+    "all_gather_samples_object",
+    "all_reduce",
+    "all_reduce_",
+    "all_to_all",
+    "barrier",
+    "batch_span",
+    "broadcast",
+    "broadcast_object",
+    "gather",
+    "gather_object",
+    "lockstep",
+    "node_group",
+    "reduce",
+    "reduce_scatter",
+    "ring_shift",
+    "scatter",
+]

@@ -1,0 +1,162 @@
+"""Each collective with its adjoint, which is another of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dist_collectives import ArgumentError, lowlevel
+from dist_collectives.lowlevel import Split, flatten, unflatten
+
+from ._graph import Site, Step, is_recording
+
+
+def all_gather(
+    x: Any,
+    site: Site,
+    dim: int = 0,
+    stack: bool = False,
+    sizes: Sequence[int] | None = None,
+    grad: str = "sum",
+    splits: Sequence[Split] | None = None,
+) -> Any:
+    step = Step("all_gather", x, site, mode=grad)
+    result, splits = lowlevel.all_gather(
+        x, step.scope, dim=dim, stack=stack, sizes=sizes, splits=splits
+    )
+    cuts, rank = step.pick(splits), step.group.rank
+    stacked = [stack or leaf.ndim == 0 for leaf in step.pick(step.leaves)]
+
+    def adjoint(grads: list[Tensor], site: Site) -> list[Tensor]:
+        if grad == "local":
+            parts = [
+                g.narrow(cuts[i].dim, sum(cuts[i].sizes[:rank]), cuts[i].sizes[rank])
+                for i, g in enumerate(grads)
+            ]
+        else:
+            parts = reduce_scatter(grads, "sum", site, splits=cuts)
+        return [part.squeeze(cuts[i].dim) if stacked[i] else part for i, part in enumerate(parts)]
+
+    return step.record(result, adjoint)
+
+
+def reduce_scatter(
+    x: Any,
+    op: Any,
+    site: Site,
+    dim: int = 0,
+    sizes: Sequence[int] | None = None,
+    splits: Sequence[Split] | None = None,
+) -> Any:
+    step = Step("reduce_scatter", x, site)
+    result, splits = lowlevel.reduce_scatter(x, op, step.scope, dim=dim, sizes=sizes, splits=splits)
+    cuts, size = step.pick(splits), step.group.size
+
+    def adjoint(grads: list[Tensor], site: Site) -> Any:
+        return all_gather([g / size for g in grads] if op == "mean" else grads, site, splits=cuts)
+
+    return step.record(result, adjoint)
+
+
+def all_reduce(x: Any, op: Any, site: Site, grad: str = "sum") -> Any:
+    step = Step("all_reduce", x, site, mode=grad)
+    result = lowlevel.all_reduce(x, op, step.scope)
+    size = step.group.size
+    shares = _shares(step, result) if op in ("min", "max") and step.active else None
+
+    def adjoint(grads: list[Tensor], site: Site) -> Any:
+        if grad == "sum":
+            grads = all_reduce(grads, "mean" if op == "mean" else "sum", site)
+        elif op == "mean":
+            grads = [g / size for g in grads]
+        return grads if shares is None else [g * shares[i] for i, g in enumerate(grads)]
+
+    return step.record(result, adjoint)
+
+
+def _shares(step: Step, extremes: Any) -> list[Tensor]:
+    """This rank's part in each extreme: ranks that tie share it equally, and a NaN wins."""
+    mine, best = step.pick(step.leaves), step.pick(flatten(extremes))
+    wins = [(leaf == best[i]) | leaf.isnan() for i, leaf in enumerate(mine)]
+    winners = lowlevel.all_reduce(wins, "sum", step.scope)
+    return [won.to(mine[i].dtype) / winners[i] for i, won in enumerate(wins)]
+
+
+def weighted_mean(x: Any, weight: Tensor, site: Site, grad: str) -> Any:
+    """Made of a sum and plain torch, so that the weight gets its gradient too."""
+    leaves = flatten(x)
+    terms = []
+    for leaf in leaves:
+        exact = not (leaf.is_floating_point() or leaf.is_complex())
+        wide = leaf.to(torch.promote_types(leaf.dtype, torch.float64 if exact else torch.float32))
+        own = weight.to(leaf.device)
+        # A rank without samples has a mean of NaN and must not count.
+        terms.append(wide.masked_fill((own == 0) & ~wide.isfinite(), 0) * own.to(wide.dtype))
+    sums, total = all_reduce((unflatten(x, terms), weight), "sum", site, grad)
+    means = []
+    for index, term in enumerate(flatten(sums)):
+        mean, leaf = term / total.to(term.device, term.dtype), leaves[index]
+        means.append(mean.to(leaf.dtype) if leaf.is_floating_point() or leaf.is_complex() else mean)
+    return unflatten(x, means)
+
+
+def all_to_all(chunks: Any, site: Site, like: Sequence[Any] | None = None) -> list[Any]:
+    # What arrives needs a gradient if it does on the sender, so a leaf that is active in any chunk
+    # is active in all of them.
+    leaves, size = flatten(chunks), lowlevel.pin(site.scope.group).size
+    width = max(len(leaves) // size, 1)
+    recording = {index % width for index, leaf in enumerate(leaves) if is_recording(leaf)}
+    step = Step(
+        "all_to_all", chunks, site, [i for i in range(len(leaves)) if i % width in recording]
+    )
+    if step.active and isinstance(chunks, (list, tuple)) and len(chunks) == size:
+        forms = [[getattr(leaf, "dtype", None) for leaf in flatten(chunk)] for chunk in chunks]
+        if any(form != forms[0] for form in forms):
+            error = ArgumentError(
+                "chunks differ in nesting or dtype. Give them all one form, "
+                "with tensors of length 0 where there is nothing to send."
+            )
+            lowlevel.fail_together("all_to_all", error, site.scope)
+    result = lowlevel.all_to_all(chunks, step.scope, like=like)
+    sent = [tuple(leaf.shape) for leaf in step.pick(leaves)]
+
+    def adjoint(grads: list[Tensor], site: Site) -> list[Tensor]:
+        due = None
+        if not site.scope.check:
+            due = _by_rank([g.new_empty(()).expand(sent[i]) for i, g in enumerate(grads)], size)
+        return flatten(all_to_all(_by_rank(grads, size), site, due))
+
+    received: list[Any] = step.record(result, adjoint)
+    return received
+
+
+def _by_rank(tensors: list[Tensor], size: int) -> list[list[Tensor]]:
+    width = len(tensors) // size
+    return [tensors[rank * width : (rank + 1) * width] for rank in range(size)]
+
+
+def ring_shift(x: Any, shift: int, site: Site) -> Any:
+    step = Step("ring_shift", x, site)
+    result = lowlevel.ring_shift(x, shift, step.scope)
+    return step.record(result, lambda grads, site: ring_shift(grads, -shift, site))
+
+
+def broadcast(x: Any, src: int | None, group_src: int | None, site: Site) -> Any:
+    step = Step("broadcast", x, site, active=[])
+    if not torch.is_grad_enabled():
+        step.add_tag("no_grad")
+    # The source decides what records, so the other ranks need not know.
+    result, step.active, is_source = lowlevel.broadcast(x, step.scope, src, group_src)
+    inputs = step.pick(step.leaves) if step.leaves else []
+    connected = any(map(is_recording, inputs))
+
+    def adjoint(grads: list[Tensor], site: Site) -> Sequence[Tensor | None]:
+        totals = all_reduce(grads, "sum", site)
+        if is_source or not connected:
+            return totals if is_source else [None]
+        # Zeros that stay in the graph, so that this rank joins a second derivative.
+        return [total.masked_fill(total.new_ones((), dtype=torch.bool), 0) for total in totals]
+
+    stand_in = [torch.empty(0, requires_grad=True)]  # autograd makes no node without an input
+    return step.record(result, adjoint, inputs if connected else stand_in)

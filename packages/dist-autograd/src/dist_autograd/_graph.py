@@ -1,0 +1,122 @@
+"""Put a finished collective into the autograd graph, as one node."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from dist_collectives.lowlevel import Pinned, Scope, flatten, leaf_paths, pin, unflatten
+
+
+class Site(NamedTuple):
+    """Where a collective runs. In a backward that is itself recorded, `anchor` is set.
+
+    The anchor ties the new node to the one whose backward this is. So a second derivative runs both
+    on every rank, even on a rank whose incoming gradients happen to be constants.
+    """
+
+    scope: Scope
+    anchor: Tensor | None = None
+
+
+Adjoint = Callable[[list[Tensor], Site], Sequence[Tensor | None]]
+
+# How many checked calls each group has recorded. Ranks count alike, as they agree on what records.
+_recorded: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+
+def is_recording(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled()
+
+
+class Step:
+    """One differentiable call. `active` numbers the leaves of `x` that carry gradients."""
+
+    def __init__(
+        self, name: str, x: Any, site: Site, active: list[int] | None = None, mode: str = "sum"
+    ) -> None:
+        self.name, self.site = name, site
+        self.leaves = flatten(x)
+        if site.anchor is not None:
+            active = list(range(len(self.leaves)))
+        elif active is None:
+            active = [index for index, leaf in enumerate(self.leaves) if is_recording(leaf)]
+        self.active = active
+        self.group: Pinned = pin(site.scope.group)
+        self.scope = site.scope
+        if active and site.scope.check:
+            # What records is part of the tag, so that ranks which disagree find out in forward.
+            tag = "requires_grad"
+            if len(active) < len(self.leaves):
+                paths = leaf_paths(x)
+                tag += ": " + ", ".join(paths[index] for index in active)
+            self.add_tag(tag if mode == "sum" else f"{tag}, grad={mode}")
+
+    def add_tag(self, tag: str) -> None:
+        group, timeout, check, before = self.scope
+        self.scope = Scope(group, timeout, check, f"{before}; {tag}" if before else tag)
+
+    def pick(self, per_leaf: Sequence[Any]) -> list[Any]:
+        return [per_leaf[index] for index in self.active]
+
+    def record(self, result: Any, adjoint: Adjoint, inputs: Sequence[Tensor] | None = None) -> Any:
+        """`result`, whose active leaves now pass their gradients to `adjoint`."""
+        if not self.active:
+            return result
+        inputs = self.pick(self.leaves) if inputs is None else inputs
+        scope = Scope(self.group, self.scope.timeout, self.scope.check, self._backward_tag())
+        leaves = flatten(result)
+        if torch.compiler.is_compiling():
+            outputs = _Compiled.apply(adjoint, scope, len(inputs), *inputs, *self.pick(leaves))  # type: ignore[no-untyped-call]
+        else:
+            outputs = _Collective.apply(
+                adjoint, scope, self.pick(leaves), self.site.anchor, *inputs
+            )  # type: ignore[no-untyped-call]
+        for position, index in enumerate(self.active):
+            leaves[index] = outputs[position]
+        return unflatten(result, leaves)
+
+    def _backward_tag(self) -> str | None:
+        """Unique to this call, so that the backwards of two calls cannot be taken for each other."""
+        group = self.group.group
+        if not self.scope.check or group is None:
+            return None
+        number = _recorded[group] = _recorded.get(group, 0) + 1
+        return f"backward of {self.name} {number}"
+
+
+class _Collective(Function):
+    """The outputs come in a list, so autograd takes them as new tensors that may be edited."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, adjoint: Adjoint, scope: Scope, outputs: list[Tensor], *inputs: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        ctx.adjoint, ctx.scope = adjoint, scope
+        anchor = outputs[0].new_empty(0)
+        ctx.save_for_backward(anchor)
+        return (*outputs, anchor)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        anchor = ctx.saved_tensors[0] if torch.is_grad_enabled() else None
+        return None, None, None, None, *ctx.adjoint(list(grads[:-1]), Site(ctx.scope, anchor))
+
+
+class _Compiled(Function):
+    """The same for Dynamo, which needs every tensor as an argument and has no second derivative."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, adjoint: Adjoint, scope: Scope, count: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.adjoint, ctx.scope = adjoint, scope
+        return tuple([output.clone() for output in tensors[count:]])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        results = ctx.adjoint(list(grads), Site(ctx.scope))
+        return None, None, None, *results, *[None] * len(grads)

@@ -1,0 +1,96 @@
+"""Plan how the leaves of a reduction are packed. It depends only on what ranks agree on."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ._leaves import Refused, Spec
+from ._ops import Rule, rule_for
+
+# A bucket exists in up to three copies at once, which keeps a reduction under 64 MiB extra.
+BUCKET_BYTES = 16 << 20
+
+Index = tuple[int | slice, ...]
+
+
+class Piece(NamedTuple):
+    """A whole leaf if `where` is empty, else the part `leaf[where]`."""
+
+    leaf: int
+    where: Index
+    shape: tuple[int, ...]
+
+
+class Bucket(NamedTuple):
+    """Pieces that are reduced as one tensor. `offset` is its place in the handshake, or None."""
+
+    rule: Rule
+    place: str
+    pieces: Sequence[Piece]
+    counts: Sequence[int]
+    all_scalars: bool
+    offset: int | None
+
+
+class LeafRefused(Refused):
+    def __init__(self, leaf: int, reason: Refused) -> None:
+        super().__init__(str(reason))
+        self.leaf = leaf
+
+
+def by_rule(specs: Sequence[Spec], op: str) -> dict[tuple[Rule, str], list[int]]:
+    """The leaves that share a rule and a device type."""
+    groups: dict[tuple[Rule, str], list[int]] = {}
+    for leaf, (kind, dtype, place) in enumerate(specs):
+        try:
+            groups.setdefault((rule_for(op, dtype, kind == "int"), place), []).append(leaf)
+        except Refused as reason:
+            raise LeafRefused(leaf, reason) from None
+    return groups
+
+
+def _cut(shape: tuple[int, ...], most: int) -> Iterator[tuple[Index, tuple[int, ...]]]:
+    """Parts of at most `most` elements, which are views whatever the strides."""
+    if math.prod(shape) <= most:
+        yield (), shape
+    elif rows := most // math.prod(shape[1:]):
+        for start in range(0, shape[0], rows):
+            yield (slice(start, start + rows),), (min(rows, shape[0] - start), *shape[1:])
+    else:
+        for row in range(shape[0]):
+            for where, part in _cut(shape[1:], most):
+                yield (row, *where), part
+
+
+def padded(nbytes: int) -> int:
+    """Room in the handshake, which keeps the next bucket aligned for any dtype."""
+    return -(-nbytes // 16) * 16
+
+
+@functools.lru_cache(maxsize=128)
+def plan(
+    specs: tuple[Spec, ...], shapes: tuple[Sequence[int], ...], op: str, room: int
+) -> Sequence[Bucket]:
+    """The buckets of a reduction. CPU buckets ride on the handshake while `room` bytes last."""
+    buckets = []
+    used = 0
+    for (rule, place), leaves in by_rule(specs, op).items():
+        most = BUCKET_BYTES // max(rule.wire.itemsize, rule.source.itemsize)
+        batches: list[list[Piece]] = [[]]
+        filled = 0
+        for leaf in leaves:
+            for where, shape in _cut(tuple(shapes[leaf]), most):
+                if filled + math.prod(shape) > most:
+                    batches.append([])
+                    filled = 0
+                batches[-1].append(Piece(leaf, where, shape))
+                filled += math.prod(shape)
+        for pieces in batches:
+            counts = [math.prod(piece.shape) for piece in pieces]
+            nbytes = padded(sum(counts) * rule.wire.itemsize)
+            offset = used if place == "cpu" and 0 < nbytes <= room - used else None
+            used += 0 if offset is None else nbytes
+            all_scalars = not any(piece.shape or piece.where for piece in pieces)
+            buckets.append(Bucket(rule, place, pieces, counts, all_scalars, offset))
+    return buckets

@@ -1,0 +1,144 @@
+"""Collectives for any picklable object. They unpickle, so they trust the other ranks."""
+
+import io
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _arguments, _parcels
+from ._call import Call
+from ._eager import eager
+from ._errors import ArgumentError
+from ._gather import first_of_each, sample_indices
+from ._group import Group, Timeout
+from ._memory import CPU, read, wrap
+from ._parcels import EVERYONE, Parcel
+from ._types import T
+
+
+class _HasTensors(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, (Tensor, torch.UntypedStorage)):
+            raise _HasTensors
+        return NotImplemented
+
+
+def _dumps(obj: object) -> bytes:
+    """Tensors go through torch.save, which is slower but lets the receiver choose their device."""
+    buffer = io.BytesIO()
+    try:
+        try:
+            _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+        except _HasTensors:
+            buffer = io.BytesIO()
+            torch.save(obj, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        raise ArgumentError(
+            f"The object cannot be pickled ({error}). Pass plain data, or instances of classes "
+            "that are defined at the top of a module."
+        ) from error
+    return buffer.getvalue()
+
+
+def _loads(call: Call, data: bytes) -> Any:
+    if data.startswith(pickle.PROTO):
+        return pickle.loads(data)
+
+    def onto_own_device(storage: Any, location: str) -> Any:
+        place = location.partition(":")[0]
+        if place in ("cpu", "meta"):
+            return None
+        return storage.to(device=_parcels.own_device(call, place))
+
+    return torch.load(io.BytesIO(data), map_location=onto_own_device, weights_only=False)
+
+
+def _send(call: Call, obj: object, address: int | None) -> list[bytes]:
+    """What each rank pickled for us. Callers unpickle after the call, where a failure is local."""
+    parcels = {} if address is None else {address: Parcel(b"", [wrap(_dumps(obj))])}
+    delivery = _parcels.deliver(call, parcels, shared=address in (None, EVERYONE))
+    return [read(piece) for piece in delivery.host.split_with_sizes(delivery.host_counts)]
+
+
+@eager
+def all_gather_object(obj: T, *, group: Group = None, timeout: Timeout = None) -> list[T]:
+    """A copy of every rank's object, in rank order.
+
+    >>> all_gather_object(f"text {rank}")  # on 2 ranks
+    ['text 0', 'text 1']
+    """
+    with Call("all_gather_object", group, timeout) as call:
+        pickles = _send(call, obj, EVERYONE)
+    return [_loads(call, data) for data in pickles]
+
+
+@eager
+def all_gather_samples_object(
+    items: Iterable[T], index: Any, *, group: Group = None, timeout: Timeout = None
+) -> list[T]:
+    """Gather items into the order of `index`, keeping the first of any that a sampler repeated.
+
+    >>> index = [[0, 2], [1, 0]][rank]  # 3 samples, padded for 2 ranks
+    >>> all_gather_samples_object(["abc"[i] for i in index], index)
+    ['a', 'b', 'c']
+    """
+    with Call("all_gather_samples_object", group, timeout) as call:
+        indices = sample_indices(() if index is None else index).tolist()
+        mine = list(items) if isinstance(items, Iterable) else []
+        if len(mine) != len(indices):
+            raise ArgumentError(
+                f"There are {len(mine)} items, but index has {len(indices)} entries. "
+                "Pass a list with one item per entry."
+            )
+        pickles = _send(call, list(zip(indices, mine, strict=True)), EVERYONE)
+    pairs = [pair for data in pickles for pair in _loads(call, data)]
+    order = first_of_each(torch.tensor([pair[0] for pair in pairs], dtype=torch.long, device=CPU))
+    return [pairs[position][1] for position in order.tolist()]
+
+
+@eager
+def gather_object(
+    obj: T,
+    dst: int | None = None,
+    *,
+    group_dst: int | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+) -> list[T] | None:
+    """`all_gather_object` to one rank, by default the group's first. The others get None.
+
+    >>> gather_object({rank}) == [[{0}, {1}], None][rank]  # on 2 ranks
+    True
+    """
+    with Call("gather_object", group, timeout) as call:
+        target = _arguments.root(call, "dst", dst, group_dst)
+        pickles = _send(call, obj, target)
+    return [_loads(call, data) for data in pickles] if call.rank == target else None
+
+
+@eager
+def broadcast_object(
+    obj: T | None,
+    src: int | None = None,
+    *,
+    group_src: int | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+) -> T:
+    """A copy of the object of one rank, by default the group's first. The others' is ignored.
+
+    >>> broadcast_object("run-17" if rank == 0 else None)  # on 2 ranks
+    'run-17'
+    """
+    with Call("broadcast_object", group, timeout) as call:
+        source = _arguments.root(call, "src", src, group_src)
+        pickles = _send(call, obj, EVERYONE if call.rank == source else None)
+    result: T = _loads(call, pickles[source])
+    return result

@@ -1,0 +1,136 @@
+"""What each reduction means for each dtype, the same on every transport."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from ._errors import ArgumentError
+from ._leaves import INT_RADIX, Refused, dtype_name
+
+OpName: TypeAlias = Literal["sum", "mean", "min", "max", "prod", "any", "all"]
+Op: TypeAlias = "OpName | ReduceOp | ReduceOp.RedOpType"
+
+# The four ways in which transports combine ranks, and the one behind each op.
+_COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+_FOLDS = {name: name for name in _COMBINE} | {"mean": "sum", "any": "max", "all": "min"}
+_TORCH_OPS = (
+    (ReduceOp.SUM, "sum"),
+    (ReduceOp.AVG, "mean"),
+    (ReduceOp.MIN, "min"),
+    (ReduceOp.MAX, "max"),
+    (ReduceOp.PRODUCT, "prod"),
+)
+# Integers as a dtype that both Gloo and NCCL reduce. Sums wrap alike in the wider type.
+_INTEGER_WIRES = {
+    torch.uint8: torch.uint8,
+    torch.int8: torch.int8,
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.int32: torch.int32,
+    torch.uint32: torch.int64,
+    torch.int64: torch.int64,
+    torch.uint64: torch.int64,
+}
+_SIGN_BIT = -(2**63)
+# bfloat16 has float32's range, so a mean first shrinks it, exactly, to leave room for the sum.
+_HEADROOM = 2.0**-16
+
+
+def op_name(op: object) -> str:
+    """The name of a reduction given by name or as a ReduceOp; an ArgumentError if unknown."""
+    if isinstance(op, str):
+        if op in _FOLDS:
+            return op
+    elif isinstance(op, (ReduceOp, ReduceOp.RedOpType)):
+        for known, name in _TORCH_OPS:
+            if op == known:
+                return name
+    raise ArgumentError(
+        f"Unknown op {op!r}. Use one of sum, mean, min, max, prod, any and all, "
+        "or ReduceOp.SUM, AVG, MIN, MAX or PRODUCT."
+    )
+
+
+def fold(parts: Sequence[Tensor], how: str, out: Tensor | None = None) -> Tensor:
+    """Combine one part per rank in rank order, so that every rank computes the same bits."""
+    if len(parts) == 1:
+        return parts[0].clone() if out is None else out.copy_(parts[0])
+    combine = _COMBINE[how]
+    out = combine(parts[0], parts[1], out=out)
+    for part in parts[2:]:
+        combine(out, part, out=out)
+    return out
+
+
+class Rule(NamedTuple):
+    """How leaves of one dtype become operands of a fold, and its outcome the result."""
+
+    op: str
+    fold: str
+    source: torch.dtype
+    wire: torch.dtype
+    result: torch.dtype
+    python_int: bool
+
+    def load(self, flat: Tensor, weight: Tensor | None) -> Tensor:
+        """The operands for `flat`, which is returned itself if it needs no change."""
+        if self.op in ("any", "all"):
+            if flat.is_floating_point() and flat.itemsize == 1:
+                flat = flat.float()
+            return flat.to(torch.bool).view(torch.uint8)
+        if self.python_int and self.op == "mean":
+            flat = flat.real * INT_RADIX + flat.imag
+        elif self.source == torch.uint64 and self.op != "mean":
+            flat = flat.view(torch.int64)
+            return flat ^ _SIGN_BIT if self.op in ("min", "max") else flat
+        if flat.dtype != self.wire:
+            flat = flat.to(self.wire)
+            if self.source == torch.bfloat16 and self.op == "mean":
+                flat *= _HEADROOM
+        if weight is not None:
+            weight = weight.to(flat.device)
+            # A rank without samples has a mean of NaN and must not count.
+            flat = (flat * weight).masked_fill_(weight == 0, 0)
+        return flat
+
+    def finish(self, total: Tensor, count: int | Tensor) -> Tensor:
+        """The result from the folded operands, which it may overwrite."""
+        if self.op == "mean":
+            total /= count if isinstance(count, int) else count.to(total.device)
+            if self.source == torch.bfloat16:
+                total /= _HEADROOM
+        elif self.result == torch.uint64:
+            return (total ^ _SIGN_BIT if self.op in ("min", "max") else total).view(torch.uint64)
+        return total if total.dtype == self.result else total.to(self.result)
+
+
+def rule_for(op: str, dtype: torch.dtype, python_int: bool = False) -> Rule:
+    """The rule for leaves of `dtype`; raises `Refused` where the op has no meaning."""
+    integer = python_int or dtype == torch.bool or dtype in _INTEGER_WIRES
+    if not (integer or dtype.is_floating_point or dtype.is_complex) or "x2" in str(dtype):
+        raise Refused(f"is {dtype_name(dtype)}, which has no arithmetic. Use all_gather instead.")
+    if op in ("any", "all"):
+        wire, result = torch.uint8, torch.bool
+    elif integer and op == "mean":
+        wire = result = torch.float64
+    elif python_int:
+        wire = result = dtype
+    elif dtype == torch.bool:
+        wire, result = (torch.uint8, dtype) if op in ("min", "max") else (torch.int64, torch.int64)
+    elif integer:
+        wire, result = _INTEGER_WIRES[dtype], dtype
+    elif dtype.is_complex:
+        if op in ("min", "max"):
+            raise Refused(f"is complex, so it has no {op}. Reduce its .abs() or .real instead.")
+        wire, result = torch.complex64 if dtype.itemsize < 8 else dtype, dtype
+    else:
+        wire, result = torch.float32 if dtype.itemsize < 4 else dtype, dtype
+    return Rule(op, _FOLDS[op], dtype, wire, result, python_int)

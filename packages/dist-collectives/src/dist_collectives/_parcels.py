@@ -1,0 +1,177 @@
+"""Move whole values as bytes: one transfer for CPU data and one for device data, at most."""
+
+import json
+import math
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _sketch
+from ._call import NOTE_BYTES, Call
+from ._leaves import Spec
+from ._memory import CPU, as_bytes, carrier, empty_bytes, from_bytes, join, read, wrap
+from ._transport.base import Transport
+from ._value import Value
+
+EVERYONE = -1
+Shapes = Sequence[Sequence[int]]
+# How much of every parcel fits in the handshake.
+_NOTHING, _LABELS, _EVERYTHING = range(3)
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Parcel(NamedTuple):
+    """A label in JSON, and the bytes of the CPU leaves and of the device leaves."""
+
+    label: bytes
+    host: Sequence[Tensor]
+    device: Sequence[Tensor] = ()
+
+
+class Delivery(NamedTuple):
+    """What arrived. `host` and `device` hold each rank's bytes end to end."""
+
+    labels: Sequence[bytes]
+    host: Tensor
+    host_counts: Sequence[int]
+    device: Tensor
+    device_counts: Sequence[int]
+
+
+def pack(value: Value, *, describe: bool = False) -> Parcel:
+    """The value's bytes, labelled with its shapes and, for ranks that passed None, its form."""
+    host: list[Tensor] = []
+    device: list[Tensor] = []
+    for tensor, spec in zip(value.tensors, value.specs, strict=True):
+        (host if spec[2] == "cpu" else device).append(as_bytes(tensor))
+    label = [value.shapes, _sketch.sketch(value)] if describe else value.shapes
+    return Parcel(_encode(label).encode(), host, device)
+
+
+def _count(pieces: Sequence[Tensor]) -> int:
+    return sum([piece.numel() for piece in pieces])
+
+
+def _transfer(
+    call: Call,
+    transport: Transport,
+    cargo: Mapping[int, Sequence[Tensor]],
+    counts: Sequence[int],
+    shared: bool,
+) -> Tensor:
+    send = join([piece for pieces in cargo.values() for piece in pieces], transport.device)
+    recv = empty_bytes(sum(counts), transport.device)
+    if not shared:
+        send_counts = [_count(cargo.get(rank, ())) for rank in range(call.size)]
+        transport.exchange(send, send_counts, recv, counts, call.timeout)
+    elif any(counts):
+        transport.gather(send, recv, counts, call.timeout)
+    return recv
+
+
+def deliver(call: Call, parcels: Mapping[int, Parcel], shared: bool) -> Delivery:
+    """Shake hands and move `parcels`, keyed by rising rank, or by EVERYONE if `shared`."""
+    # The note is: what fits, whether there is device data, the number of parcels, their ranks,
+    # three sizes for each, and then what fits.
+    table = array("q", [_NOTHING, False, len(parcels), *parcels])
+    for parcel in parcels.values():
+        table.extend((len(parcel.label), _count(parcel.host), _count(parcel.device)))
+    sizes = table[3 + len(parcels) :]
+    table[1] = any(sizes[2::3])
+    room = NOTE_BYTES - 8 * len(table) - sum(sizes[0::3])
+    table[0] = _NOTHING if room < 0 else _LABELS if room < sum(sizes[1::3]) else _EVERYTHING
+    note = [table.tobytes()]
+    if table[0] >= _LABELS:
+        note += [parcel.label for parcel in parcels.values()]
+    if table[0] == _EVERYTHING:
+        note += [read(piece) for parcel in parcels.values() for piece in parcel.host]
+
+    notes = call.agree(b"".join(note))
+    address = EVERYONE if shared else call.rank
+    fits, on_device, counts, labels, data = zip(*[_find(n, address) for n in notes], strict=True)
+    _, host_counts, device_counts = zip(*counts, strict=True)
+    if min(fits) == _EVERYTHING:
+        host = wrap(b"".join(data))
+    elif min(fits) == _LABELS:
+        cargo = {rank: parcel.host for rank, parcel in parcels.items()}
+        host = _transfer(call, call.channel.host, cargo, host_counts, shared).cpu()
+    else:
+        cargo = {rank: [wrap(parcel.label), *parcel.host] for rank, parcel in parcels.items()}
+        totals = [label + host for label, host, _ in counts]
+        both = _transfer(call, call.channel.host, cargo, totals, shared).cpu()
+        pieces = both.split_with_sizes([n for count in counts for n in count[:2]])
+        labels, host = tuple(map(read, pieces[0::2])), join(pieces[1::2], CPU)
+    device = host
+    if any(on_device):
+        cargo = {rank: parcel.device for rank, parcel in parcels.items()}
+        device = _transfer(call, call.channel.device, cargo, device_counts, shared)
+    return Delivery(labels, host, host_counts, device, device_counts)
+
+
+def _find(note: bytes, address: int) -> tuple[int, int, Sequence[int], bytes, bytes]:
+    """Read one rank's note for the parcel that it addressed to us."""
+    fits, on_device, number = array("q", note[:24])
+    ranks = array("q", note[24 : 24 + 8 * number])
+    if address not in ranks:
+        return fits, on_device, (0, 0, 0), b"", b""
+    start = 24 + 32 * number
+    sizes = array("q", note[24 + 8 * number : start])
+    at = 3 * ranks.index(address)
+    label = start + sum(sizes[0:at:3])
+    data = start + sum(sizes[0::3]) + sum(sizes[1:at:3])
+    counts = sizes[at : at + 3]
+    return fits, on_device, counts, note[label : label + counts[0]], note[data : data + counts[1]]
+
+
+def deliver_unchecked(
+    call: Call,
+    parcels: Mapping[int, Parcel],
+    shared: bool,
+    specs: Sequence[Spec],
+    expected: Sequence[tuple[Sequence[Spec], Shapes]],
+) -> Delivery:
+    """Move `parcels`, given the leaves to expect from each rank and all leaves of the call."""
+    call.agree()
+    host_counts, device_counts = [0] * call.size, [0] * call.size
+    for rank, leaves in enumerate(expected):
+        for (_, dtype, place), shape in zip(*leaves, strict=True):
+            counts = host_counts if place == "cpu" else device_counts
+            counts[rank] += math.prod(shape) * dtype.itemsize
+    host = device = empty_bytes(0)
+    if any(spec[2] == "cpu" for spec in specs):
+        cargo = {rank: parcel.host for rank, parcel in parcels.items()}
+        host = _transfer(call, call.channel.host, cargo, host_counts, shared).cpu()
+    if any(spec[2] != "cpu" for spec in specs):
+        cargo = {rank: parcel.device for rank, parcel in parcels.items()}
+        device = _transfer(call, call.channel.device, cargo, device_counts, shared)
+    return Delivery((), host, host_counts, device, device_counts)
+
+
+def views(delivery: Delivery, rank: int, specs: Sequence[Spec], shapes: Shapes) -> list[Tensor]:
+    """The leaves from one rank, still in the buffer and with their carrier dtypes."""
+    starts = [sum(delivery.host_counts[:rank]), sum(delivery.device_counts[:rank])]
+    buffers = (delivery.host, delivery.device)
+    leaves = []
+    for (_, dtype, place), shape in zip(specs, shapes, strict=True):
+        side = place != "cpu"
+        stop = starts[side] + math.prod(shape) * dtype.itemsize
+        leaves.append(from_bytes(buffers[side][starts[side] : stop], carrier(dtype), shape))
+        starts[side] = stop
+    return leaves
+
+
+def own_device(call: Call, device_type: str) -> torch.device:
+    """This rank's device of a type: the group's if it has one, else the current one."""
+    wire = call.transport(device_type).device
+    return wire if wire.type == device_type else torch.device(device_type)
+
+
+def land(call: Call, like: Value, index: int, received: Tensor) -> Tensor:
+    """A received leaf as a tensor that owns its memory, on the device where it belongs here."""
+    _, dtype, place = like.specs[index]
+    device = like.tensors[index].device if like.tensors else own_device(call, place)
+    shares_buffer = received.untyped_storage().nbytes() != received.nbytes
+    return received.to(device, copy=shares_buffer).view(dtype).detach()

@@ -1,0 +1,212 @@
+"""The work behind every reduction: pack buckets, fold them over the ranks, and unpack them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _buckets
+from ._arguments import Split, resized
+from ._buckets import Bucket
+from ._call import NOTE_BYTES, Call
+from ._leaves import to_int
+from ._memory import as_bytes, flat, read
+from ._ops import fold
+from ._value import Value
+
+# Python ints are folded as Python ints, so that a sum or a product cannot overflow.
+_EXACT: dict[str, Callable[[Iterable[int]], int]] = {
+    "sum": sum,
+    "prod": math.prod,
+    "min": min,
+    "max": max,
+}
+_WEIGHT_BYTES = _buckets.padded(8)
+
+
+def reduce_leaves(
+    call: Call,
+    value: Value,
+    op: str,
+    weight: Tensor | None = None,
+    targets: Sequence[Tensor | None] | None = None,
+) -> list[Any]:
+    """Each leaf reduced over the ranks; or, given `targets`, written into those not None."""
+    try:
+        room = NOTE_BYTES - _WEIGHT_BYTES if call.check else 0
+        buckets = _buckets.plan(value.specs, value.shapes, op, room)
+    except _buckets.LeafRefused as reason:
+        raise value.error(reason.leaf, str(reason)) from None
+    call.expect(value, value.shapes)
+    note = b""
+    for bucket in buckets:
+        if bucket.offset is not None:
+            operands = read(bucket.rule.load(_pack(bucket, value.tensors), weight))
+            note = note.ljust(bucket.offset, b"\0") + operands
+    weight_rides = weight is not None and weight.is_cpu and call.check
+    weight_offset = _buckets.padded(len(note))
+    if weight is not None and weight_rides:
+        note = note.ljust(weight_offset, b"\0") + read(weight)
+    notes = [bytearray(note) for note in call.agree(note)]
+
+    count: int | Tensor = call.size
+    if weight_rides:
+        count = fold(_riders(notes, torch.float64, 1, weight_offset), "sum")[0]
+    elif weight is not None:
+        count = _all_reduce(call, weight.device.type, weight.reshape(1), "sum", None)[0]
+
+    results: list[Any] = [None] * len(value.tensors)
+    for bucket in buckets:
+        if bucket.rule.python_int and op in _EXACT:
+            _fold_ints(call, bucket, value, notes, results)
+            continue
+        rule = bucket.rule
+        if bucket.offset is not None:
+            total = fold(_riders(notes, rule.wire, sum(bucket.counts), bucket.offset), rule.fold)
+        else:
+            total = _fold_bucket(call, bucket, value, weight, targets or results)
+        if targets is None:
+            _unpack(bucket, rule.finish(total, count), value, results)
+        else:
+            _write(bucket, rule.finish(total, count), targets)
+        del total  # before the next bucket is packed
+    return results
+
+
+def _pack(bucket: Bucket, tensors: Sequence[Tensor]) -> Tensor:
+    parts = [tensors[leaf][where] if where else tensors[leaf] for leaf, where, _ in bucket.pieces]
+    if len(parts) == 1:
+        return flat(parts[0])
+    if bucket.place != "cpu":
+        parts = [part.to(parts[0].device) for part in parts]
+    packed = parts[0].new_empty(sum(bucket.counts))  # out= also keeps autocast away
+    if bucket.all_scalars:
+        return torch.stack(parts, out=packed)
+    return torch.cat([part.reshape(-1) for part in parts], out=packed)
+
+
+def _riders(notes: Sequence[bytearray], dtype: torch.dtype, count: int, at: int) -> list[Tensor]:
+    return [torch.frombuffer(note, dtype=dtype, count=count, offset=at) for note in notes]
+
+
+def _all_reduce(call: Call, place: str, operands: Tensor, how: str, out: Tensor | None) -> Tensor:
+    """Fold over the ranks, into `out` if the transport can reach it."""
+    transport = call.transport(place)
+    send = operands.to(transport.device)
+    if out is None or out.device != send.device:
+        out = torch.empty_like(send)
+    if send.numel():
+        transport.all_reduce(send, out, how, call.timeout)
+    return out
+
+
+def _fold_bucket(
+    call: Call,
+    bucket: Bucket,
+    value: Value,
+    weight: Tensor | None,
+    targets: Sequence[Tensor | None],
+) -> Tensor:
+    operands = bucket.rule.load(_pack(bucket, value.tensors), weight)
+    out: Tensor | None = operands  # a packed copy is ours to overwrite
+    if len(bucket.pieces) == 1:
+        leaf, where, _ = bucket.pieces[0]
+        target = targets[leaf]
+        out = None
+        if target is not None and target.dtype == operands.dtype and target[where].is_contiguous():
+            out = flat(target[where])
+    return _all_reduce(call, bucket.place, operands, bucket.rule.fold, out)
+
+
+def _write(bucket: Bucket, total: Tensor, targets: Sequence[Tensor | None]) -> None:
+    parts = total.split_with_sizes(bucket.counts)
+    for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
+        target = targets[leaf]
+        if target is not None and target[where].data_ptr() != part.data_ptr():
+            target[where].copy_(part.view(shape))
+
+
+def _unpack(bucket: Bucket, total: Tensor, value: Value, results: list[Any]) -> None:
+    """Give each result memory of its own, so that keeping or saving one does not keep them all."""
+    parts: Any = [total]
+    if len(bucket.pieces) > 1 and bucket.all_scalars:
+        parts = torch.unbind_copy(total)  # type: ignore[func-returns-value]
+    elif len(bucket.pieces) > 1:
+        parts = torch.split_with_sizes_copy(total, bucket.counts)  # type: ignore[func-returns-value]
+    for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
+        if where:
+            if results[leaf] is None:
+                results[leaf] = value.tensors[leaf].new_empty(value.shapes[leaf], dtype=total.dtype)
+            if results[leaf][where].data_ptr() != part.data_ptr():
+                results[leaf][where].copy_(part.view(shape))
+            continue
+        if part.ndim != len(shape):
+            part = part.view(shape).detach()
+        stays = part.is_cpu and bucket.place == "cpu"
+        results[leaf] = part if stays else part.to(value.tensors[leaf].device)
+
+
+def _fold_ints(
+    call: Call, bucket: Bucket, value: Value, notes: Sequence[bytearray], results: list[Any]
+) -> None:
+    count = len(bucket.pieces)
+    if bucket.offset is not None:
+        rows = [row.tolist() for row in _riders(notes, bucket.rule.wire, count, bucket.offset)]
+    else:
+        host = call.channel.host
+        mine = _pack(bucket, value.tensors).to(host.device)
+        table = mine.new_empty((call.size, count))
+        host.gather(as_bytes(mine), as_bytes(table), [mine.nbytes] * call.size, call.timeout)
+        rows = table.tolist()
+    for piece, column in zip(bucket.pieces, zip(*rows, strict=True), strict=True):
+        results[piece.leaf] = _EXACT[bucket.rule.op](map(to_int, column))
+
+
+def reduce_scatter_leaves(call: Call, value: Value, op: str, splits: Sequence[Split]) -> list[Any]:
+    """This rank's part of each reduced leaf. No rank receives another's part."""
+    try:
+        groups = _buckets.by_rule(value.specs, op)
+    except _buckets.LeafRefused as reason:
+        raise value.error(reason.leaf, str(reason)) from None
+    call.expect(value, value.shapes)
+    call.agree()
+    results: list[Any] = [None] * len(splits)
+    for (rule, place), leaves in groups.items():
+        transport = call.transport(place)
+        shapes = [
+            [
+                resized(value.shapes[leaf], splits[leaf].dim, splits[leaf].sizes[r])
+                for leaf in leaves
+            ]
+            for r in range(call.size)
+        ]
+        counts = [sum(map(math.prod, of_rank)) for of_rank in shapes]
+        packed = _by_rank([value.tensors[i] for i in leaves], [splits[i] for i in leaves])
+        send = rule.load(packed, None).to(transport.device)
+        total = send.new_empty(counts[call.rank])
+        if send.numel():
+            transport.reduce_scatter(send, total, counts, rule.fold, call.timeout)
+        mine = shapes[call.rank]
+        parts = rule.finish(total, call.size).split_with_sizes([math.prod(s) for s in mine])
+        for leaf, shape, part in zip(leaves, mine, parts, strict=True):
+            device = value.tensors[leaf].device
+            results[leaf] = part.view(shape).to(device, copy=len(leaves) > 1).detach()
+    return results
+
+
+def _by_rank(tensors: Sequence[Tensor], splits: Sequence[Split]) -> Tensor:
+    """Rank 0's part of every tensor, then rank 1's, and so on."""
+    first = tensors[0]
+    if len(tensors) == 1 and math.prod(first.shape[: splits[0].dim]) == 1:
+        return flat(first)
+    parts = [
+        t.split_with_sizes(sizes, dim) for t, (dim, sizes) in zip(tensors, splits, strict=True)
+    ]
+    ordered = [part for of_rank in zip(*parts, strict=True) for part in of_rank]
+    packed = first.new_empty(sum(tensor.numel() for tensor in tensors))
+    slots = packed.split_with_sizes([part.numel() for part in ordered])
+    for slot, part in zip(slots, ordered, strict=True):
+        slot.view(part.shape).copy_(part)
+    return packed

@@ -1,0 +1,1 @@
+"""Ways to move flat, contiguous tensors between the ranks of one group."""

@@ -1,0 +1,63 @@
+"""A caller's nesting, seen as a flat list of tensors."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _leaves, _tree
+from ._errors import ArgumentError
+
+
+class Value:
+    """The leaves of `x` as tensors, and what it takes to give a result the form of `x`."""
+
+    __slots__ = ("form", "leaves", "name", "shapes", "specs", "tensors", "x")
+
+    def __init__(self, x: Any, name: str = "x") -> None:
+        self.x, self.name = x, name
+        self.leaves: list[Any] = []
+        self.tensors: list[Tensor] = []
+        form: list[Hashable] = []
+        specs = []
+        _tree.collect(x, self.leaves, form)
+        try:
+            for leaf in self.leaves:
+                tensor, spec = _leaves.to_tensor(leaf)
+                self.tensors.append(tensor)
+                specs.append(spec)
+        except _leaves.Refused as reason:
+            raise self.error(len(specs), str(reason)) from None
+        self.form = tuple(form)
+        self.specs = tuple(specs)
+        self.shapes: tuple[Sequence[int], ...] = tuple([tensor.shape for tensor in self.tensors])
+
+    def error(self, index: int, reason: str) -> ArgumentError:
+        """An error about one leaf, which opens with its path."""
+        return ArgumentError(f"{_tree.leaf_paths(self.x, self.name)[index]} {reason}")
+
+    def recording(self) -> list[int]:
+        """The leaves whose use autograd would record now."""
+        if not torch.is_grad_enabled():
+            return []
+        return [i for i, leaf in enumerate(self.leaves) if getattr(leaf, "requires_grad", False)]
+
+    def refuse_gradients(self) -> None:
+        """Gathering features without their gradient trains the wrong model silently."""
+        for index in self.recording():
+            raise self.error(
+                index,
+                "is recording gradients, which this gather would drop. Use "
+                "dist_autograd.all_gather to keep them, or pass .detach() to drop them.",
+            )
+
+    def rebuild(self, results: Sequence[Any]) -> Any:
+        """One result per leaf, in the nesting and the kinds of leaf of `x`."""
+        leaves = [
+            result
+            if spec[0] == "tensor" or not isinstance(result, Tensor)
+            else _leaves.restore(result, spec[0])
+            for result, spec in zip(results, self.specs, strict=True)
+        ]
+        return _tree.unflatten(self.x, leaves)
