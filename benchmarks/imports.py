@@ -56,7 +56,8 @@ def _skipped_call_costs() -> dict[str, float]:
         result = Path(folder, "result.json")
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        env = {**os.environ, "OMP_NUM_THREADS": "1"}
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
         subprocess.run([*torchrun, *local, __file__, result], env=env, check=True, timeout=300)
         return json.loads(result.read_text())
 

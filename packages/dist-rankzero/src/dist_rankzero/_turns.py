@@ -8,7 +8,6 @@ when the block ends, and the followers replay them when they get there.
 from __future__ import annotations
 
 import pickle
-import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,6 +76,8 @@ def _by_node(
     elif world.launcher == "torchrun":  # which numbers a node's ranks consecutively
         node = f"from rank {world.rank - local_rank}"
     else:
+        import socket  # slow to import, and rarely needed
+
         node = socket.gethostname()
     known = session()
     if not (yield from known.roll_call(world.rank, node, local_rank, present, timeout)):
