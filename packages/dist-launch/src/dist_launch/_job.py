@@ -18,11 +18,12 @@ from dist_world import WorldInfo, detect, get_world_info, timeout_seconds
 
 from . import _devices, _master, _network, _teardown
 from ._errors import LaunchError
-from ._store import Patience, wait_for_count
+from ._store import Patience, new_store, wait_for_count
 
 if TYPE_CHECKING:
     import torch
-    from torch.distributed import Store
+
+    from ._store import Store
 
 JOIN_TIMEOUT = 1800.0  # as long as init_process_group waits
 _LONGEST = 10 * 365 * 86400.0  # more overflows the backends' clocks
@@ -77,6 +78,11 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
+def uncaught() -> BaseException | None:
+    """The exception that is ending this process, for exit handlers."""
+    return getattr(sys, "last_value", None)
+
+
 def init(backend: str | None = None, *, timeout: float | timedelta | None = None) -> Job:
     """Join the job that started this process, or make a world of one.
 
@@ -123,6 +129,9 @@ def join(backend: str | None, seconds: float | None, *, at_exit: bool = True) ->
     global _current
     world = detect(os.environ)
     backend = backend.lower() if backend else None
+    for part in backend.split(",") if backend else ():
+        if part.split(":")[-1] not in dist.Backend.backend_list:
+            raise ValueError(f"{part!r} is not a backend. Pass 'gloo', 'nccl' or None.")
     seat = _devices.Seat(
         host=socket.gethostname(),
         local_rank=world.local_rank,
@@ -147,7 +156,7 @@ def join(backend: str | None, seconds: float | None, *, at_exit: bool = True) ->
     try:
         dist.init_process_group(
             backend,
-            store=dist.PrefixStore("group", room),
+            store=new_store("PrefixStore", "group", room),
             rank=world.rank,
             world_size=world.world_size,
             timeout=group_timeout,
@@ -217,7 +226,7 @@ def _describe(backend: str) -> Job:
     device = getattr(dist.group.WORLD, "bound_device_id", None)
     if device is None:
         # Until somebody has chosen, every rank's current device is GPU 0.
-        chosen = torch.cuda.is_initialized() or world.local_rank is None
+        chosen = torch.cuda.is_initialized() or world.local_rank is None  # type: ignore[no-untyped-call]
         index = (world.local_rank or 0) % torch.cuda.device_count()
         device = torch.device("cuda", torch.cuda.current_device() if chosen else index)
     torch.cuda.set_device(device)
@@ -245,6 +254,5 @@ def _leave(
 
 def _at_exit() -> None:
     if _current:
-        # The interpreter keeps an exception that nobody caught.
-        _current[0].__exit__(None, getattr(sys, "last_value", None), None)
+        _current[0].__exit__(None, uncaught(), None)
     _teardown.abandon_groups()

@@ -9,7 +9,7 @@ import stat
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -17,12 +17,10 @@ from dist_world import WorldError, WorldInfo, detect
 
 from ._errors import LaunchError
 from ._network import LOOPBACK, is_loopback, listen, resolve
-from ._store import Patience, host_store, reach_store, roll_call
+from ._store import Patience, host_store, new_store, reach_store, roll_call
 
 if TYPE_CHECKING:
-    from typing import Any
-
-    from torch.distributed import Store
+    from ._store import Store
 
 DEFAULT_PORT = 29500
 
@@ -49,14 +47,12 @@ def on_one_host(world: WorldInfo) -> bool:
 
 def meet(world: WorldInfo, noun: str, entry: object, patience: Patience) -> tuple[Store, list[Any]]:
     """Hold a roll call of the job's ranks in the job's store."""
-    from torch.distributed import HashStore
-
     key = os.getpid(), world
     port_file = None
     try:
         if key not in _stores:
             if world.world_size == 1:
-                _stores[key] = HashStore()
+                _stores[key] = new_store("HashStore")
             elif _needs_port_file(world):
                 port_file = _private_directory() / _job_name(world)
                 _stores[key] = _open_by_file(world, port_file, patience)

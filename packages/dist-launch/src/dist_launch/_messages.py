@@ -103,9 +103,6 @@ class Channel:
         self.socket = sock
         self._sending = threading.Lock()
 
-    def fileno(self) -> int:
-        return self.socket.fileno()
-
     def send(self, message: object) -> None:
         """Send, unless the other end has gone: `receive` is where that is noticed."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)

@@ -17,7 +17,7 @@ from ._messages import Failure, Nodes
 from ._store import Patience, host_store, reach_store, roll_call, wait_for_count
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from ._store import Store
 
 SILENCE = 60.0  # after this long without a sign of life, a node counts as lost
 _BEAT = 0.1

@@ -35,6 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [arguments]",
         description="Run a script on several ranks, as torchrun does.",
         epilog=_EPILOG,
+        allow_abbrev=False,  # or a script's own --n or --log would be refused as ambiguous
     )
 
     def add(name: str, text: str = "", **options: object) -> None:
@@ -89,6 +90,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     options.flags = list(argv[: len(argv) - len(options.program)])
     if options.program[:1] == ["--"]:
         del options.program[0]
+    # The same for torchrun, if we know where the script begins.
+    options.flags += ["--"] * (not unknown)
     if not options.program:
         parser.error("there is nothing to run. Name a script, or a module after -m.")
     if options.module and options.no_python:

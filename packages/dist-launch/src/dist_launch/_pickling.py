@@ -9,6 +9,7 @@ import pickle
 import sys
 import types
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -56,6 +57,28 @@ def pack_reply(obj: object, definitions: Sequence[_Definition]) -> bytes:
     return stream.getvalue()
 
 
+def pack_exception(error: BaseException, definitions: Sequence[_Definition]) -> tuple[bytes, ...]:
+    """Pickles of an exception: itself, then one with text in the place of what cannot travel."""
+
+    def portable(value: object) -> object:
+        try:
+            pack_reply(value, definitions)
+        except Exception:
+            return repr(value)
+        return value
+
+    class Portable:
+        def __reduce__(self) -> tuple[Any, ...]:
+            state = {name: portable(value) for name, value in vars(error).items()}
+            return _rebuild_exception, (type(error), tuple(map(portable, error.args))), state
+
+    pickles = []
+    for form in (error, Portable()):
+        with suppress(Exception):
+            pickles.append(pack_reply(form, definitions))
+    return tuple(pickles)
+
+
 def unpack_reply(data: bytes, definitions: Sequence[_Definition]) -> Any:
     """The caller's side of `pack_reply`."""
 
@@ -77,7 +100,7 @@ def teach_multiprocessing() -> None:
             return pickle.loads, (cloudpickle.dumps(obj),)
         return NotImplemented
 
-    ForkingPickler.reducer_override = reducer_override  # type: ignore[assignment,method-assign]
+    ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
 
 
 def _is_unimportable(definition: _Definition) -> bool:
@@ -119,8 +142,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Pickle would call the class with ``args``, which a custom __init__ seldom expects.
             reduce, init = type(obj).__reduce__, type(obj).__init__
             if isinstance(init, types.FunctionType) and not isinstance(reduce, types.FunctionType):
-                _, args, *state = obj.__reduce__()
-                return (rebuild_exception, (type(obj), args), *state)
+                _, args, *state = tuple(obj.__reduce__())
+                return (_rebuild_exception, (type(obj), args), *state)
         elif type(obj).__module__ == "torch.storage":
             return self._reduce_storage(obj)
         return super().reducer_override(obj)
@@ -173,9 +196,11 @@ def _rebuild_storage(data: bytearray, on_gpu: bool) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
 
-def rebuild_exception(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
+def _rebuild_exception(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
     """Make an exception as its nearest built-in base would, without its own constructor."""
-    base: Any = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
+    base: Any = kind
+    while base.__module__ != "builtins":
+        base = base.__base__  # of several bases, the one that gives the object its layout
     error: BaseException = base.__new__(kind, *args)
     base.__init__(error, *args)
     return error

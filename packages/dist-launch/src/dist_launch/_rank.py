@@ -26,7 +26,8 @@ DUMP_STACK = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 1) - 1
 
 _ECHO = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket closed|Failed to recv|remote process exited"
-    r"|ncclRemoteError|eof \(this error originated"
+    r"|ncclRemoteError|eof \(this error originated|pipe closed",
+    re.IGNORECASE,
 )
 
 
@@ -66,7 +67,9 @@ def run(channel_fd: int, stack_fd: int) -> None:
     except BaseException as error:
         if os.getpid() != pid or (plan.program and isinstance(error, SystemExit)):
             raise
-        outcome = _describe(error, rank)
+        cause, pickles = (error.error, error.pickles) if isinstance(error, Raised) else (error, ())
+        sys.last_value = cause  # as the interpreter does, so that exit handlers know
+        outcome = _describe(cause, pickles, rank)
     failed = isinstance(outcome, Failure)
     if os.getpid() != pid or (plan.program and not failed):
         sys.exit()
@@ -75,7 +78,7 @@ def run(channel_fd: int, stack_fd: int) -> None:
     keeper.send(outcome)
     # Exiting breaks the peers' connections. After a failure that must wait until they have been
     # stopped; after success they get a moment to complete a group that this rank has completed.
-    wait([keeper], None if failed else 1)
+    wait([keeper.socket], None if failed else 1)
     if not plan.program:
         _processes.quick_exit = int(failed)
     elif "torch.distributed" in sys.modules:
@@ -125,10 +128,7 @@ def _slow_imports() -> tuple[str, ...]:
     return (SLOW_IMPORT,) if SLOW_IMPORT in sys.modules and not torch.cuda.device_count() else ()
 
 
-def _describe(error: BaseException, rank: int) -> Failure:
-    pickles: tuple[bytes, ...] = ()
-    if isinstance(error, Raised):
-        error, pickles = error.error, error.pickles
+def _describe(error: BaseException, pickles: tuple[bytes, ...], rank: int) -> Failure:
     text = "".join(traceback.format_exception(type(error), error, own_frames_dropped(error)))
     if isinstance(error, SystemExit):
         code = error.code or 0
@@ -138,6 +138,7 @@ def _describe(error: BaseException, rank: int) -> Failure:
         "raised",
         f"Rank {rank} raised:\n\n{text}".rstrip(),
         rank,
+        -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
         secondary=_is_echo(error),
         pickles=pickles,
     )

@@ -139,7 +139,8 @@ def serve(fd: int) -> None:
                 warnings.simplefilter("ignore")
                 importlib.import_module(name)
         # Only something like a sitecustomize module can have spoilt this process for forking.
-        forkable = threading.active_count() == 1 and not torch.cuda.is_initialized()
+        used_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        forkable = threading.active_count() == 1 and not used_cuda
         flush()
         gc.freeze()  # a collection in a fork would copy every page
         if os.fork() == 0:

@@ -181,18 +181,4 @@ def _call(before: Callable[[], object], data: bytes) -> bytes:
     except BaseException as error:
         if os.getpid() != pid:
             raise  # a fork of the user's, on its way out
-        pickles = []
-        for form in (error, _Plain(error)):
-            with suppress(Exception):
-                pickles.append(_pickling.pack_reply(form, definitions))
-        raise Raised(error, tuple(pickles)) from None
-
-
-class _Plain:
-    """Pickles as an exception's class and message, for when its attributes cannot travel."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pickling.rebuild_exception, (type(self.error), (str(self.error),))
+        raise Raised(error, _pickling.pack_exception(error, definitions)) from None

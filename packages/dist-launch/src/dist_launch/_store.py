@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ._errors import LaunchTimeout
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch.distributed import Store as Store  # type: ignore[attr-defined]
 
 _NOTE_AFTER = 30.0
 
@@ -40,14 +40,22 @@ class Patience:
         time.sleep(min(0.001 + waited / 20, 0.25))
 
 
+def new_store(kind: str, *args: object, **options: object) -> Store:
+    """Make one of torch's stores. Torch is imported late, and its stubs do not export them."""
+    import torch.distributed as dist
+
+    store: Store = getattr(dist, kind)(*args, **options)
+    return store
+
+
 def host_store(listener: socket.socket, address: str) -> Store:
     """Serve on a socket that is already bound: TCPStore's own would be on every interface."""
     import torch
-    from torch.distributed import TCPStore
 
     # The libuv server of early versions refuses a socket, and late ones warn about the other.
-    options: dict[str, Any] = {"use_libuv": False} if torch.__version__ < "2.9" else {}
-    return TCPStore(
+    options = {"use_libuv": False} if torch.__version__ < "2.9" else {}
+    return new_store(
+        "TCPStore",
         address,
         listener.getsockname()[1],
         is_master=True,
@@ -60,8 +68,6 @@ def host_store(listener: socket.socket, address: str) -> Store:
 
 def reach_store(address: str, port: Callable[[], int | None], patience: Patience) -> Store:
     """Connect as soon as the store is up. ``port`` is asked anew for each attempt."""
-    from torch.distributed import TCPStore
-
     problem = "it has not published its port"
     while True:
         if (number := port()) is not None:
@@ -74,7 +80,7 @@ def reach_store(address: str, port: Callable[[], int | None], patience: Patience
             except OSError as error:
                 problem = f"port {number}: {error}"
             else:
-                return TCPStore(address, number)
+                return new_store("TCPStore", address, number)
         patience.pause(lambda: f"the master at {address} ({problem})")  # noqa: B023
 
 
@@ -86,8 +92,6 @@ def roll_call(
     A store outlives restarts and earlier meetings, so member 0 numbers each meeting and is the
     only one to close it. Entries are JSON: anybody who can reach the port can write one.
     """
-    from torch.distributed import PrefixStore
-
     counter = f"dist_launch/{noun}s/{size}"
     keys = [f"entry/{member}" for member in range(size)]
 
@@ -99,7 +103,7 @@ def roll_call(
     while True:
         current = store.add(counter, int(index == 0 and number is None))
         if current != number:
-            number, room = current, PrefixStore(f"{counter}/{current}", store)
+            number, room = current, new_store("PrefixStore", f"{counter}/{current}", store)
             # A seat that is taken shows a meeting of the past.
             if seated := room.add(f"seat/{index}", 1) == 1:
                 room.set(keys[index], json.dumps(entry))

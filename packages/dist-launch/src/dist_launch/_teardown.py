@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 PATIENCE = 5.0
@@ -41,6 +42,12 @@ def destroy_groups(*, failed: bool, nccl: bool) -> None:
 
     if failed:
         abandon_groups()
-    thread = threading.Thread(target=destroy, name="dist-launch-teardown", daemon=True)
-    thread.start()
-    thread.join(PATIENCE)
+    attempt(destroy, PATIENCE)
+
+
+def attempt(action: Callable[[], object], seconds: float) -> None:
+    """Do something that may block for good, and wait only so long for it."""
+    thread = threading.Thread(target=action, name="dist-launch-teardown", daemon=True)
+    with suppress(RuntimeError):  # Python 3.12 starts no thread at exit; then the exit must do
+        thread.start()
+        thread.join(seconds)

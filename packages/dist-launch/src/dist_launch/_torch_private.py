@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from ._store import Store
 
 # Any optimizer or DDP model imports this, which takes as long as importing torch itself.
 SLOW_IMPORT = "torch._dynamo"
@@ -41,3 +44,14 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
     """What the functions that rebuild a pickled tensor expect."""
     kind: Any = torch.TypedStorage
     return kind(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def default_store() -> Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def rpc_barrier(names: set[str] | None) -> None:
+    """Torch's own RPC barrier logs a failure and carries on; the gather beneath it raises."""
+    from torch.distributed.rpc import api
+
+    api._all_gather(None, names)

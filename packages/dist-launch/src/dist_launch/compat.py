@@ -1,0 +1,86 @@
+"""The launcher of projects that descend from PyTorch's ImageNet example."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from . import _devices
+from ._messages import Nodes
+from ._network import INTERFACE_VARIABLES
+from ._spawn import run_on_ranks
+
+__all__ = ["lanuch_mp_worker", "launch_mp_worker"]
+
+
+def launch_mp_worker(main_worker: Callable[..., object], config: object, args: Any) -> None:
+    """Call ``main_worker(gpu, n, config, args)``, where n is the number of this node's GPUs.
+
+    With ``args.multiprocessing_distributed``, ``args.world_size`` counts nodes and is multiplied by
+    n, and n processes are started, which initialise their own group. Without it ``main_worker`` is
+    called here, with ``args.gpu``. With no GPU, n is ``args.nprocs``, or 1.
+
+    If ``args.dist_url`` is ``"env://"``, an ``args.world_size`` of -1 is read from ``WORLD_SIZE``.
+    ``args.distributed`` is set.
+    """
+    from_env = args.dist_url == "env://"
+    if from_env and args.world_size == -1:
+        args.world_size = _variable("WORLD_SIZE", "--world-size")
+    args.distributed = bool(args.world_size > 1 or args.multiprocessing_distributed)
+    n = _devices.count_gpus({}) or getattr(args, "nprocs", None) or 1
+    if not args.multiprocessing_distributed:
+        main_worker(args.gpu, n, config, args)
+        return
+
+    nnodes, node_rank = args.world_size, getattr(args, "rank", -1)
+    if nnodes < 1:
+        raise ValueError(f"args.world_size is {nnodes}. Set it to the number of nodes.")
+    if node_rank == -1:
+        # The workers would read it themselves, but their RANK is their own and not the node's.
+        node_rank = args.rank = 0 if nnodes == 1 else _variable("RANK", "--rank")
+    args.world_size = nnodes * n
+
+    names = ("MASTER_ADDR", "MASTER_PORT", *(INTERFACE_VARIABLES if nnodes > 1 else ()))
+    variables = {name: os.environ.get(name) for name in names}
+    if from_env and nnodes == 1 and not variables["MASTER_PORT"]:
+        variables = {}  # nobody has chosen where to meet, so the launch's own store serves
+    else:
+        variables["TORCHELASTIC_USE_AGENT_STORE"] = None
+    run_on_ranks(
+        functools.partial(_work, main_worker, n, config, args),
+        Nodes(n),
+        before=functools.partial(_take_place, nnodes, node_rank, n, variables),
+    )
+
+
+lanuch_mp_worker = launch_mp_worker
+"""`launch_mp_worker`, as the original spells it."""
+
+
+def _variable(name: str, flag: str) -> int:
+    text = os.environ.get(name, "").strip()
+    if text.isdecimal():
+        return int(text)
+    raise ValueError(f"{name}={text!r} is not a number. Export it, or pass {flag}.")
+
+
+def _take_place(nnodes: int, node_rank: int, n: int, variables: dict[str, str | None]) -> None:
+    """Turn the variables of a one-node launch into those of this node of the job."""
+    rank, size = node_rank * n + int(os.environ["LOCAL_RANK"]), nnodes * n
+    place = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
+    place.update(GROUP_RANK=node_rank, GROUP_WORLD_SIZE=nnodes)
+    for name, value in {**place, **variables}.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = str(value)
+
+
+def _work(main_worker: Callable[..., object], n: int, config: object, args: object) -> None:
+    try:
+        main_worker(int(os.environ["LOCAL_RANK"]), n, config, args)
+    except SystemExit as stop:
+        if stop.code:
+            raise

@@ -1,0 +1,204 @@
+"""`init`, given the variables of each launcher. tests/launchers has the real launchers."""
+
+import os
+import sys
+import time
+from contextlib import ExitStack
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from launch_helpers import finish, free_port, listening, run, started, total, write
+
+import dist_world
+from dist_launch import LaunchError, LaunchTimeout, init, spawn
+
+
+def forget_the_launch():
+    """Leave this rank with no group and no launcher. Returns the rank that it had."""
+    rank = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+    for name in [*dist_world.launcher_variables(), *os.environ]:
+        if name in dist_world.launcher_variables() or "ELASTIC" in name or "IFNAME" in name:
+            os.environ.pop(name, None)
+    return rank
+
+
+def pretend(**variables):
+    os.environ.update({name: str(value) for name, value in variables.items()})
+
+
+def open_mpi(rank, size, job):
+    pretend(OMPI_COMM_WORLD_RANK=rank, OMPI_COMM_WORLD_SIZE=size, PMIX_NAMESPACE=job)
+    pretend(OMPI_COMM_WORLD_LOCAL_RANK=rank, OMPI_COMM_WORLD_LOCAL_SIZE=size)
+
+
+@pytest.mark.ranks(1)
+def test_a_plain_process_is_a_world_of_one():
+    forget_the_launch()
+    before = dict(os.environ)
+    with init("gloo") as job:
+        assert (job.world, job.device) == (dist_world.detect({}), torch.device("cpu"))
+        with init() as again:
+            assert again == job
+        assert total(5) == 5
+    assert not dist.is_initialized()
+    assert os.environ == before
+
+
+@pytest.mark.ranks(3)
+def test_somebody_elses_group_is_left_alone():
+    dist.barrier()
+    dist.destroy_process_group()
+    with init():
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo")
+    with init("gloo") as job:
+        assert (job.world.rank, job.world.world_size) == (dist.get_rank(), 3)
+    with pytest.raises(KeyError), init():
+        raise KeyError
+    with pytest.raises(LaunchError, match="found a live group"):
+        init("nccl")
+    assert total(job.world.rank) == 3
+
+
+@pytest.mark.ranks(5)
+def test_two_jobs_on_one_host_need_no_settings(tmp_path):
+    pretend(TMPDIR=tmp_path)
+    rank = forget_the_launch()
+    member, size = (rank, 2) if rank < 2 else (rank - 2, 3)
+    open_mpi(member, size, f"job{size}")
+    for _ in range(2):
+        with init("gloo") as job:
+            assert (job.world.rank, job.world.launcher) == (member, "openmpi")
+            assert total(2**rank) == {2: 3, 3: 28}[size]
+            assert listening(psutil.Process()) == {"127.0.0.1"}
+
+
+def test_the_port_file_is_removed(tmp_path):
+    def body():
+        rank = forget_the_launch()
+        pretend(PMI_RANK=rank, PMI_SIZE=3, MPI_LOCALRANKID=rank, MPI_LOCALNRANKS=3)
+        with init() as job:
+            return job.world.launcher, total(rank)
+
+    assert spawn(body, nprocs=3, env={"TMPDIR": str(tmp_path)}) == [("mpich", 3)] * 3
+    (folder,) = tmp_path.iterdir()
+    assert (folder.stat().st_mode & 0o777, list(folder.iterdir())) == (0o700, [])
+
+
+@pytest.mark.ranks(1)
+def test_a_directory_that_others_can_write_to_is_refused(tmp_path):
+    forget_the_launch()
+    open_mpi(0, 2, "job")
+    pretend(TMPDIR=tmp_path)
+    folder = tmp_path / f"dist-launch-{os.getuid()}"
+    folder.mkdir()
+    folder.chmod(0o777)
+    with pytest.raises(LaunchError, match="only you can write to"):
+        init()
+
+
+@pytest.mark.ranks(3)
+def test_an_explicit_master_serves_a_launcher_that_names_none():
+    chosen = torch.tensor(free_port())
+    dist.broadcast(chosen, 0)
+    rank = forget_the_launch()
+    pretend(PMI_RANK=rank, PMI_SIZE=3)
+    with pytest.raises(LaunchError, match="Set MASTER_ADDR"):
+        init()
+    pretend(MASTER_ADDR="localhost", MASTER_PORT=chosen.item())
+    with init():
+        assert total(rank) == 3
+        assert listening(psutil.Process()) == {"127.0.0.1"}
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(("rank", "awaited"), [(0, "rank 1, 2 of 3"), (1, "the master")])
+def test_a_timeout_says_who_is_missing(rank, awaited):
+    forget_the_launch()
+    pretend(RANK=rank, WORLD_SIZE=3, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    with pytest.raises(LaunchTimeout, match=f"waiting for {awaited}"):
+        init(timeout=0.2)
+    assert not dist.is_initialized()
+
+
+@pytest.mark.ranks(2)
+def test_the_timeout_binds_collectives():
+    dist.barrier()
+    dist.destroy_process_group()
+    if init(timeout=timedelta(seconds=2)).world.rank == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            dist.all_reduce(torch.ones(1))
+    else:
+        time.sleep(2.5)
+
+
+@pytest.mark.parametrize(("timeout", "kind"), [(0, ValueError), (-1, ValueError), ("1", TypeError)])
+def test_a_bad_timeout_is_refused(timeout, kind):
+    with pytest.raises(kind, match="timeout="):
+        init(timeout=timeout)
+
+
+@pytest.mark.ranks(2)
+def test_leaving_closes_the_connections_and_frees_the_threads():
+    dist.barrier()
+    dist.destroy_process_group()
+    counts = []
+    for _ in range(4):
+        with init("gloo"):
+            dist.all_reduce(torch.ones(1), group=dist.new_group([0, 1]))
+        counts.append(psutil.Process().num_fds())
+    assert counts[3] == counts[1]
+
+
+QUEUED = """
+import datetime, sys, time, torch, dist_launch
+
+def work(job):
+    if job.world.rank == 1:
+        time.sleep(600)
+    torch.distributed.all_reduce(torch.ones(1), async_op=True)
+    raise KeyError("with a call queued")
+
+if sys.argv[1] == "bare":
+    work(dist_launch.init())
+with dist_launch.init() as job:
+    work(job)
+"""
+
+
+@pytest.mark.parametrize("style", ["bare", "with"])
+def test_a_failing_script_never_waits_for_its_peer(style, tmp_path):
+    script = write(tmp_path, "queued.py", QUEUED)
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with ExitStack() as stack:
+        first, second = (
+            stack.enter_context(started([sys.executable, script, style], {**job, "RANK": rank}))
+            for rank in range(2)
+        )
+        assert "KeyError: 'with a call queued'" in finish(first, 1)[1]
+        assert second.poll() is None
+
+
+def test_under_torchrun_with_a_restart_and_a_launch_inside(tmp_path):
+    source = """
+        import os, dist_launch, dist_world
+        from launch_helpers import total
+
+        job = dist_launch.init()
+        both = total(job.world.rank + 1)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            raise SystemExit(1)
+        inner = job.world.rank and dist_launch.spawn(dist_world.get_world_size, nprocs=3)
+        os.write(1, f"{job.world.rank} {both} {inner}\\n".encode())
+    """
+    # Restarts make the command hand over to torchrun, which keeps one store for all attempts.
+    flags = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
+    script = write(tmp_path, "restarts.py", source)
+    out, _ = run([sys.executable, "-m", "dist_launch", *flags, "--rank-prefix", script])
+    assert sorted(out.splitlines()) == ["[rank 0] 0 3 0", "[rank 1] 1 3 [3, 3, 3]"]
