@@ -12,6 +12,7 @@ from dist_rankzero import (
     not_on_rank,
     on_rank,
     rank_non_zero_only,
+    rank_zero_broadcast,
     rank_zero_only,
 )
 from dist_world import WorldError, active_ranks, standalone
@@ -166,6 +167,30 @@ def test_async_generators(launched):
     assert asyncio.run(collect()) == [{0}, None]
     launched(RANK=1, WORLD_SIZE=2)
     assert asyncio.run(collect()) == []
+
+
+@pytest.mark.parametrize("decorator", [rank_zero_only, rank_zero_broadcast, standalone()])
+@pytest.mark.parametrize("pauses", [0, 2])
+def test_the_event_loop_closes_unfinished_async_generators(caplog, decorator, pauses):
+    closed = []
+
+    @decorator
+    async def steps():
+        try:
+            yield
+        finally:
+            for _ in range(pauses):
+                await asyncio.sleep(0)
+            closed.append(True)
+
+    async def abandon():
+        running = [steps() for _ in range(20)]  # the loop closes them in no fixed order
+        for each in running:
+            await anext(each)
+        return running
+
+    asyncio.run(abandon())
+    assert (len(closed), caplog.messages) == (20, [])
 
 
 def test_misuse():

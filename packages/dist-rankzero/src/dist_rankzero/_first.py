@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import dist_world
 
-from ._kinds import Function, Kind, decorate, kind_of, switch
+from ._kinds import Function, Kind, asend, decorate, kind_of, switch
 from ._outcome import decode
 from ._store import finish, finish_async
 from ._turns import Turn, cast
@@ -146,16 +146,15 @@ class _Steps:
     def throw(self, *error: Any) -> Any:
         return self._share(lambda: self._items.throw(*error))
 
-    def close(self) -> None:
-        self._items.close()  # not shared: the garbage collector calls it at no agreed time
-
     def asend(self, value: object) -> Any:
-        return self._share_async(lambda: self._items.asend(value))
+        return self._share_async(lambda: asend(self._items, value))
 
     def athrow(self, error: BaseException) -> Any:
-        if isinstance(error, GeneratorExit):
-            return self._items.athrow(error)
         return self._share_async(lambda: self._items.athrow(error))
+
+    def __getattr__(self, name: str) -> Any:
+        # Closing is not shared, since the garbage collector does it at no agreed time.
+        return getattr(self._items, name)
 
 
 def _call_site() -> str:

@@ -6,7 +6,8 @@ Frameworks such as pytest and asyncio choose how to call a function by inspectin
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncGenerator, Callable, Generator
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Literal
 
 Function = Callable[..., Any]
@@ -38,6 +39,19 @@ def decorate(fn: object, wrap: Callable[[Function], Function]) -> Any:
     return functools.wraps(fn)(wrap(fn))
 
 
+def asend(items: AsyncGenerator[Any, Any], value: object) -> Awaitable[Any]:
+    """``items.asend(value)``, without the event loop learning of ``items``.
+
+    At its end the loop would close ``items`` and its wrapper at once, and one would fail.
+    """
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, lambda _: None)
+    try:
+        return items.asend(value)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
 def switch(kind: Kind, select: Callable[[], Function | None], default: object) -> Function:
     """A function of this kind that calls what ``select()`` gives, or else returns ``default``."""
 
@@ -58,16 +72,19 @@ def switch(kind: Kind, select: Callable[[], Function | None], default: object) -
         if fn is None:
             return
         items = fn(*args, **kwargs)
-        resume, value = items.asend, None
+        step = asend(items, None)
         while True:  # async generators have no "yield from"
             try:
-                item = await resume(value)
+                item = await step
             except StopAsyncIteration:
                 return
             try:
-                resume, value = items.asend, (yield item)
+                step = asend(items, (yield item))
+            except GeneratorExit:
+                await items.aclose()
+                raise
             except BaseException as error:
-                resume, value = items.athrow, error
+                step = items.athrow(error)
 
     wrappers: dict[Kind, Function] = {
         "function": function,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from types import coroutine
@@ -94,7 +95,11 @@ class Scope:
 
         async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
             body, items = _Suspendable(self), fn(*args, **kwargs)
+            # Hidden from the event loop, which at its end would close both generators at once.
+            hooks = sys.get_asyncgen_hooks()
+            sys.set_asyncgen_hooks(None, lambda _: None)
             step = items.asend(None)
+            sys.set_asyncgen_hooks(*hooks)
             while True:
                 try:
                     item = await body.wait(step)
@@ -102,6 +107,9 @@ class Scope:
                     return
                 try:
                     step = items.asend((yield item))
+                except GeneratorExit:
+                    await body.wait(items.aclose())
+                    raise
                 except BaseException as error:
                     step = items.athrow(error)
 
