@@ -105,7 +105,8 @@ def save(model: Clip, path: Path) -> None:
 
 def train(steps: int, out: Path, dtype: torch.dtype) -> list[float]:
     """What every rank runs. Returns the loss of each step."""
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    logging.basicConfig(format="%(message)s")
+    log.setLevel(logging.INFO)
     with dist_launch.init() as job:
         log.info("%d ranks share batches of %d", job.world.world_size, BATCH)
         model, training, held_out = set_up(dtype, job.device)

@@ -38,6 +38,12 @@ def _tolerance(dtype: torch.dtype) -> float:
 def diagnose(spread: Run, alone: Run, lengths: Sequence[int], rtol: float | None) -> str | None:
     """A report, or None if the gradients agree."""
     total = math.hypot(*(float(_vector(grad).norm()) for grad in alone.grads.values()))
+    if total == 0:
+        return (
+            "No parameter gets a gradient even on one process, so there is nothing to compare.\n"
+            "Likely cause: a detached gather, which gives a factor of 0. "
+            "Use dist_autograd.all_gather, and a loss that depends on the model."
+        )
     findings, loosest = [], 0.0
     for name, grad in alone.grads.items():
         right, got = _vector(grad), _vector(spread.grads[name])

@@ -32,6 +32,10 @@ def is_recording(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled()
 
 
+def _tensor_positions(leaves: Sequence[object]) -> list[int]:
+    return [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+
+
 class Step:
     """One differentiable call. `active` numbers the leaves of `x` that carry gradients."""
 
@@ -69,14 +73,17 @@ class Step:
         inputs = self.pick(self.leaves) if inputs is None else inputs
         scope = Scope(self.group, self.scope.timeout, self.scope.check, self._backward_tag())
         leaves = flatten(result)
+        positions = self.active
+        if self.leaves and len(leaves) != len(self.leaves):  # gathered numbers became lists
+            before, after = (_tensor_positions(x) for x in (self.leaves, leaves))
+            positions = [after[before.index(index)] for index in positions]
+        outputs = [leaves[position] for position in positions]
         if torch.compiler.is_compiling():
-            outputs = _Compiled.apply(adjoint, scope, len(inputs), *inputs, *self.pick(leaves))  # type: ignore[no-untyped-call]
+            outputs = _Compiled.apply(adjoint, scope, len(inputs), *inputs, *outputs)  # type: ignore[no-untyped-call]
         else:
-            outputs = _Collective.apply(
-                adjoint, scope, self.pick(leaves), self.site.anchor, *inputs
-            )  # type: ignore[no-untyped-call]
-        for position, index in enumerate(self.active):
-            leaves[index] = outputs[position]
+            outputs = _Collective.apply(adjoint, scope, outputs, self.site.anchor, *inputs)  # type: ignore[no-untyped-call]
+        for index, position in enumerate(positions):
+            leaves[position] = outputs[index]
         return unflatten(result, leaves)
 
     def _backward_tag(self) -> str | None:

@@ -51,13 +51,6 @@ def assert_same_as_one_process(
     spread = Run(*dist_collectives.all_reduce(tuple(mine), "mean", group=group))
     with _first_ranks_state(model, group), dist_world.standalone():
         alone = _run(model, reference or loss_fn, whole, parameters)
-    if not any(
-        dist_collectives.all_gather(any(bool(g.any()) for g in alone.grads.values()), group=group)
-    ):
-        raise ArgumentError(
-            "On one process no parameter gets a gradient, so there is nothing to compare. Return "
-            "a loss that depends on the model, and pass reference= if loss_fn detaches it."
-        )
     problem = diagnose(spread, alone, lengths, rtol)
     for report in dist_collectives.all_gather_object(problem, group=group):
         if report:

@@ -1,0 +1,316 @@
+"""First and second derivatives of each collective, against one process that plays every rank."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import dist_autograd as da
+import dist_world
+from routes import CPU, on_ranks, place, run_examples
+
+
+def lengths(rng, size, ragged):
+    return [rng.choice([0, 1, 3]) for _ in range(size)] if ragged else [2] * size
+
+
+def shaped(dim, length):
+    shape = [2, 3, 2]
+    shape[dim] = length
+    return shape
+
+
+# Each case gives every rank's input shape, the call, and all ranks' outputs from all their inputs.
+def gather(rng, rank, size, options):
+    dim, stack = rng.randrange(-3, 3), rng.random() < 0.3
+    sizes = lengths(rng, size, not stack)
+    extra = {} if stack or options["check"] else {"sizes": sizes}
+    join = torch.stack if stack else torch.cat
+    return (
+        [shaped(dim, n) for n in sizes],
+        lambda x: da.all_gather(x, dim=dim, stack=stack, **extra, **options),
+        lambda xs: [join(xs, dim)] * size,
+    )
+
+
+def gather_scalars(rng, rank, size, options):
+    return [[]] * size, lambda x: da.all_gather(x, **options), lambda xs: [torch.stack(xs)] * size
+
+
+def reduce_scatter(rng, rank, size, options):
+    dim, op = rng.randrange(-3, 3), rng.choice(["sum", "mean"])
+    sizes = rng.choice([None, lengths(rng, size, True)])
+
+    def alone(xs):
+        total = getattr(torch.stack(xs), op)(0)
+        return total.split(sizes, dim) if sizes else total.tensor_split(size, dim)
+
+    return (
+        [shaped(dim, sum(sizes) if sizes else 5)] * size,
+        lambda x: da.reduce_scatter(x, op, dim=dim, sizes=sizes, **options),
+        alone,
+    )
+
+
+def all_reduce(rng, rank, size, options):
+    op = rng.choice(["sum", "mean"])
+    return (
+        [[3, 2]] * size,
+        lambda x: da.all_reduce(x, op, **options),
+        lambda xs: [getattr(torch.stack(xs), op)(0)] * size,
+    )
+
+
+def extreme(rng, rank, size, options):
+    op = rng.choice(["min", "max"])  # the inputs are whole numbers, so ranks tie
+    return (
+        [[3, 4]] * size,
+        lambda x: da.all_reduce(x, op, **options),
+        lambda xs: [getattr(torch.stack(xs), f"a{op}")(0)] * size,
+    )
+
+
+def weighted_mean(rng, rank, size, options):
+    weights = [2, *lengths(rng, size - 1, True)]
+    return (
+        [[3]] * size,
+        lambda x: da.all_reduce(x, "mean", weight=weights[rank], **options),
+        lambda xs: [sum(w * x for w, x in zip(weights, xs, strict=True)) / sum(weights)] * size,
+    )
+
+
+def broadcast(rng, rank, size, options):
+    src = rng.randrange(size)
+    return (
+        [[2, 3]] * size,
+        lambda x: da.broadcast(x, group_src=src, **options),
+        lambda xs: [xs[src]] * size,
+    )
+
+
+def ring_shift(rng, rank, size, options):
+    shift = rng.randint(-3, 3)
+    return (
+        [[n, 2] for n in lengths(rng, size, options["check"])],
+        lambda x: da.ring_shift(x, shift, **options),
+        lambda xs: [xs[(r - shift) % size] for r in range(size)],
+    )
+
+
+def all_to_all(rng, rank, size, options):
+    table = [lengths(rng, size, True) for _ in range(size)]
+    table = table if options["check"] else table[:1] * size
+
+    def call(x):
+        chunks = [{k: v.split(table[rank])[r] for k, v in x.items()} for r in range(size)]
+        received = da.all_to_all(chunks, **options)
+        return {key: torch.cat([chunk[key] for chunk in received]) for key in x}
+
+    def alone(xs):
+        chunks = [x.split(sizes) for x, sizes in zip(xs, table, strict=True)]
+        return [torch.cat(column) for column in zip(*chunks, strict=True)]
+
+    return [[sum(sizes), 2] for sizes in table], call, alone
+
+
+CASES = [gather, gather_scalars, reduce_scatter, all_reduce, extreme, weighted_mean]
+CASES += [broadcast, ring_shift, all_to_all]
+
+
+def loss(outputs, rank):
+    """Different on each rank, and linear on rank 1, whose incoming gradients are constants."""
+    y = torch.cat([outputs[key].flatten() for key in ("a", "b", "frozen")])
+    y = y * torch.linspace(0.1, 0.2 + rank, len(y), dtype=torch.float64)
+    return (y if rank == 1 else y.sin() * y.sum()).sum().real
+
+
+def penalty(grads, rank):
+    return sum((grad * grad.conj() + grad * (rank + 1)).sum().real for grad in grads)
+
+
+def compare(case, seed, group):
+    rng, (rank, size) = random.Random(seed), place(group)
+    shapes, call, alone = case(rng, rank, size, {"group": group, "check": seed % 3 > 0})
+    torch.manual_seed(seed)
+    second = torch.complex128 if seed % 2 and case is not extreme else torch.float64
+    inputs = [
+        {
+            "a": torch.randn(shape, dtype=torch.float64).round().requires_grad_(),
+            "b": torch.randn(shape, dtype=second).div(3).requires_grad_(),
+            "frozen": torch.randn(shape, dtype=torch.float64),
+        }
+        for shape in shapes
+    ]
+    outputs = {key: alone([x[key] for x in inputs]) for key in inputs[0]}
+    outputs = [{key: ys[r] for key, ys in outputs.items()} for r in range(size)]
+    leaves = [x[key] for x in inputs for key in "ab"]
+    options = {"create_graph": True, "materialize_grads": True}
+    total = sum(loss(y, r) for r, y in enumerate(outputs))
+    first = torch.autograd.grad(total, leaves, **options)
+    total = sum(penalty(first[2 * r : 2 * r + 2], r) for r in range(size))
+    second = torch.autograd.grad(total + 0 * leaves[0].sum(), leaves, **options)  # all may be empty
+
+    mine = slice(2 * rank, 2 * rank + 2)
+    got = call(inputs[rank])
+    assert_close(got, outputs[rank], rtol=1e-12, atol=1e-12)
+    assert not got["frozen"].requires_grad
+    got = torch.autograd.grad(loss(got, rank), leaves[mine], create_graph=True)
+    assert_close(got, first[mine], rtol=1e-10, atol=1e-10)
+    got = torch.autograd.grad(penalty(got, rank), leaves[mine], materialize_grads=True)
+    assert_close(got, second[mine], rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_without_a_group(case):
+    for seed in range(6):
+        compare(case, seed, None)
+
+
+@on_ranks(1, 2, 3, 4)
+def test_on_the_world_and_a_subgroup(route):
+    rank, size = place()
+    without_rank_zero = dist.new_group(list(range(1, size))) if size > 1 else None
+    for case in CASES:
+        for seed in range(3 if route == "nccl_rules" else 6):
+            compare(case, seed, None)
+        if rank:
+            compare(case, 7, without_rank_zero)
+        elif size > 1:
+            with pytest.raises(da.GroupError, match="not a member"):
+                da.all_gather(torch.ones(1), group=without_rank_zero)
+
+
+@on_ranks(3)
+def test_third_derivative():
+    rank, _ = place()
+    whole = torch.tensor([0.3, 0.5, 0.7], dtype=torch.float64, requires_grad=True)
+    mine = whole.detach()[rank].requires_grad_()
+    expected, got = whole.prod().exp(), da.all_gather(mine).prod().exp() / 3
+    for _ in range(3):
+        expected = torch.autograd.grad(expected.square().sum(), whole, create_graph=True)[0]
+        got = torch.autograd.grad(got.square() * (3 if _ == 0 else 1), mine, create_graph=True)[0]
+    assert_close(got, expected[rank])
+
+
+@on_ranks(2)
+def test_the_table_in_the_manual():
+    rank, _ = place()
+    for grad, squared, own in [("sum", 18, 9), ("local", 9, 7)]:
+        w = torch.ones((), requires_grad=True)
+        features = da.all_gather(w * (rank + 1), grad=grad)
+        for value, right in [
+            (features.sum() ** 2, squared),
+            (features[rank] * features.sum(), own),
+        ]:
+            (gradient,) = torch.autograd.grad(value, w, retain_graph=True)
+            assert da.all_reduce(gradient, "mean") == right
+
+
+@on_ranks(3)
+def test_local_gradients_need_no_other_rank():
+    rank, _ = place()
+    x = torch.tensor([1.0, rank], requires_grad=True)
+    results = [da.all_reduce(x, op, grad="local") for op in ("sum", "mean", "max")]
+    results.append(da.all_reduce(x, "mean", weight=rank, grad="local"))
+    if rank == 2:
+        grads = [torch.autograd.grad(result.sum(), x)[0] for result in results]
+        expected = torch.tensor([[3.0, 3], [1, 1], [1, 3], [2, 2]]) / 3
+        assert_close(torch.stack(grads), expected)
+
+
+@on_ranks(3)
+def test_a_weight_gets_its_gradient_and_an_empty_rank_does_not_count():
+    rank, _ = place()
+    rows = torch.tensor([[1.0, 2, 3], [6.0], []][rank], requires_grad=True)
+    weight = torch.tensor(float(len(rows)), requires_grad=True)
+    mean = da.all_reduce(rows.mean(), "mean", weight=weight)
+    (mean / 3).backward()
+    assert mean == 3
+    assert_close(rows.grad, torch.full_like(rows, 0.25))
+    if rank < 2:
+        assert_close(weight.grad, (rows.mean() - 3) / 4)
+
+
+@on_ranks(3)
+def test_broadcast_to_ranks_that_pass_none_or_a_placeholder():
+    rank, _ = place()
+    x = {"w": torch.ones(2, requires_grad=True), "n": torch.tensor(5)}
+    got = da.broadcast([None, x, {"w": torch.zeros(2), "n": torch.tensor(0)}][rank], src=1)
+    (got["w"] * got["n"] * rank).sum().backward()
+    assert_close(x["w"].grad, torch.full((2,), 15.0) if rank == 1 else None)
+
+
+@on_ranks(2)
+def test_backwards_cannot_cross():
+    rank, _ = place()
+    x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    both = [da.all_gather(x), da.all_gather(y)]
+    with pytest.raises(da.MismatchError, match=r"(?s)backward of all_gather.*attach"):
+        both[rank].sum().backward()
+    both = [da.all_gather(x), da.all_gather(y * torch.inf)]
+    value = both[0].sum() * 3 if rank == 0 else torch.zeros(())
+    attached = da.attach(value, both)
+    assert attached == value
+    attached.backward()
+    assert x.grad.tolist() == [3, 3]
+
+
+@on_ranks(2)
+def test_disagreements_are_found_in_forward():
+    rank, _ = place()
+    plain, recording = torch.ones(1), torch.ones(1, requires_grad=True)
+    for call, message in [
+        (lambda: da.all_gather([plain, recording][rank]), "requires_grad"),
+        (lambda: da.all_reduce([[plain, recording], [recording, plain]][rank]), r"x\[1\]"),
+        (lambda: da.all_gather(recording, grad=["sum", "local"][rank]), "grad=local"),
+        (lambda: da.all_gather(recording, grad=["sum", "mean"][rank]), "no grad='mean'"),
+        (lambda: da.all_reduce(recording, ["sum", "prod"][rank]), "no op='prod'"),
+        (lambda: da.all_reduce(recording, "mean", weight=[1, -1][rank]), "weight=-1"),
+        (lambda: da.all_to_all([recording, [plain, None][rank]]), "one form"),
+        (lambda: torch.set_grad_enabled(rank == 0)(da.broadcast)(recording), "no_grad"),
+    ]:
+        with pytest.raises(da.MismatchError, match=message):
+            call()
+    assert da.all_reduce(plain) == 2
+
+
+@on_ranks(2)
+def test_backward_uses_the_group_of_its_forward():
+    x = torch.ones(1, requires_grad=True)
+    together = da.all_gather(x)
+    with dist_world.standalone():
+        alone = da.all_gather(x)
+        assert torch.autograd.grad(together.sum(), x)[0] == 2
+    assert torch.autograd.grad(alone.sum(), x)[0] == 1
+
+
+@on_ranks(2, routes=CPU)
+def test_docstring_examples():
+    from dist_autograd import compat
+
+    for module in (da, da.losses, da.testing, compat):
+        run_examples(module)
+
+
+@on_ranks(2)
+def test_compat_gradients():
+    from dist_autograd import compat
+
+    rank, _ = place()
+    x = torch.tensor([1.0 + rank], requires_grad=True)
+    for result, gradient in [
+        (torch.stack(compat.GatherLayer.apply(x)), 2),
+        (compat.AllGatherGrad.apply(x), 2),
+        (compat.FullGatherLayer.apply(x), 1),
+        (compat.all_gather_ddp_if_available(x, sync_grads=True), 2),
+        (compat.all_reduce(x), 2),
+        (compat.all_reduce(x, dist.ReduceOp.PRODUCT), 4 - 2 * rank),
+    ]:
+        assert torch.autograd.grad(result.sum(), x)[0] == gradient
+    assert not compat.all_gather_ddp_if_available(x).requires_grad
+    with dist_world.standalone():
+        assert compat.all_gather(x)[0] is compat.all_reduce(x) is x
+        assert compat.all_gather_ddp_if_available(x) is x
+        assert compat.FullGatherLayer.apply(x).shape == (1, 1)

@@ -1,0 +1,178 @@
+"""The collectives wherever a torch op works: DDP, FSDP2, checkpoints, autocast and compile."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import dist_autograd as da
+import dist_collectives as dc
+import dist_world
+from routes import HOST, BackendCalls, on_ranks, place
+
+
+def problem():
+    """A model, the global batch, and this rank's ragged part of it. The last rank's is empty."""
+    rank, size = place()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).double()
+    batch = torch.randn(7, 4, dtype=torch.float64)
+    return model, batch, [*batch.tensor_split(max(size - 1, 1)), batch[:0]][rank]
+
+
+def pair_loss(features):
+    return (features @ features.T).logsumexp(1).mean()
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def alone(model, *batches):
+    model = copy.deepcopy(model)
+    for batch in batches:
+        pair_loss(model(batch)).backward()
+    return gradients(model)
+
+
+@on_ranks(1, 2, 3)
+def test_ddp_with_accumulation():
+    model, batch, mine = problem()
+    expected = alone(model, batch, 2 * batch)
+    ddp = DistributedDataParallel(model)
+    with ddp.no_sync():
+        pair_loss(da.all_gather(ddp(mine))).backward()
+    pair_loss(da.all_gather(ddp(2 * mine))).backward()
+    assert_close(gradients(model), expected)
+
+
+@on_ranks(3, routes=[*HOST, "cuda_nccl"])
+def test_fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    model, batch, mine = problem()
+    expected = alone(model, batch)
+    mesh = init_device_mesh(batch.device.type, (3,))
+    for module in (model[0], model):
+        fully_shard(module, mesh=mesh)
+    pair_loss(da.all_gather(model(mine), group=mesh)).backward()
+    assert_close([grad.full_tensor() for grad in gradients(model)], expected)
+    with pytest.raises(dc.ArgumentError, match=r"DTensor.*to_local"):
+        dc.all_reduce(model[0].weight)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(3)
+def test_activation_checkpointing(reentrant):
+    model, batch, mine = problem()
+    expected = alone(model, batch)
+    mine = mine.clone().requires_grad_()
+    features = checkpoint(lambda x: da.all_gather(model(x)), mine, use_reentrant=reentrant)
+    pair_loss(features).backward()
+    assert_close(dc.all_reduce(gradients(model), "mean"), expected)
+
+
+@on_ranks(1, 2)
+def test_modes_edits_and_awkward_gradients():
+    rank, size = place()
+    x = torch.full((2, 3), rank + 1.0, requires_grad=True)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not da.all_gather(x).requires_grad
+    with torch.autocast(x.device.type, torch.bfloat16):
+        low = da.all_gather([x @ torch.eye(3), x.half()])
+    assert [y.dtype for y in low] == [torch.bfloat16, torch.float16]
+    assert torch.autograd.grad(low[0].sum() + low[1].sum(), x)[0].unique() == 2 * size
+
+    for function in (da.all_gather, da.all_reduce, da.ring_shift):
+        first, second = function([x, x])
+        saved = second.square()
+        first.mul_(3)  # must not disturb its sibling, which is saved for backward
+        expected = torch.autograd.grad((3 * function(x) + function(x).square()).sum(), x)
+        for _ in range(2):
+            assert_close(torch.autograd.grad((first + saved).sum(), x, retain_graph=True), expected)
+
+    # One strided gradient reaches both branches, so neither may write into it.
+    strided = torch.arange(6.0).view(3, 2).T
+    assert_close(torch.autograd.grad(da.all_reduce(x) + x, x, strided)[0], strided * (size + 1))
+    assert_close(strided, torch.arange(6.0).view(3, 2).T)
+
+
+@on_ranks(3, routes=["gloo_only", "nccl_rules"])
+def test_a_gathers_backward_receives_only_its_slice():
+    x = torch.ones(1000 * (1 + 9 * (place()[0] == 0)), 8, requires_grad=True)
+    total = da.all_gather(x).sum()
+    with BackendCalls() as seen:
+        total.backward()
+    (_, (name, (received, _))) = seen.calls  # after the handshake
+    assert (name, received) == ("alltoall_base_", 3 * x.nbytes)
+
+
+def unchecked_loss(x, group=None):
+    options = {"check": False, "group": group}
+    rank, size = place(group)
+    sizes = list(range(1, size + 1))
+    ragged = da.all_gather(
+        {"x": x[: rank + 1].sin(), "n": x.long()[: rank + 1]}, sizes=sizes, **options
+    )
+    stacked = da.all_gather(x.cos(), dim=1, stack=True, **options)
+    stacked.mul_(2)
+    parts = [ragged["x"] * ragged["n"], stacked, da.all_gather(x.sum(), grad="local", **options)]
+    parts += [da.all_reduce(x, op, **options) for op in ("sum", "mean", "max")]
+    parts += [da.all_reduce(x, "mean", weight=rank + 1, **options)]
+    parts += [da.reduce_scatter(x, "mean", **options)]
+    parts += da.all_to_all(x.tensor_split(size), **options)
+    parts += [dc.all_gather(x.detach(), **options), dc.all_reduce(x.long(), "mean", **options)]
+    parts += [dc.reduce_scatter(x, **options), *dc.all_to_all([x] * size, **options)]
+    return sum((part * (rank + 1)).sin().sum() for part in parts)
+
+
+def checked_loss(x):
+    y = da.all_gather(x[: place()[0] + 1].sin()).cos()
+    total = da.all_reduce(y.sum(), "max") * dc.all_reduce(2) + da.ring_shift(x).square().sum()
+    return total + da.losses.clip_loss(x, x.cos(), 3.0)
+
+
+def assert_compiles(compiled, eager, rows=5, **options):
+    torch.manual_seed(dist.get_rank())
+    x = (3 * torch.randn(rows, 2, dtype=torch.float64)).requires_grad_()
+    got, expected = compiled(x, **options), eager(x, **options)
+    assert_close((got, torch.autograd.grad(got, x)), (expected, torch.autograd.grad(expected, x)))
+
+
+# torch's compiler warns about its own use of torch.
+quiet_compiler = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning:torch",
+    "ignore::FutureWarning:torch",
+    "ignore:The .grad attribute of a Tensor that is not a leaf:UserWarning:torch",
+)
+
+
+@quiet_compiler
+@on_ranks(2, routes=[*HOST, "cuda_nccl"])
+def test_unchecked_calls_compile_to_one_graph(route):
+    compiled = torch.compile(unchecked_loss, fullgraph=True, backend="aot_eager")
+    assert_compiles(compiled, unchecked_loss)
+    if route == "shm":
+        assert_compiles(compiled, unchecked_loss, rows=7)  # now with a dynamic shape
+        assert_compiles(compiled, unchecked_loss, group=dist.new_group())
+    else:
+        with dist_world.standalone():
+            assert_compiles(compiled, unchecked_loss)
+        assert_compiles(compiled, unchecked_loss)
+
+
+@quiet_compiler
+@on_ranks(2, routes=["shm", "cuda_nccl"])
+def test_checked_calls_break_the_graph():
+    compiled = torch.compile(checked_loss, backend="aot_eager")
+    for rows in (5, 6):
+        assert_compiles(compiled, checked_loss, rows)
+    with dist_world.standalone():
+        assert_compiles(compiled, checked_loss)

@@ -1,0 +1,134 @@
+"""What calls cost, in backend calls and in memory."""
+
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dist_collectives as dc
+from routes import HOST, BackendCalls, NcclRules, on_ranks, place
+
+
+def backend_calls(function, *args, **kwargs):
+    with BackendCalls() as seen:
+        function(*args, **kwargs)
+    assert not any("barrier" in name for name, _ in seen.calls)
+    return seen.calls
+
+
+@on_ranks(3, routes=["gloo_only"])
+def test_a_small_reduce_is_one_round():
+    for dtype in (torch.bool, torch.float16, torch.float64, torch.complex128):
+        scalars = {f"metric {i}": torch.ones((), dtype=dtype) for i in range(64)}
+        assert len(backend_calls(dc.all_reduce, scalars)) == 1
+        assert len(backend_calls(dc.all_reduce, scalars, "mean", weight=2)) == 1
+    mixed = [1, 2.0, True, torch.tensor(1, dtype=torch.int8)] * 16
+    assert len(backend_calls(dc.all_reduce, mixed)) == 1
+    assert len(backend_calls(dc.barrier)) == 1
+
+
+@on_ranks(3, routes=["gloo_only", "nccl_rules"])
+def test_many_leaves_take_the_transfers_of_one():
+    rank, size = place()
+    one, many = [torch.ones(6000).long()], [torch.ones(6).long() for _ in range(1000)]
+    functions = [dc.all_reduce, dc.all_reduce_, dc.reduce, dc.reduce_scatter, dc.all_gather]
+    functions += [dc.gather, dc.all_gather_list, dc.broadcast, dc.ring_shift]
+    functions += [lambda x, **k: dc.all_to_all([x] * size, **k)]
+    functions += [lambda x, **k: dc.scatter([x] * size, **k)]
+    for function in functions:
+        assert [len(backend_calls(function, x)) for x in (one, many)] == [2, 2]
+        assert [len(backend_calls(function, x, check=False)) for x in (one, many)] == [1, 1]
+    ragged = [torch.ones((i * 7 + rank) % 11).long() for i in range(1000)]
+    assert len(backend_calls(dc.all_gather, ragged)) == 2
+
+
+@on_ranks(3, routes=["shm"])
+def test_shared_memory_needs_no_backend():
+    dc.barrier()
+    for function in (dc.all_reduce, dc.all_gather, dc.broadcast, dc.reduce_scatter):
+        assert backend_calls(function, torch.ones(500_000)) == []
+
+
+@pytest.mark.parametrize("longest", [50_000, 2_000_000])
+@on_ranks(4, routes=["gloo_only", "nccl_rules"])
+def test_one_long_rank_does_not_pad_the_others(longest):
+    rank, _ = place()
+    calls = backend_calls(dc.all_gather, torch.ones(longest if rank == 2 else 1))
+    if rank != 2:
+        assert sum(sum(sizes) for _, sizes in calls) < 1.2 * 4 * longest
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes alive at once in storages that were allocated under it."""
+
+    def __init__(self, existing):
+        super().__init__()
+        self.known = {tensor.untyped_storage().data_ptr() for tensor in existing}
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not func.is_view:
+            storage = result.untyped_storage()
+            if storage.data_ptr() not in self.known:
+                self.known.add(storage.data_ptr())
+                self.live += storage.nbytes()
+                self.peak = max(self.peak, self.live)
+                weakref.finalize(storage, self.free, storage.data_ptr(), storage.nbytes())
+        return result
+
+    def free(self, address, nbytes):
+        self.known.discard(address)
+        self.live -= nbytes
+
+
+@pytest.mark.parametrize(("op", "dtype"), [("mean", torch.bfloat16), ("max", torch.float32)])
+@on_ranks(3, routes=HOST)
+def test_reducing_in_place_needs_little_memory(op, dtype):
+    rank, _ = place()
+    gradients = [torch.full((1 << 18,), rank, dtype=dtype) for _ in range(40)]
+    gradients.append(torch.full((5000, 4000), rank, dtype=dtype).T)
+    with PeakMemory(gradients) as memory:
+        dc.all_reduce_(gradients, op)
+    assert 0 < memory.peak <= 64 << 20
+    assert all((gradient == (1 if op == "mean" else 2)).all() for gradient in gradients)
+
+
+@on_ranks(2, routes=["gloo_only"])
+def test_the_nccl_checker_refuses_what_nccl_would():
+    for tensor, op in [
+        (torch.ones(2, 2)[:, 0], dist.ReduceOp.SUM),
+        (torch.ones(2, dtype=torch.int16), dist.ReduceOp.SUM),
+        (torch.ones(2, dtype=torch.bool), dist.ReduceOp.SUM),
+        (torch.ones(2, dtype=torch.int32), dist.ReduceOp.BAND),
+        (torch.ones(2, dtype=torch.int32), dist.ReduceOp.AVG),
+    ]:
+        with NcclRules(), pytest.raises(AssertionError, match="NCCL"):
+            dist.all_reduce(tensor, op)
+    with NcclRules(), pytest.raises(AssertionError, match="tags"):
+        dist.isend(torch.ones(1), 1 - place()[0], tag=3)
+
+
+@on_ranks(1, routes=["cuda_nccl"])
+def test_unchecked_calls_never_wait_for_the_device_and_can_be_captured():
+    _, size = place()
+    x = torch.ones(size * 2)
+
+    def calls():
+        mean = dc.all_reduce(x, "mean", weight=2, check=False)
+        return dc.all_gather(dc.reduce_scatter(mean, check=False), check=False)
+
+    calls()
+    torch.cuda.set_sync_debug_mode("error")
+    calls()
+    torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(dc.GroupError, match="check=False"):
+            dc.all_reduce(x)
+        result = calls()
+    x.fill_(3)
+    graph.replay()
+    assert result.tolist() == [3 * size] * (size * 2)

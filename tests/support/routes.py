@@ -1,0 +1,143 @@
+"""Run one test body on real ranks, over each way that data can travel.
+
+Select one with `-k shm`, `-k gloo_only` or `-k nccl_rules`; the CUDA ones with `-m cuda`.
+"""
+
+import contextlib
+import doctest
+import functools
+import inspect
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import dist_world
+from dist_collectives import _channel, _leaves
+from dist_collectives._transport.backend import Nccl
+from dist_launch import _launch
+
+# DDP, dispatch modes and assert_close would import these again in every rank, for seconds.
+if not torch.cuda.device_count():
+    _launch.preload(["torch._dynamo", "torch.distributed.tensor", "numpy.testing"])
+
+HOST = ("shm", "gloo_only")
+CPU = (*HOST, "nccl_rules")
+CUDA = ("cuda_nccl", "cuda_mixed", "cuda_gloo")
+_BACKENDS = {"cuda_nccl": "nccl", "cuda_mixed": "cpu:gloo,cuda:nccl"}
+
+
+def on_ranks(*sizes, routes=CPU + CUDA):
+    """Like the `ranks` marker, once per route. The body gets `route` if it asks for it."""
+
+    def decorate(test):
+        signature = inspect.signature(test)
+        wants_route = "route" in signature.parameters
+
+        @functools.wraps(test)
+        def run(route, **arguments):
+            with _use(route):
+                test(**arguments, **({"route": route} if wants_route else {}))
+
+        extra = [] if wants_route else [inspect.Parameter("route", inspect.Parameter.KEYWORD_ONLY)]
+        run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *extra])
+        cases = [_case(route, size) for route in routes for size in _sizes(route, sizes)]
+        return pytest.mark.parametrize("route", cases)(run)
+
+    return decorate
+
+
+def _sizes(route, sizes):
+    if route == "cuda_gloo":  # two ranks share one GPU
+        return [size for size in sizes if size == 2] or sizes[:1]
+    if route in CUDA:  # a body that takes one rank takes any number
+        return [torch.cuda.device_count() or 1] if 1 in sizes else sizes
+    return [size for size in sizes if size > 1 or route == "shm"]
+
+
+def _case(route, size):
+    marks = [pytest.mark.ranks(size, backend=_BACKENDS.get(route, "gloo"))]
+    if route in CUDA:
+        needed = 1 if route == "cuda_gloo" else size
+        missing = torch.cuda.device_count() < needed
+        marks += [pytest.mark.cuda, pytest.mark.skipif(missing, reason="needs more GPUs")]
+    return pytest.param(route, marks=marks, id=f"{route}-{size}")
+
+
+@contextlib.contextmanager
+def _use(route):
+    shared = route in ("shm", "cuda_mixed", "cuda_gloo")
+    os.environ["DIST_COLLECTIVES_SHM"] = "1" if shared else "0"
+    with contextlib.ExitStack() as stack:
+        if route in CUDA:
+            stack.enter_context(torch.device("cuda", torch.cuda.current_device()))
+        if route == "nccl_rules":
+            over_gloo = functools.partial(Nccl, device_type="cpu")
+            stack.enter_context(mock.patch.object(_channel, "Gloo", over_gloo))
+            stack.enter_context(mock.patch.object(_leaves, "to_tensor", _floats_on_a_device))
+            stack.enter_context(NcclRules())
+        yield
+
+
+def _floats_on_a_device(leaf, to_tensor=_leaves.to_tensor):
+    """Send float tensors the way device tensors go: apart, and never in the handshake."""
+    tensor, (kind, dtype, place) = to_tensor(leaf)
+    return tensor, (kind, dtype, "cpu:0" if kind == "tensor" and dtype.is_floating_point else place)
+
+
+class BackendCalls(TorchDispatchMode):
+    """Records the name and tensors of each call into a backend."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            named = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+            self.see(func.__name__.partition(".")[0], named)
+        return func(*args, **(kwargs or {}))
+
+    def see(self, name, arguments):
+        tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+        self.calls.append((name, [tensor.nbytes for tensor in tensors]))
+
+
+class NcclRules(BackendCalls):
+    """Refuses, over Gloo, what NCCL refuses or silently gets wrong."""
+
+    def see(self, name, arguments):
+        assert not arguments.get("tag"), "NCCL has no tags"
+        op = arguments["reduce_op"].op() if "reduce_op" in arguments else None
+        kinds = dist.ReduceOp.RedOpType
+        assert op not in map(int, (kinds.BAND, kinds.BOR, kinds.BXOR)), "NCCL has no bitwise ops"
+        for tensor in tree_leaves(arguments):
+            if isinstance(tensor, torch.Tensor):
+                dtype = tensor.dtype
+                assert tensor.is_contiguous(), "NCCL needs contiguous tensors"
+                unknown = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+                assert dtype not in unknown, f"NCCL has no {dtype}"
+                assert not (op is not None and dtype.is_complex), "NCCL has no complex numbers"
+                assert not (op == int(kinds.SUM) and dtype == torch.bool), "NCCL would OR bools"
+                assert op != int(kinds.AVG) or dtype.is_floating_point, "NCCL would truncate"
+
+
+def place(group=None):
+    """This rank and the world size."""
+    return dist_world.get_rank(group), dist_world.get_world_size(group)
+
+
+def run_examples(module):
+    """Run the docstring examples of a module's public functions, each of which must have one."""
+    names = {"torch": torch, "rank": dist.get_rank(), **vars(module)}
+    for name in module.__all__:
+        member = getattr(module, name)
+        member = getattr(member, "apply", member)
+        if inspect.isfunction(member):
+            test = doctest.DocTestParser().get_doctest(member.__doc__, dict(names), name, None, 0)
+            assert test.examples, f"{name} has no example"
+            assert not doctest.DocTestRunner().run(test).failed, f"the example of {name} failed"
