@@ -41,6 +41,19 @@ def lose_rank_zero(rank, store):
         os._exit(rank)
 
 
+def start_again_on_a_file(rank, store):
+    import torch.distributed as dist
+
+    echo = rank_zero_broadcast(lambda value: value)
+    assert echo(rank) == 0
+    dist.destroy_process_group()
+    on_disk = dist.FileStore(sys.argv[2], 2)
+    dist.init_process_group("gloo", rank=rank, world_size=2, store=on_disk)
+    for step in range(3):
+        with rank_zero_first():
+            assert echo((step, rank)) == (step, 0)
+
+
 def run_rank(scenario, rank, listener):
     import torch.distributed as dist
 
@@ -54,11 +67,15 @@ def run_rank(scenario, rank, listener):
     os._exit(0)  # at once, and without waiting for the other rank
 
 
-@pytest.mark.parametrize("scenario", ["outlast_the_group", "lose_rank_zero"])
-def test_scenario(monkeypatch, scenario):
+@pytest.mark.parametrize(
+    "scenario", ["outlast_the_group", "lose_rank_zero", "start_again_on_a_file"]
+)
+def test_scenario(monkeypatch, tmp_path, scenario):
     pytest.importorskip("torch")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    subprocess.run([sys.executable, __file__, scenario], check=True, timeout=110)
+    subprocess.run(
+        [sys.executable, __file__, scenario, tmp_path / "store"], check=True, timeout=110
+    )
 
 
 if __name__ == "__main__":

@@ -26,20 +26,29 @@ def gate(rule: Rule, fn: object = UNSET, default: object = None) -> Any:
     """``fn`` under this rule; without ``fn``, a decorator."""
 
     def wrap(fn: Function) -> Function:
-        marked = functools.lru_cache(maxsize=1)(lambda mark: mark(fn))
+        marked: dict[Mark, Function] = {}
 
         def select() -> Function | None:
             mark = rule()
-            return None if mark is None else marked(mark)
+            if mark is None:
+                return None
+            if mark not in marked:
+                marked[mark] = mark(fn)
+            return marked[mark]
 
         return switch(kind_of(fn), select, default)
 
     return functools.partial(decorate, wrap=wrap) if fn is UNSET else decorate(fn, wrap)
 
 
-@functools.lru_cache(maxsize=64)
+# Plain dicts do the caching in this module, because torch.compile warns about lru_cache.
+_marks: dict[tuple[range, frozenset[int]], Mark] = {}
+
+
 def _mark(ranks: range, without: frozenset[int] = frozenset()) -> Mark:
-    return dist_world.only_ranks(rank for rank in ranks if rank not in without)
+    if (ranks, without) not in _marks:
+        _marks[ranks, without] = dist_world.only_ranks(set(ranks) - without)
+    return _marks[ranks, without]
 
 
 def checked(ranks: tuple[int, ...]) -> frozenset[int]:

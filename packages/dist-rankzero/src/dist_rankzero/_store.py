@@ -165,5 +165,7 @@ class Message:
                 store.delete_key(key)
                 store.delete_key(f"{key}/left")
                 index = 0
-                while store.delete_key(f"{key}/{index}"):
+                # A FileStore's delete_key reports success even for a key that is not there.
+                while store.check([f"{key}/{index}"]):
+                    store.delete_key(f"{key}/{index}")
                     index += 1
