@@ -23,7 +23,7 @@ from launch_helpers import (
 from dist_launch import _command, _options
 
 REPORT = """
-    import atexit, json, os, sys
+    import atexit, ctypes, json, os, sys
     import torch.distributed as dist
     from launch_helpers import total
 
@@ -38,6 +38,7 @@ REPORT = """
     dist.barrier()
     dist.destroy_process_group()
     atexit.register(at_exit)
+    ctypes.CDLL(None).printf(b"from C;")
 """
 
 
@@ -49,7 +50,8 @@ def test_the_installed_command_runs_a_script_as_python_would(tmp_path):
     script = write(tmp_path / "code", "train.py", REPORT)
     command = Path(sys.executable).with_name("dist-launch")
     argv = ["code/train.py", "--nnodes", "7", "--n", "-m", "--", "-h"]
-    run([command, "--nproc_per_node", "3", "--rdzv-id=mine", *argv], cwd=tmp_path)
+    out, _ = run([command, "--nproc_per_node", "3", "--rdzv-id=mine", *argv], cwd=tmp_path)
+    assert out == "from C;" * 3
     facts = {"name": "__main__", "argv": argv, "path": str(script.parent), "total": 6}
     assert reports(tmp_path) == [{**facts, "package": None, "run": "mine"}] * 3
 

@@ -1,6 +1,7 @@
 """`init`, given the variables of each launcher. tests/launchers has the real launchers."""
 
 import os
+import socket
 import sys
 import time
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from launch_helpers import finish, free_port, listening, run, started, total, wr
 
 import dist_world
 from dist_launch import LaunchError, LaunchTimeout, init, spawn
+from dist_launch._store import host_store
 
 
 def forget_the_launch():
@@ -117,6 +119,19 @@ def test_an_explicit_master_serves_a_launcher_that_names_none():
         assert listening(psutil.Process()) == {"127.0.0.1"}
 
 
+@pytest.mark.ranks(2)
+def test_a_store_that_torch_has_opened_on_the_port_is_shared():
+    port = torch.tensor(free_port())
+    dist.broadcast(port, 0)
+    rank = forget_the_launch()
+    pretend(RANK=rank, WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=port.item())
+    listener = None if rank else socket.create_server(("127.0.0.1", port.item()))
+    store = host_store(listener, "127.0.0.1") if listener else None
+    with init():
+        assert total(rank + 1) == 3
+    del store
+
+
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(("rank", "awaited"), [(0, "rank 1, 2 of 3"), (1, "the master")])
 def test_a_timeout_says_who_is_missing(rank, awaited):
@@ -157,13 +172,14 @@ def test_leaving_closes_the_connections_and_frees_the_threads():
 
 
 QUEUED = """
-import datetime, sys, time, torch, dist_launch
+import sys, time, torch, dist_launch
 
 def work(job):
     if job.world.rank == 1:
         time.sleep(600)
     torch.distributed.all_reduce(torch.ones(1), async_op=True)
-    raise KeyError("with a call queued")
+    if sys.argv[1] != "success":
+        raise KeyError("with a call queued")
 
 if sys.argv[1] == "bare":
     work(dist_launch.init())
@@ -172,8 +188,8 @@ with dist_launch.init() as job:
 """
 
 
-@pytest.mark.parametrize("style", ["bare", "with"])
-def test_a_failing_script_never_waits_for_its_peer(style, tmp_path):
+@pytest.mark.parametrize("style", ["bare", "with", "success"])
+def test_a_script_with_a_call_queued_exits_before_its_peer(style, tmp_path):
     script = write(tmp_path, "queued.py", QUEUED)
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     with ExitStack() as stack:
@@ -181,7 +197,8 @@ def test_a_failing_script_never_waits_for_its_peer(style, tmp_path):
             stack.enter_context(started([sys.executable, script, style], {**job, "RANK": rank}))
             for rank in range(2)
         )
-        assert "KeyError: 'with a call queued'" in finish(first, 1)[1]
+        failing = style != "success"
+        assert ("KeyError: 'with a call queued'" in finish(first, int(failing))[1]) == failing
         assert second.poll() is None
 
 

@@ -171,6 +171,8 @@ def test_tensors_of_every_kind_travel_both_ways():
         "parameter": torch.nn.Parameter(torch.tensor([2.0, 3.0])),
     }
     ((back, loss),) = spawn(lambda: (sent, (sent["parameter"] ** 2).sum()), nprocs=1)
+    sparse = spawn(lambda: base.to_sparse(), nprocs=1)[0]
+    assert torch.equal(sparse.to_dense(), base)
     for name, tensor in sent.items():
         assert (type(back[name]), back[name].dtype) == (type(tensor), tensor.dtype)
         assert back[name].tolist() == tensor.tolist()
@@ -252,9 +254,12 @@ def test_a_rank_finishes_its_threads_and_exit_handlers(tmp_path):
 
         atexit.register((tmp_path / "handler").touch)
         threading.Timer(0.3, (tmp_path / "thread").touch).start()
+        atexit.unclosed = (tmp_path / "file").open("w")
+        atexit.unclosed.write("buffered")
 
     spawn(body, nprocs=1)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["handler", "thread"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "handler", "thread"]
+    assert (tmp_path / "file").read_text() == "buffered"
 
 
 def test_a_script_needs_no_guard():

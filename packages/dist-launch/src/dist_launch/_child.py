@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from . import _rank
 from ._messages import Channel, Failure, Plan, Returned
-from ._processes import start_interpreter
+from ._processes import skip_inherited_destructors, start_interpreter
 
 
 class Child:
@@ -45,6 +45,7 @@ class Child:
             for fd, sink in sinks.items():
                 os.dup2(sink, fd)
                 os.close(sink)
+            skip_inherited_destructors()
             _rank.run(*fds)
         for fd in (*fds, *sinks.values()):
             os.close(fd)

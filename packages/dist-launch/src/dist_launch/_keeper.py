@@ -36,7 +36,8 @@ _TICK = 0.05
 _SETTLE = 0.05  # for a death to show that came before a report
 _SETTLE_ECHO = 3.0  # for the cause of a broken connection to show
 _EXIT = 10.0  # for the threads and exit handlers of a rank that has returned
-_ORPHAN_GRACE = 2.0
+_TELL = 6.0  # for the other nodes to hear of a failure
+_ORPHAN_GRACE = 2.0  # from SIGTERM to SIGKILL, when the caller no longer waits for a result
 
 
 def keep(channel_fd: int, *stdio: int, fork: bool = False) -> None:
@@ -80,6 +81,7 @@ class _Watch:
         self.abandoned = False
         self.stop_by = math.inf  # set by a forwarded signal
         self.relays: list[threading.Thread] = []
+        self.over = threading.Event()
         self.wakeup, self._wakeup_end = socket.socketpair()
         self._wakeup_end.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_end.fileno(), warn_on_full_buffer=False)
@@ -93,18 +95,19 @@ class _Watch:
         deadline = time.monotonic() + (math.inf if self.plan.timeout is None else self.plan.timeout)
         failure = self._work(deadline)
         self.link.report(failure)
-        self._stop(failure)
-        if self.link.variables and failure:
-            self.link.closed.wait(6)
-        elif not failure and not self._until(self.link.closed.is_set, deadline):
+        # Ranks that have returned may still be serving those of other nodes, as RPC workers do.
+        if not failure and not self._until(self.link.closed.is_set, deadline):
             failure = self._interruption("the other nodes had not finished")
             self.link.report(failure)
+        self._stop(failure)
+        if self.link.variables:
+            self.link.closed.wait(_TELL)
+        self.over.set()
         for thread in self.relays:
             # Only a caller that is slow to read can keep these long.
-            while thread.is_alive() and sys.platform == "linux" and not self.abandoned:
+            while thread.is_alive() and not self.abandoned:
                 thread.join(_TICK)
                 self._poll(0)
-            thread.join(1)
         if not failure or failure.secondary:
             failure = self.link.failure or failure
         outcomes = [child.outcome for child in self.children]
@@ -122,14 +125,16 @@ class _Watch:
         def done() -> bool:
             return not any(child.working for child in self.children)
 
+        def explained() -> bool:
+            return not self._culprit().secondary or (done() and self.plan.nodes.nnodes == 1)
+
         # Once a signal has been forwarded, a rank that has ended must not cut short another's save.
         if not self._until(
             lambda: done() or (self.failures and self.stop_by == math.inf), deadline
         ):
             return self.failures[0] if self.failures else self._interruption(None)
         if self.failures:
-            now = time.monotonic()
-            self._until(lambda: done() or not self._culprit().secondary, now + _SETTLE_ECHO)
+            self._until(explained, time.monotonic() + _SETTLE_ECHO)
             self._until(done, time.monotonic() + _SETTLE)
             return self._culprit()
         return None
@@ -149,7 +154,8 @@ class _Watch:
         threading.Thread(target=brief, daemon=True).start()  # a large plan blocks until it is read
         for fd, source in child.outputs.items():
             emit = functools.partial(self._emit, fd)
-            self.relays.append(threading.Thread(target=relay, args=(source, prefix, emit)))
+            arguments = source, prefix, emit, self.over
+            self.relays.append(threading.Thread(target=relay, args=arguments))
             self.relays[-1].start()
 
     def _emit(self, fd: int, text: str) -> None:

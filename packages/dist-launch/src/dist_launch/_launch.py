@@ -102,6 +102,8 @@ def launch(
     while_running: Callable[[Channel], AbstractContextManager[object]] = nullcontext,
 ) -> Failure | list[bytes]:
     """Carry out a plan. However this ends, it ends after the last process of the launch."""
+    if os.name != "posix":
+        raise LaunchError("Ranks can be started on Linux and macOS only. On Windows, use WSL.")
     fork = _forks(start_method)
     flush()  # what the caller has printed comes first
     ours, theirs = socket.socketpair()

@@ -103,9 +103,15 @@ def _open_by_address(world: WorldInfo, patience: Patience) -> Store:
     # Below the ephemeral range, and different for two jobs that share a master.
     job = _job_variables(world)
     port = world.master_port or (20000 + int(_digest(job), 16) % 9000 if job else DEFAULT_PORT)
-    if world.rank != 0 or has_agent():
+    if world.rank != 0 or has_agent() or _is_serving(port):
         return reach_store(address, lambda: port, patience)
     return serve(address, port)
+
+
+def _is_serving(port: int) -> bool:
+    """Whether this process has a store there already, from a rendezvous of torch's own."""
+    sockets = psutil.Process().net_connections("tcp")
+    return any(s.status == psutil.CONN_LISTEN and s.laddr[1:2] == (port,) for s in sockets)
 
 
 def serve(address: str, port: int) -> Store:

@@ -101,15 +101,16 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(True)  # whatever socket.setdefaulttimeout() says
         self.socket = sock
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()  # signal handlers send too, and they can nest
 
     def send(self, message: object) -> None:
         """Send, unless the other end has gone: `receive` is where that is noticed."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         flags = getattr(socket, "MSG_NOSIGNAL", 0)
+        header = _LENGTH.pack(len(data))
         with self._sending, suppress(ConnectionError):
-            self.socket.sendall(_LENGTH.pack(len(data)), flags)
-            self.socket.sendall(data, flags)
+            for part in [header + data] if len(data) < 1 << 16 else [header, data]:
+                self.socket.sendall(part, flags)
 
     def receive(self) -> object:
         """The next message, or None when the other end has gone."""

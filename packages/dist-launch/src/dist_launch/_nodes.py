@@ -39,7 +39,7 @@ class Link:
         self.closed = threading.Event()
         self._nodes = nodes
         self._chosen_interface = chosen_interface
-        self._verdict: list[Failure | None] = []
+        self._verdicts: list[Failure | None] = []
         self._heard = time.monotonic()
         self._address = (nodes.master_addr or "").strip("[]")
         self._port = nodes.master_port or DEFAULT_PORT
@@ -55,14 +55,13 @@ class Link:
         self.closed.set()
 
     def report(self, failure: Failure | None) -> None:
-        """Tell the other nodes how this one ended. Only the first call counts."""
-        self._verdict.append(failure)
+        """Tell the other nodes how this one ended. A success can yet be followed by a failure."""
+        self._verdicts.append(failure)
 
     def check(self) -> Failure | None:
         """The failure that this node must stop for, if there is one."""
         if self.variables and not self.closed.is_set() and time.monotonic() > self._heard + SILENCE:
-            self._lose(f"node {self._neighbour} has been silent for {SILENCE:g} s")
-            self.report(self.failure)
+            self._lose(f"node {self._neighbour}, or node 0, has been silent for {SILENCE:g} s")
         return self.failure
 
     @property
@@ -133,15 +132,14 @@ class Link:
         self.variables = [{key: str(value) for key, value in own.items()} for own in each]
 
     def _watch(self, room: Store) -> None:
-        nodes, beats, told = self._nodes, 0, False
+        nodes, beats = self._nodes, 0
         while True:
             room.add(f"beat/{nodes.node_rank}", 1)
             if (count := room.add(f"beat/{self._neighbour}", 0)) != beats:
                 beats, self._heard = count, time.monotonic()
-            if self._verdict and not told:
-                told = True
-                if self._verdict[0]:
-                    room.compare_set("failure", "", self._encode(self._verdict[0]))
+            while self._verdicts:
+                if failure := self._verdicts.pop(0):
+                    room.compare_set("failure", "", self._encode(failure))
                 else:
                     room.add("succeeded", 1)
             if room.check(["failure"]):

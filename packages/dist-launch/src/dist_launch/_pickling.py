@@ -24,6 +24,9 @@ _Definition = type | types.FunctionType
 
 def pack(obj: object) -> tuple[bytes, list[_Definition]]:
     """Pickle for a rank. Also returns the classes and functions that had to go by value."""
+    main = sys.modules.get("__mp_main__")
+    if main and main.__name__ == "__mp_main__":  # the script, as a multiprocessing worker has it
+        cloudpickle.register_pickle_by_value(main)
     body = io.BytesIO()
     pickler = _Pickler(body, to_cpu=False)
     pickler.dump(obj)
@@ -93,22 +96,28 @@ def unpack_reply(data: bytes, definitions: Sequence[_Definition]) -> Any:
 
 def teach_multiprocessing() -> None:
     """Let workers that are not forked, a DataLoader's say, receive what has no importable name."""
+    from multiprocessing.context import get_spawning_popen
     from multiprocessing.reduction import ForkingPickler
 
     def reducer_override(_: object, obj: object) -> Any:
-        if isinstance(obj, _Definition) and _is_unimportable(obj):
-            return pickle.loads, (cloudpickle.dumps(obj),)
+        # Only as a worker starts: on a queue, a name is enough and much cheaper.
+        if isinstance(obj, _Definition) and _is_unimportable(obj) and get_spawning_popen():
+            return _unpack_one, (pack(obj)[0],)
         return NotImplemented
 
     ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
 
 
+def _unpack_one(data: bytes) -> object:
+    return unpack(data)[0]
+
+
 def _is_unimportable(definition: _Definition) -> bool:
-    return definition.__module__ == "__main__" or "<" in definition.__qualname__
+    return definition.__module__ in ("__main__", "__mp_main__") or "<" in definition.__qualname__
 
 
 def _callers_own(index: int) -> None:
-    """Stands for a definition that came from the caller; `unpack_reply` supplies the original.
+    """Stands for a class that came from the caller; `unpack_reply` supplies the original.
 
     Sent back by value, a class would have its methods overwritten in the caller by copies.
     """
@@ -126,7 +135,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._storages: dict[int, _Bytes] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self._known:
+        if isinstance(obj, type) and id(obj) in self._known:
             return _callers_own, (self._known[id(obj)],)
         if isinstance(obj, types.ModuleType):
             self._locate(obj.__name__)
@@ -148,9 +157,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_storage(obj)
         return super().reducer_override(obj)
 
-    def _locate(self, name: str | None) -> None:
+    def _locate(self, name: object) -> None:
         """Note where a module and its parents lie, in case ``sys.path`` does not lead there."""
-        while name and name != "__main__" and name not in self.locations:
+        while isinstance(name, str) and name and name != "__main__" and name not in self.locations:
             namespace = getattr(sys.modules.get(name), "__dict__", {})
             if namespace.get("__file__") or "__path__" in namespace:
                 self.locations[name] = namespace.get("__file__") or ""

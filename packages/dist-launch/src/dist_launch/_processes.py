@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import gc
+import io
 import os
 import signal
 import subprocess
@@ -34,8 +36,24 @@ quick_exit: int | None = None
 def last_words() -> None:
     """Skip the rest of Python's shutdown, if asked to: with torch loaded it outlasts a launch."""
     if quick_exit is not None:
+        for obj in gc.get_objects():  # in a fork, only those made since
+            if type(obj) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with suppress(OSError, ValueError):
+                    obj.flush()
         flush()
         os._exit(quick_exit)
+
+
+def skip_inherited_destructors() -> None:
+    """End the exit where the C exit handlers that were registered before now would begin.
+
+    In a fork those are torch's, which copy most of its memory only to free it. They run in reverse
+    order, so those of libraries that are loaded later still do.
+    """
+    libc = ctypes.CDLL(None)
+    with suppress(AttributeError):  # not glibc
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def flush() -> None:
@@ -60,7 +78,7 @@ def start_interpreter(
     module, function = entry.split(".")
     code = _BOOTSTRAP.format(module=module, function=function)
     # The name, which the code ignores, is for those who read the list of processes.
-    arguments = [f"dist-launch:{function}", " ".join(map(str, fds)), *map(os.fspath, sys.path)]
+    arguments = [f"dist-launch:{function}", " ".join(map(str, fds)), *map(str, sys.path)]
     command = [sys.executable, *interpreter_flags(), "-c", code, *arguments]
     return subprocess.Popen(command, env=env, pass_fds=fds, **options)
 

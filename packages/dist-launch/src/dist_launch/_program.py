@@ -59,7 +59,9 @@ def _as_main(directory: str) -> Iterator[types.ModuleType]:
     sys.path.insert(0, directory)
     try:
         yield main
-    except SystemExit:
+    except SystemExit as stop:
+        if stop.code:
+            sys.last_value = stop  # so that `init` does not wait for the other ranks at exit
         raise
     except BaseException as error:
         # As the interpreter does, for the sake of error reporters and exit handlers.

@@ -22,7 +22,7 @@ from ._messages import Channel, Failure, Plan, Returned, Start
 from ._teardown import abandon_groups
 
 # A signal that programs have no use for, where there is one.
-DUMP_STACK = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 1) - 1
+DUMP_STACK = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGUSR2", 0)
 
 _ECHO = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket closed|Failed to recv|remote process exited"

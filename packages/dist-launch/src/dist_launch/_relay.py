@@ -6,16 +6,18 @@ import codecs
 import os
 import re
 from collections.abc import Callable
+from multiprocessing.connection import wait
+from threading import Event
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _CHUNK = 1 << 16
 
 
-def relay(source: int, prefix: str, emit: Callable[[str], None]) -> None:
-    """Emit what is written to a pipe until it closes, with the prefix before every line."""
+def relay(source: int, prefix: str, emit: Callable[[str], None], over: Event) -> None:
+    """Emit what is written to a pipe, with the prefix before every line."""
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     pending = ""
-    while data := os.read(source, _CHUNK):
+    while data := _read(source, over):
         pending += decoder.decode(data)
         if prefix:
             # A carriage return counts, or a progress bar would not show until it was done.
@@ -30,3 +32,13 @@ def relay(source: int, prefix: str, emit: Callable[[str], None]) -> None:
             emit(text)
     if pending := pending + decoder.decode(b"", final=True):
         emit(f"{prefix}{pending}\n" if prefix else pending)
+
+
+def _read(source: int, over: Event) -> bytes:
+    """The next chunk. A process out of our reach may hold the pipe open after the launch."""
+    while True:
+        last_chance = over.is_set()
+        if wait([source], 0 if last_chance else 0.5):
+            return os.read(source, _CHUNK)
+        if last_chance:
+            return b""

@@ -134,6 +134,8 @@ def serve(fd: int) -> None:
         message, fds, _, _ = socket.recv_fds(requests, _REQUEST_SIZE, 4)
         if not message:
             break
+        with suppress(OSError):  # imports ask for the directory, and ours may have been removed
+            os.chdir(f"/proc/{caller}/cwd")
         for name in message.decode().split():
             with suppress(Exception), warnings.catch_warnings():  # a rank will report it
                 warnings.simplefilter("ignore")
