@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
-from launch_helpers import alive, free_port, note_pid, noted_pids, total
+from launch_helpers import alive, free_port, note_pid, noted_pids, total, wait_until
 
-from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, init, spawn
+from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, _nodes, init, spawn
+from dist_launch._messages import Nodes
+from dist_launch._store import Patience, reach_store, roll_call
 
 
 def on_nodes(fn, sizes, port=None):
@@ -80,3 +82,12 @@ def test_a_node_that_waits_alone_times_out(node):
     options = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": free_port()}
     with pytest.raises(LaunchTimeout, match="not every node had joined"):
         spawn(os.getpid, nprocs=1, node_rank=node, timeout=0.3, **options)
+
+
+@pytest.mark.ranks(1)
+def test_a_node_that_falls_silent_counts_as_lost():
+    _nodes.SILENCE, port, patience = 0.3, free_port(), Patience(60)
+    link = _nodes.Link(Nodes(1, 2, 0, "127.0.0.1", port), chosen_interface=False)
+    store = reach_store("127.0.0.1", lambda: port, patience)
+    roll_call(store, "node", 1, 2, (1, "127.0.0.1", "name"), patience)
+    assert "node 1, or node 0, has been silent" in wait_until(link.check).message

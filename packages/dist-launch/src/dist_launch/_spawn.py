@@ -50,7 +50,7 @@ def spawn(
         kwargs: Its keyword arguments.
         nprocs: The ranks on this node. The default is one per GPU, or 1.
         backend: As for `init`.
-        timeout: For the whole call, not counting the start of the fork server. The default is no limit.
+        timeout: For the whole call, but for the fork server's start. The default is no limit.
         env: Variables to add to the ranks' environment.
         nnodes: The number of nodes, each of which calls `spawn`.
         node_rank: Which of them this is.

@@ -56,7 +56,7 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
 
 
 lanuch_mp_worker = launch_mp_worker
-"""`launch_mp_worker`, as the original spells it."""
+"""`launch_mp_worker`, as some projects spell it."""
 
 
 def _variable(name: str, flag: str) -> int:
