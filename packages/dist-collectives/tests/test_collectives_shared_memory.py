@@ -36,12 +36,15 @@ def failing(name):
 
 DOUBTS = {
     "turned off": (1, lambda: mock.patch.dict(os.environ, DIST_COLLECTIVES_SHM="0")),
-    "another host": (2, lambda: mock.patch.object(negotiation, "_host", lambda: b"far away")),
+    "another host": (2, lambda: mock.patch.object(negotiation, "_host", return_value=b"far")),
     "no memory file": (0, failing("os.memfd_create")),
     "no memory": (0, failing("os.posix_fallocate")),
     "no mapping": (1, failing("mmap.mmap")),
     "no descriptor": (2, lambda: mock.patch("socket.recv_fds", return_value=(b"", [], 0, None))),
-    "unverified peer": (1, lambda: mock.patch.object(negotiation, "_process_of", lambda _: None)),
+    "unverified peer": (
+        1,
+        lambda: mock.patch.object(negotiation, "_process_of", return_value=None),
+    ),
 }
 
 

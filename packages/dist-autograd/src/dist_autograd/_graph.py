@@ -87,7 +87,7 @@ class Step:
         return unflatten(result, leaves)
 
     def _backward_tag(self) -> str | None:
-        """Unique to this call, so that the backwards of two calls cannot be taken for each other."""
+        """Unique to this call, so that the backwards of two calls cannot be confused."""
         group = self.group.group
         if not self.scope.check or group is None:
             return None

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
@@ -38,9 +39,13 @@ class Pinned(NamedTuple):
 
 def pin(group: "Group | Pinned") -> Pinned:
     """What `group` means right now."""
+    if isinstance(group, Pinned):
+        return group
     resolved = resolve_group(group)
     if resolved is None:
         return Pinned(None, 0, 1)
+    if torch.compiler.is_compiling():  # these make compiled code notice another group
+        return Pinned(resolved, dist_world.get_rank(resolved), dist_world.get_world_size(resolved))
     return Pinned(resolved, resolved.rank(), resolved.size())
 
 

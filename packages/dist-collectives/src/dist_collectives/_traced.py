@@ -1,7 +1,7 @@
 """Unchecked collectives under torch.compile: one opaque operator that runs the eager code."""
 
 from collections.abc import Sequence
-from typing import Any, Optional
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,17 +21,23 @@ from ._value import Value
 _ALONE, _DEFAULT = "<alone>", "<default>"
 
 
-@torch.library.custom_op("dist_collectives::unchecked", mutates_args=())
+@torch.library.custom_op(
+    "dist_collectives::unchecked",
+    mutates_args=(),
+    # torch 2.6 cannot infer this from modern annotations.
+    schema="(str name, Tensor[] tensors, Tensor[] like, Tensor? weight, str op, SymInt[] layout,"
+    " str group, SymInt size, float? timeout) -> Tensor[]",
+)
 def _unchecked(
     name: str,
     tensors: list[Tensor],
     like: list[Tensor],
-    weight: Optional[Tensor],  # noqa: UP045 - the schema parser of torch 2.6 needs it
+    weight: Tensor | None,
     op: str,
     layout: list[int],
     group: str,
     size: int,
-    timeout: Optional[float],  # noqa: UP045
+    timeout: float | None,
 ) -> list[Tensor]:
     """`like` has the results' shapes and dtypes; `layout` each tensor's dim and then its sizes."""
     splits = [

@@ -1,0 +1,158 @@
+"""Checked collectives beside their peers. These functions run in ranks."""
+
+import functools
+import os
+import warnings
+
+import torch
+import torch.distributed as dist
+from measuring import Contenders, Samples, extra_megabytes, race
+
+import dist_autograd
+import dist_collectives
+import dist_world
+
+SHARED, GLOO = "ours, shared memory", "ours, Gloo only"
+
+
+def _our_groups() -> dict[str, dist.ProcessGroup]:
+    """A group's first call fixes its route, so one run can hold both."""
+    groups = {}
+    for name, setting in [(SHARED, "1"), (GLOO, "0")]:
+        os.environ["DIST_COLLECTIVES_SHM"] = setting
+        groups[name] = dist.new_group()
+        dist_collectives.barrier(group=groups[name])
+    return groups
+
+
+def _work() -> dict[str, Contenders]:
+    import accelerate
+    import mmengine.dist
+    import torch.distributed._functional_collectives as functional
+    import torch.distributed.nn.functional as torch_nn
+    from lightning_fabric import Fabric
+    from lightning_fabric.plugins.environments import TorchElasticEnvironment
+    from torchmetrics.utilities.distributed import gather_all_tensors
+
+    rank, size, groups = dist.get_rank(), dist.get_world_size(), _our_groups()
+    accelerator = accelerate.Accelerator(cpu=True)
+    fabric = Fabric("cpu", "ddp", size, plugins=TorchElasticEnvironment())
+    fabric.launch()
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+
+    def ours(function, *args):
+        return {name: functools.partial(function, *args, group=g) for name, g in groups.items()}
+
+    metrics = {f"metric {i}": torch.rand(()) for i in range(50)}
+    scalar, rows = torch.rand(()), torch.rand(256 - 3 * rank, 512)
+
+    def mmengine_mean():
+        result = dict(metrics)
+        mmengine.dist.all_reduce_dict(result, "mean")
+        return result
+
+    def fabric_mean():  # it reduces in place
+        return fabric.all_reduce({key: x.clone() for key, x in metrics.items()}, reduce_op="mean")
+
+    def raw_sum():
+        total = scalar.clone()
+        dist.all_reduce(total)
+        return total
+
+    def accelerate_gather():
+        lengths = accelerator.gather(torch.tensor([len(rows)])).tolist()
+        padded = accelerator.gather(accelerator.pad_across_processes(rows)).chunk(size)
+        return torch.cat([part[:n] for part, n in zip(padded, lengths, strict=True)])
+
+    def with_backward(length):
+        x, upstream = torch.rand(length, 512, requires_grad=True), torch.rand(size * length, 512)
+        gathers = {
+            **ours(dist_autograd.all_gather, x),
+            "torch.distributed.nn": lambda: torch.cat(torch_nn.all_gather(x)),
+            "functional collectives": lambda: functional.wait_tensor(
+                functional.all_gather_tensor_autograd(x, 0, dist.group.WORLD)
+            ),
+        }
+
+        def step(gather):
+            gathered = gather()
+            return gathered.detach(), torch.autograd.grad(gathered, x, upstream)[0]
+
+        return {name: functools.partial(step, gather) for name, gather in gathers.items()}
+
+    return {
+        "mean of a dict of 50 scalar tensors": {
+            **ours(dist_collectives.all_reduce, metrics, "mean"),
+            "mmengine": mmengine_mean,
+            "Accelerate": lambda: accelerator.reduce(metrics, "mean"),
+            "Fabric": fabric_mean,
+        },
+        "sum of one scalar tensor": {
+            **ours(dist_collectives.all_reduce, scalar),
+            "dist.all_reduce": raw_sum,
+        },
+        "ragged gather, about 256x512": {
+            **ours(dist_collectives.all_gather, rows),
+            "torchmetrics": lambda: torch.cat(gather_all_tensors(rows)),
+            "Accelerate": accelerate_gather,
+        },
+        "gather and backward, 256x512": with_backward(256),
+        "gather and backward, 4096x512": with_backward(4096),
+    }
+
+
+def beside_peers(rounds: int) -> dict[str, Samples]:
+    """Samples by row and contender, after checking that all contenders give the same result."""
+    warnings.simplefilter("ignore")  # some peers are deprecated
+    work = _work()
+    for row, contenders in work.items():
+        expected = contenders[SHARED]()
+        for name, call in contenders.items():
+            torch.testing.assert_close(call(), expected, msg=f"{name} differs in: {row}")
+    return {row: race(contenders, rounds) for row, contenders in work.items()}
+
+
+def scaling() -> dict[str, dict[str, tuple[list[float], float]]]:
+    """Samples and extra megabytes as the bytes or the leaves grow, by row and contender."""
+    groups = _our_groups()
+
+    def raw_sum(x):
+        dist.all_reduce(x.clone())
+
+    def raw_gather(x):
+        parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, x)
+        return torch.cat(parts)
+
+    def row(function, raw, x, leaves):
+        contenders = {name: functools.partial(function, x, group=g) for name, g in groups.items()}
+        contenders["torch.distributed"] = lambda: [raw(leaf) for leaf in leaves]
+        samples = race(contenders, rounds=5)
+        return {name: (samples[name], extra_megabytes(call)) for name, call in contenders.items()}
+
+    results = {}
+    for name, raw in [("all_reduce", raw_sum), ("all_gather", raw_gather)]:
+        function = getattr(dist_collectives, name)
+        for nbytes in (8, 2_560, 25_600, 256_000, 2_560_000, 25_600_000, 256_000_000):
+            x = torch.rand(nbytes // 4)
+            results[f"{name}, {nbytes:,} bytes"] = row(function, raw, x, [x])
+        for count in (10, 100, 1000):
+            leaves = [torch.rand(64) for _ in range(count)]
+            results[f"{name}, {count:,} leaves of 256 bytes"] = row(function, raw, leaves, leaves)
+    gradients = [torch.rand(64_000) for _ in range(1000)]
+    label = "all_reduce_, 1,000 leaves of 256,000 bytes"
+    results[label] = row(dist_collectives.all_reduce_, dist.all_reduce, gradients, gradients)
+    return results
+
+
+def one_process() -> dict[str, Samples]:
+    """What a call costs when there is nobody to talk to."""
+    scalar, rows = torch.rand(()), torch.rand(256, 512)
+    contenders = {
+        "all_reduce of a scalar": lambda: dist_collectives.all_reduce(scalar),
+        "all_gather of 256x512": lambda: dist_collectives.all_gather(rows),
+        "clone of 256x512": rows.clone,
+    }
+    with dist_world.standalone():
+        return {"one process": race(contenders)}

@@ -1,0 +1,62 @@
+"""Timing and peak memory inside ranks, with the contenders taking turns."""
+
+import ctypes
+import re
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import dist_launch
+
+Contenders = Mapping[str, Callable[[], object]]
+Samples = dict[str, list[float]]
+
+
+def on_ranks(ranks: int, function: Callable[..., object], *args: object) -> list:
+    """Run `function` on ranks of one thread each."""
+    env = {"OMP_NUM_THREADS": "1"}
+    return dist_launch.spawn(function, args, nprocs=ranks, backend="gloo", env=env, timeout=3600)
+
+
+def race(contenders: Contenders, rounds: int = 15, block: float = 0.03) -> Samples:
+    """Seconds per call on the slowest rank. Each sample is the mean over about `block` seconds."""
+    assert torch.get_num_threads() == 1
+    repeats = {}
+    for name, call in contenders.items():
+        call()
+        repeats[name] = max(1, int(block / seconds(call, 1)))
+    samples: Samples = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            samples[name].append(seconds(call, repeats[name]))
+    return samples
+
+
+def seconds(call: Callable[[], object], repeats: int) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return _largest((time.perf_counter() - start) / repeats)
+
+
+def extra_megabytes(call: Callable[[], object]) -> float:
+    """How far resident memory rises during a call, results included, on the worst rank."""
+    ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _status("VmRSS")
+    call()
+    return _largest((_status("VmHWM") - before) * 1024 / 1e6)
+
+
+def _status(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _largest(number: float) -> float:
+    tensor = torch.tensor(number, dtype=torch.float64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.item()

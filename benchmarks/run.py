@@ -1,0 +1,119 @@
+"""Run the benchmarks, or the ones named, and print medians, spread and ratios. Needs Linux."""
+
+import argparse
+import os
+import platform
+import statistics
+from pathlib import Path
+
+import collectives
+import imports
+import launch
+import losses
+import torch
+from matplotlib.figure import Figure
+from measuring import on_ranks
+from tqdm import tqdm
+
+PLOT = Path("outputs/benchmark.png")
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def show(row: str, samples: dict[str, list[float]], ours: int, megabytes=None) -> None:
+    """The first `ours` contenders are ours, and get their speed-up over the fastest other."""
+    medians = {name: statistics.median(times) for name, times in samples.items()}
+    fastest_peer = min(list(medians.values())[ours:], default=None)
+    tqdm.write(row)
+    for index, (name, times) in enumerate(samples.items()):
+        low, _, high = statistics.quantiles(times, method="inclusive") if times[1:] else times * 3
+        line = f"  {name:24}{duration(medians[name]):>10}"
+        line += f"  {f'(quartiles {duration(low)} to {duration(high)})':34}"
+        line += f"{megabytes[name]:7.0f} MB extra" if megabytes else ""
+        if index < ours and fastest_peer:
+            line += f"  {fastest_peer / medians[name]:5.2f}x"
+        tqdm.write(line.rstrip())
+
+
+def show_with_memory(row: str, results: dict[str, tuple[list[float], float]], ours: int) -> None:
+    samples, megabytes = ({name: pair[i] for name, pair in results.items()} for i in (0, 1))
+    show(row, samples, ours, megabytes)
+
+
+def plot(rows: dict[str, dict[str, list[float]]]) -> None:
+    figure = Figure(figsize=(7, 6.5), layout="constrained")
+    heights = [len(samples) for samples in rows.values()]
+    panels = figure.subplots(len(rows), height_ratios=heights)
+    for axes, (row, samples) in zip(panels, rows.items(), strict=True):
+        medians = [statistics.median(times) for times in samples.values()]
+        colours = ["#1f3864", "#7f9bd1"] + ["#bbbbbb"] * (len(samples) - 2)
+        bars = axes.barh(list(samples), medians, color=colours)
+        axes.bar_label(bars, [duration(median) for median in medians], padding=3)
+        axes.set_title(row, loc="left", fontsize=10, fontweight="bold")
+        axes.set(xticks=[], xlim=(0, 1.2 * max(medians)))
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    PLOT.parent.mkdir(exist_ok=True)
+    figure.savefig(PLOT, dpi=110)
+    tqdm.write(f"plot: {PLOT}")
+
+
+def peers(ranks: int, rounds: int) -> None:
+    rows = on_ranks(ranks, collectives.beside_peers, rounds)[0]
+    for row, samples in rows.items():
+        show(f"{row}, {ranks} ranks", samples, ours=2)
+    if ranks == 2:
+        plot(rows)
+
+
+def scaling() -> None:
+    for row, results in on_ranks(2, collectives.scaling)[0].items():
+        show_with_memory(row, results, ours=2)
+    for row, samples in on_ranks(1, collectives.one_process)[0].items():
+        show(row, samples, ours=0)
+
+
+def loss() -> None:
+    for batch, rounds in [(512, 31), (16_384, 3)]:
+        results = on_ranks(2, losses.beside_open_clip, batch, rounds)[0]
+        show_with_memory(f"CLIP loss, batch {batch:,}", results, ours=1)
+
+
+def large_loss() -> None:
+    show_with_memory("CLIP loss, batch 65,536", on_ranks(2, losses.alone, 65_536)[0], ours=1)
+
+
+def launches() -> None:
+    for row, samples in launch.measure().items():
+        show(row, samples, ours=1)
+
+
+def import_costs() -> None:
+    for name, value in imports.measure().items():
+        tqdm.write(f"{name:28}{value:8.2f}")
+
+
+BENCHMARKS = {
+    "peers": lambda: peers(2, rounds=31),
+    "peers-4": lambda: peers(4, rounds=9),
+    "peers-8": lambda: peers(8, rounds=5),
+    "scaling": scaling,
+    "loss": loss,
+    "large-loss": large_loss,
+    "launch": launches,
+    "imports": import_costs,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no benchmark {', '.join(unknown)}. Choose from {', '.join(BENCHMARKS)}.")
+    print(f"torch {torch.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores")
+    for name in (bar := tqdm(names)):
+        bar.set_description(name)
+        BENCHMARKS[name]()

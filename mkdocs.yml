@@ -1,0 +1,54 @@
+site_name: dist
+site_description: The same answer on one process or a thousand
+
+theme:
+  name: material
+  font: false
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [packages/*/src]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_overloads: false
+
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+nav:
+  - Start: index.md
+  - Packages:
+      - world.md
+      - rankzero.md
+      - collectives.md
+      - autograd.md
+      - launch.md
+  - gradients.md
+  - cluster.md
+  - errors.md
+  - limits.md
+  - performance.md
+  - Moving over:
+      - moving-over/world.md
+      - moving-over/rankzero.md
+      - moving-over/collectives.md
+      - moving-over/autograd.md
+      - moving-over/launch.md
+  - API reference:
+      - reference/world.md
+      - reference/rankzero.md
+      - reference/collectives.md
+      - reference/autograd.md
+      - reference/launch.md
+  - architecture.md
+  - contributing.md
+  - releasing.md

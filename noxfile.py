@@ -1,0 +1,143 @@
+"""The project's tasks. `nox --list` describes them; arguments after `--` go to the tool."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+TORCH_FREE = ["dist-world", "dist-rankzero"]
+PACKAGES = [*TORCH_FREE, "dist-collectives", "dist-autograd", "dist-launch"]
+TORCHES = ["torch-oldest", "torch-default", "torch-newest"]
+
+
+def group(*names: str) -> list[str]:
+    return list(nox.project.dependency_groups(PROJECT, *names))
+
+
+def install(session: nox.Session, *groups: str, packages: list[str] = PACKAGES) -> None:
+    """Our packages go in by path and without dependencies, so no index is asked for their names."""
+    session.install("--quiet", *group(*groups))
+    paths = [argument for name in packages for argument in ("-e", f"packages/{name}")]
+    session.install("--quiet", "--no-deps", *paths)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train a contrastive model on three ranks, and plot its loss beside one process's."""
+    install(session, "torch-default", "runtime", "examples")
+    session.run("python", "examples/train_digits.py", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The suites on the default torch: Gloo with and without shared memory, and NCCL's rules."""
+    install(session, "torch-default", "test")
+    session.run("pytest", "-n2", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("torch", TORCHES, ids=[group(name)[0].partition("==")[2] for name in TORCHES])
+def matrix(session: nox.Session, torch: str) -> None:
+    """The same on each supported torch. Narrow it with `-- packages/NAME -k ROUTE`."""
+    install(session, torch, "test")
+    session.run("pytest", "-n2", *session.posargs)
+
+
+@nox.session(name="tests-python", python=["3.10", "3.11", "3.12", "3.13"])
+def tests_python(session: nox.Session) -> None:
+    """dist-world and dist-rankzero without torch."""
+    install(session, "test-core", packages=TORCH_FREE)
+    session.run("pytest", *(session.posargs or [f"packages/{name}" for name in TORCH_FREE]))
+
+
+@nox.session(name="tests-launchers")
+def tests_launchers(session: nox.Session) -> None:
+    """Real torchrun, MPI, SLURM, Lightning, Accelerate and two hosts. Needs root: see .ci/run."""
+    install(session, "torch-default", "test", "frameworks")
+    session.run("pytest", "-m", "launchers", "tests/launchers", *session.posargs)
+
+
+@nox.session(name="tests-cuda")
+def tests_cuda(session: nox.Session) -> None:
+    """The same test bodies on CUDA tensors. Skipped without a GPU."""
+    smi = shutil.which("nvidia-smi")
+    if not smi or b"GPU 0" not in subprocess.run([smi, "-L"], capture_output=True).stdout:
+        session.skip("nvidia-smi finds no GPU, so no CUDA test has run")
+    install(session, "torch-newest", "test")
+    # Or every test would be skipped and the session would pass.
+    session.run(
+        "python", "-c", "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+    )
+    session.run("pytest", "-m", "cuda", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code."""
+    session.install("--quiet", *group("lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy --strict on the source, against the default torch."""
+    install(session, "torch-default", "runtime", "types")
+    session.run("mypy", "--strict")
+
+
+@nox.session(venv_backend="none")
+def workflows(session: nox.Session) -> None:
+    """actionlint, which must be on the PATH, on the GitHub workflows."""
+    session.run("actionlint", *map(str, Path(".github/workflows").glob("*.yml")))
+
+
+@nox.session(reuse_venv=False)
+def build(session: nox.Session) -> None:
+    """Build every sdist and wheel into dist/, and try each wheel with only what it declares."""
+    session.install("--quiet", *group("build"))
+    shutil.rmtree("dist", ignore_errors=True)
+    for name in PACKAGES:
+        session.run(
+            "python", "-m", "build", "--outdir", f"dist/{name}", f"packages/{name}", silent=True
+        )
+    session.run("python", "tests/wheels/check_wheels.py", "dist")
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Check a tag such as `-- dist-world-v0.1.0`, and build that package into dist/release."""
+    name, _, version = "".join(session.posargs).rpartition("-v")
+    if name not in PACKAGES:
+        session.error(f"Pass a tag NAME-vVERSION, where NAME is one of {', '.join(PACKAGES)}.")
+    folder = Path("packages", name)
+    declared = nox.project.load_toml(folder / "pyproject.toml")["project"]["version"]
+    if version != declared:
+        session.error(f"The tag says {version}, but {name} is {declared}. Correct one of them.")
+    if f"## {version}" not in (folder / "CHANGELOG.md").read_text().splitlines():
+        session.error(f"{folder}/CHANGELOG.md has no entry for {version}. Add one.")
+    session.install("--quiet", *group("build"))
+    shutil.rmtree("dist/release", ignore_errors=True)
+    session.run("python", "-m", "build", "--outdir", "dist/release", str(folder))
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/, strictly."""
+    session.install("--quiet", *group("docs"))
+    session.run("mkdocs", "build", "--strict", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Every benchmark beside its peers, or those named after `--`."""
+    install(session, "torch-default", "runtime", "bench")
+    session.install("--quiet", "--no-deps", "open_clip_torch")  # its loss needs only torch
+    session.run("python", "benchmarks/run.py", *session.posargs)

@@ -1,0 +1,101 @@
+"""What downstream projects pin: each package's public names, and what it imports.
+
+After a deliberate change, `python tests/test_contract.py` rewrites the listings in tests/api.
+"""
+
+import ast
+import importlib
+import inspect
+import re
+import sys
+import textwrap
+from importlib.metadata import requires
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NEEDS = {
+    "dist_world": set(),
+    "dist_rankzero": {"dist_world"},
+    "dist_collectives": {"torch", "dist_world"},
+    "dist_autograd": {"torch", "dist_world", "dist_collectives"},
+    "dist_launch": {"torch", "dist_world", "cloudpickle", "psutil"},
+}
+
+
+def source_files(package):
+    return sorted((ROOT / "packages" / package.replace("_", "-") / "src" / package).rglob("*.py"))
+
+
+def signature(function):
+    """As written in the source, which does not vary with the version of Python or torch."""
+    node = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(function)))).body[0]
+    node.args.args = [arg for arg in node.args.args if arg.arg != "self"]
+    return f"({ast.unparse(node.args)})" + (f" -> {ast.unparse(node.returns)}" * bool(node.returns))
+
+
+def describe(name, member, package):
+    if not str(getattr(member, "__module__", "")).startswith(package):
+        yield name
+    elif inspect.isclass(member):
+        yield f"class {name}({', '.join(base.__name__ for base in member.__bases__)})"
+        yield from (
+            f"{name}.{field}" for field in inspect.get_annotations(member) if field[0] != "_"
+        )
+        for attribute, value in sorted(vars(member).items()):
+            value = getattr(value, "__func__", value)
+            written = (
+                inspect.isfunction(value) and package in inspect.unwrap(value).__code__.co_filename
+            )
+            if written and (attribute[0] != "_" or attribute in ("__init__", "__call__")):
+                yield f"{name}.{attribute}{signature(value)}"
+            elif isinstance(value, property) and attribute[0] != "_":
+                yield f"{name}.{attribute}"
+    else:
+        yield name + (signature(member) if inspect.isfunction(member) else "")
+
+
+def listing(package):
+    lines = []
+    for path in source_files(package):
+        if path.parent.name == package and (path.stem == "__init__" or path.stem[0] != "_"):
+            name = package if path.stem == "__init__" else f"{package}.{path.stem}"
+            module = importlib.import_module(name)
+            for member in sorted(getattr(module, "__all__", ())):
+                lines += describe(f"{name}.{member}", getattr(module, member), package)
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize("package", NEEDS)
+def test_the_public_api_is_the_listed_one(package):
+    assert listing(package) == (ROOT / "tests/api" / f"{package}.txt").read_text()
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", NEEDS)
+def test_imports_keep_to_the_dependency_table(package):
+    declared = requires(package.replace("_", "-")) or []
+    assert {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in declared} == NEEDS[package]
+    for path in source_files(package):
+        # typing_extensions is for the type checker only; the wheel check shows that.
+        allowed = {*NEEDS[package], *sys.stdlib_module_names, "typing_extensions"}
+        if "pytest" in path.name:
+            allowed |= {"pytest", "_pytest"}
+        for name in imports(path):
+            top, *rest = name.split(".")
+            assert top in allowed, f"{path.name} imports {name}"
+            if top in NEEDS:
+                assert not any(part.startswith("_") for part in rest), f"{path.name}: {name}"
+
+
+if __name__ == "__main__":
+    for package in NEEDS:
+        (ROOT / "tests/api" / f"{package}.txt").write_text(listing(package))
