@@ -28,6 +28,7 @@ if not torch.cuda.device_count():
 HOST = ("shm", "gloo_only")
 CPU = (*HOST, "nccl_rules")
 CUDA = ("cuda_nccl", "cuda_mixed", "cuda_gloo")
+SEES_OPS = torch.__version__ >= "2.7"  # before, a dispatch mode cannot read which op reduces
 _BACKENDS = {"cuda_nccl": "nccl", "cuda_mixed": "cpu:gloo,cuda:nccl"}
 
 
@@ -112,9 +113,10 @@ class NcclRules(BackendCalls):
 
     def see(self, name, arguments):
         assert not arguments.get("tag"), "NCCL has no tags"
-        op = arguments["reduce_op"].op() if "reduce_op" in arguments else None
-        kinds = dist.ReduceOp.RedOpType
-        assert op not in map(int, (kinds.BAND, kinds.BOR, kinds.BXOR)), "NCCL has no bitwise ops"
+        op, kinds = None, dist.ReduceOp.RedOpType
+        if "reduce_op" in arguments and SEES_OPS:
+            op = kinds(arguments["reduce_op"].op())
+        assert op not in (kinds.BAND, kinds.BOR, kinds.BXOR), "NCCL has no bitwise ops"
         for tensor in tree_leaves(arguments):
             if isinstance(tensor, torch.Tensor):
                 dtype = tensor.dtype
@@ -122,8 +124,8 @@ class NcclRules(BackendCalls):
                 unknown = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
                 assert dtype not in unknown, f"NCCL has no {dtype}"
                 assert not (op is not None and dtype.is_complex), "NCCL has no complex numbers"
-                assert not (op == int(kinds.SUM) and dtype == torch.bool), "NCCL would OR bools"
-                assert op != int(kinds.AVG) or dtype.is_floating_point, "NCCL would truncate"
+                assert not (op == kinds.SUM and dtype == torch.bool), "NCCL would OR bools"
+                assert op != kinds.AVG or dtype.is_floating_point, "NCCL would truncate"
 
 
 def place(group=None):

@@ -1,6 +1,7 @@
 """The collectives wherever a torch op works: DDP, FSDP2, checkpoints, autocast and compile."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -57,6 +58,8 @@ def test_fsdp2():
     from torch.distributed.fsdp import fully_shard
 
     model, batch, mine = problem()
+    if batch.is_cpu and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch has no FSDP2 on the CPU")
     expected = alone(model, batch)
     mesh = init_device_mesh(batch.device.type, (3,))
     for module in (model[0], model):
@@ -114,9 +117,9 @@ def test_a_gathers_backward_receives_only_its_slice():
     assert (name, received) == ("alltoall_base_", 3 * x.nbytes)
 
 
-def unchecked_loss(x, group=None):
-    options = {"check": False, "group": group}
-    rank, size = place(group)
+def unchecked_loss(x):
+    options = {"check": False}
+    rank, size = place()
     sizes = list(range(1, size + 1))
     ragged = da.all_gather(
         {"x": x[: rank + 1].sin(), "n": x.long()[: rank + 1]}, sizes=sizes, **options
@@ -140,7 +143,7 @@ def checked_loss(x):
 
 
 def assert_compiles(compiled, eager, rows=5, **options):
-    torch.manual_seed(dist.get_rank())
+    torch.manual_seed(int(os.environ["RANK"]))
     x = (3 * torch.randn(rows, 2, dtype=torch.float64)).requires_grad_()
     got, expected = compiled(x, **options), eager(x, **options)
     assert_close((got, torch.autograd.grad(got, x)), (expected, torch.autograd.grad(expected, x)))
@@ -157,15 +160,36 @@ quiet_compiler = pytest.mark.filterwarnings(
 @quiet_compiler
 @on_ranks(2, routes=[*HOST, "cuda_nccl"])
 def test_unchecked_calls_compile_to_one_graph(route):
-    compiled = torch.compile(unchecked_loss, fullgraph=True, backend="aot_eager")
-    assert_compiles(compiled, unchecked_loss)
-    if route == "shm":
-        assert_compiles(compiled, unchecked_loss, rows=7)  # now with a dynamic shape
-        assert_compiles(compiled, unchecked_loss, group=dist.new_group())
-    else:
-        with dist_world.standalone():
-            assert_compiles(compiled, unchecked_loss)
-        assert_compiles(compiled, unchecked_loss)
+    dynamic = route == "shm"
+    compiled = torch.compile(unchecked_loss, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    for rows in (5, 7) if dynamic else (5,):
+        assert_compiles(compiled, unchecked_loss, rows)
+
+
+def small_loss(x, group=None):
+    return da.all_gather(x.sin(), group=group, check=False).square().sum(0).prod()
+
+
+@quiet_compiler
+@on_ranks(3, routes=["shm"])
+def test_compiled_code_follows_the_world(tmp_path):
+    compiled = torch.compile(small_loss, fullgraph=True, backend="aot_eager")
+    rank, _ = place()
+    assert_compiles(compiled, small_loss)
+    with dist_world.standalone():
+        assert_compiles(compiled, small_loss)
+    for members in ([0, 1], [1, 2]):
+        group = dist.new_group(members)
+        if rank in members:
+            assert_compiles(compiled, small_loss, group=group)
+
+    dist.barrier()
+    dist.destroy_process_group()
+    torch.compiler.reset()
+    os.environ["DIST_WORLD_LAUNCHER"] = "none"
+    assert_compiles(compiled, small_loss)
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
+    assert_compiles(compiled, small_loss)
 
 
 @quiet_compiler

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dist_collectives as dc
-from routes import HOST, BackendCalls, NcclRules, on_ranks, place
+from routes import HOST, SEES_OPS, BackendCalls, NcclRules, on_ranks, place
 
 
 def backend_calls(function, *args, **kwargs):
@@ -104,7 +104,7 @@ def test_the_nccl_checker_refuses_what_nccl_would():
         (torch.ones(2, dtype=torch.bool), dist.ReduceOp.SUM),
         (torch.ones(2, dtype=torch.int32), dist.ReduceOp.BAND),
         (torch.ones(2, dtype=torch.int32), dist.ReduceOp.AVG),
-    ]:
+    ][: None if SEES_OPS else 2]:
         with NcclRules(), pytest.raises(AssertionError, match="NCCL"):
             dist.all_reduce(tensor, op)
     with NcclRules(), pytest.raises(AssertionError, match="tags"):

@@ -9,6 +9,7 @@ from torch import Tensor
 from dist_collectives import ArgumentError, lowlevel
 from dist_collectives.lowlevel import Split, flatten, unflatten
 
+from ._compiled import Memo
 from ._graph import Site, Step, is_recording
 
 
@@ -25,20 +26,24 @@ def all_gather(
     result, splits = lowlevel.all_gather(
         x, step.scope, dim=dim, stack=stack, sizes=sizes, splits=splits
     )
-    cuts, rank = step.pick(splits), step.group.rank
     stacked = [stack or leaf.ndim == 0 for leaf in step.pick(step.leaves)]
+    memo = Memo(grad=grad, splits=step.pick(splits), stacked=stacked)
+    return step.record(result, _all_gather_backward, memo)
 
-    def adjoint(grads: list[Tensor], site: Site) -> list[Tensor]:
-        if grad == "local":
-            parts = [
-                g.narrow(cuts[i].dim, sum(cuts[i].sizes[:rank]), cuts[i].sizes[rank])
-                for i, g in enumerate(grads)
-            ]
-        else:
-            parts = reduce_scatter(grads, "sum", site, splits=cuts)
-        return [part.squeeze(cuts[i].dim) if stacked[i] else part for i, part in enumerate(parts)]
 
-    return step.record(result, adjoint)
+def _all_gather_backward(grads: list[Tensor], site: Site, memo: Memo) -> list[Tensor]:
+    if memo.grad == "local":
+        rank = lowlevel.pin(site.scope.group).rank
+        parts = [
+            g.narrow(dim, sum(sizes[:rank]), sizes[rank])
+            for g, (dim, sizes) in zip(grads, memo.splits, strict=True)
+        ]
+    else:
+        parts = reduce_scatter(grads, "sum", site, splits=memo.splits)
+    return [
+        part.squeeze(split.dim) if stacked else part
+        for part, split, stacked in zip(parts, memo.splits, memo.stacked, strict=True)
+    ]
 
 
 def reduce_scatter(
@@ -51,28 +56,30 @@ def reduce_scatter(
 ) -> Any:
     step = Step("reduce_scatter", x, site)
     result, splits = lowlevel.reduce_scatter(x, op, step.scope, dim=dim, sizes=sizes, splits=splits)
-    cuts, size = step.pick(splits), step.group.size
+    return step.record(result, _reduce_scatter_backward, Memo(op, splits=step.pick(splits)))
 
-    def adjoint(grads: list[Tensor], site: Site) -> Any:
-        return all_gather([g / size for g in grads] if op == "mean" else grads, site, splits=cuts)
 
-    return step.record(result, adjoint)
+def _reduce_scatter_backward(grads: list[Tensor], site: Site, memo: Memo) -> Any:
+    return all_gather(_divided_if_mean(grads, site, memo), site, splits=memo.splits)
+
+
+def _divided_if_mean(grads: list[Tensor], site: Site, memo: Memo) -> list[Tensor]:
+    return [g / lowlevel.pin(site.scope.group).size for g in grads] if memo.op == "mean" else grads
 
 
 def all_reduce(x: Any, op: Any, site: Site, grad: str = "sum") -> Any:
     step = Step("all_reduce", x, site, mode=grad)
     result = lowlevel.all_reduce(x, op, step.scope)
-    size = step.group.size
-    shares = _shares(step, result) if op in ("min", "max") and step.active else None
+    shares = _shares(step, result) if op in ("min", "max") and step.active else []
+    return step.record(result, _all_reduce_backward, Memo(op, grad, tensors=shares))
 
-    def adjoint(grads: list[Tensor], site: Site) -> Any:
-        if grad == "sum":
-            grads = all_reduce(grads, "mean" if op == "mean" else "sum", site)
-        elif op == "mean":
-            grads = [g / size for g in grads]
-        return grads if shares is None else [g * shares[i] for i, g in enumerate(grads)]
 
-    return step.record(result, adjoint)
+def _all_reduce_backward(grads: list[Tensor], site: Site, memo: Memo) -> list[Tensor]:
+    if memo.grad == "local":
+        grads = _divided_if_mean(grads, site, memo)
+    else:
+        grads = all_reduce(grads, "mean" if memo.op == "mean" else "sum", site)
+    return [g * memo.tensors[i] for i, g in enumerate(grads)] if memo.tensors else grads
 
 
 def _shares(step: Step, extremes: Any) -> list[Tensor]:
@@ -119,16 +126,17 @@ def all_to_all(chunks: Any, site: Site, like: Sequence[Any] | None = None) -> li
             )
             lowlevel.fail_together("all_to_all", error, site.scope)
     result = lowlevel.all_to_all(chunks, step.scope, like=like)
-    sent = [tuple(leaf.shape) for leaf in step.pick(leaves)]
-
-    def adjoint(grads: list[Tensor], site: Site) -> list[Tensor]:
-        due = None
-        if not site.scope.check:
-            due = _by_rank([g.new_empty(()).expand(sent[i]) for i, g in enumerate(grads)], size)
-        return flatten(all_to_all(_by_rank(grads, size), site, due))
-
-    received: list[Any] = step.record(result, adjoint)
+    # Without a handshake, backward must know the shapes that were sent. These hold no data.
+    unchecked = [] if site.scope.check else step.pick(leaves)
+    sent = [leaf.new_empty(()).expand(leaf.shape) for leaf in unchecked]
+    received: list[Any] = step.record(result, _all_to_all_backward, Memo(tensors=sent))
     return received
+
+
+def _all_to_all_backward(grads: list[Tensor], site: Site, memo: Memo) -> list[Tensor]:
+    size = lowlevel.pin(site.scope.group).size
+    due = None if site.scope.check else _by_rank(list(memo.tensors), size)
+    return flatten(all_to_all(_by_rank(grads, size), site, due))
 
 
 def _by_rank(tensors: list[Tensor], size: int) -> list[list[Tensor]]:
@@ -139,7 +147,7 @@ def _by_rank(tensors: list[Tensor], size: int) -> list[list[Tensor]]:
 def ring_shift(x: Any, shift: int, site: Site) -> Any:
     step = Step("ring_shift", x, site)
     result = lowlevel.ring_shift(x, shift, step.scope)
-    return step.record(result, lambda grads, site: ring_shift(grads, -shift, site))
+    return step.record(result, lambda grads, site, _: ring_shift(grads, -shift, site), Memo())
 
 
 def broadcast(x: Any, src: int | None, group_src: int | None, site: Site) -> Any:
@@ -151,7 +159,7 @@ def broadcast(x: Any, src: int | None, group_src: int | None, site: Site) -> Any
     inputs = step.pick(step.leaves) if step.leaves else []
     connected = any(map(is_recording, inputs))
 
-    def adjoint(grads: list[Tensor], site: Site) -> Sequence[Tensor | None]:
+    def adjoint(grads: list[Tensor], site: Site, _: Memo) -> Sequence[Tensor | None]:
         totals = all_reduce(grads, "sum", site)
         if is_source or not connected:
             return totals if is_source else [None]
@@ -159,4 +167,4 @@ def broadcast(x: Any, src: int | None, group_src: int | None, site: Site) -> Any
         return [total.masked_fill(total.new_ones((), dtype=torch.bool), 0) for total in totals]
 
     stand_in = [torch.empty(0, requires_grad=True)]  # autograd makes no node without an input
-    return step.record(result, adjoint, inputs if connected else stand_in)
+    return step.record(result, adjoint, Memo(), inputs if connected else stand_in)

@@ -10,6 +10,8 @@ from torch.autograd import Function
 
 from dist_collectives.lowlevel import Pinned, Scope, flatten, leaf_paths, pin, unflatten
 
+from ._compiled import Memo, link
+
 
 class Site(NamedTuple):
     """Where a collective runs. In a backward that is itself recorded, `anchor` is set.
@@ -22,14 +24,14 @@ class Site(NamedTuple):
     anchor: Tensor | None = None
 
 
-Adjoint = Callable[[list[Tensor], Site], Sequence[Tensor | None]]
+Adjoint = Callable[[list[Tensor], Site, Memo], Sequence[Tensor | None]]
 
 # How many checked calls each group has recorded. Ranks count alike, as they agree on what records.
 _recorded: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 def is_recording(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled()
+    return torch.is_grad_enabled() and isinstance(leaf, Tensor) and leaf.requires_grad
 
 
 def _tensor_positions(leaves: Sequence[object]) -> list[int]:
@@ -66,22 +68,25 @@ class Step:
     def pick(self, per_leaf: Sequence[Any]) -> list[Any]:
         return [per_leaf[index] for index in self.active]
 
-    def record(self, result: Any, adjoint: Adjoint, inputs: Sequence[Tensor] | None = None) -> Any:
+    def record(
+        self, result: Any, adjoint: Adjoint, memo: Memo, inputs: Sequence[Tensor] | None = None
+    ) -> Any:
         """`result`, whose active leaves now pass their gradients to `adjoint`."""
         if not self.active:
             return result
         inputs = self.pick(self.leaves) if inputs is None else inputs
-        scope = Scope(self.group, self.scope.timeout, self.scope.check, self._backward_tag())
         leaves = flatten(result)
         positions = self.active
         if self.leaves and len(leaves) != len(self.leaves):  # gathered numbers became lists
             before, after = (_tensor_positions(x) for x in (self.leaves, leaves))
             positions = [after[before.index(index)] for index in positions]
         outputs = [leaves[position] for position in positions]
-        if torch.compiler.is_compiling():
-            outputs = _Compiled.apply(adjoint, scope, len(inputs), *inputs, *outputs)  # type: ignore[no-untyped-call]
+        if self.group.compiled:
+            outputs = link(inputs, outputs, adjoint.__name__, memo, self.group, self.scope)
         else:
-            outputs = _Collective.apply(adjoint, scope, outputs, self.site.anchor, *inputs)  # type: ignore[no-untyped-call]
+            scope = Scope(self.group, self.scope.timeout, self.scope.check, self._backward_tag())
+            backward = (adjoint, scope, memo)
+            outputs = _Collective.apply(backward, outputs, self.site.anchor, *inputs)  # type: ignore[no-untyped-call]
         for index, position in enumerate(positions):
             leaves[position] = outputs[index]
         return unflatten(result, leaves)
@@ -100,9 +105,12 @@ class _Collective(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, adjoint: Adjoint, scope: Scope, outputs: list[Tensor], *inputs: Tensor | None
+        ctx: Any,
+        backward: tuple[Adjoint, Scope, Memo],
+        outputs: list[Tensor],
+        *inputs: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        ctx.adjoint, ctx.scope = adjoint, scope
+        ctx.adjoint, ctx.scope, ctx.memo = backward
         anchor = outputs[0].new_empty(0)
         ctx.save_for_backward(anchor)
         return (*outputs, anchor)
@@ -110,20 +118,4 @@ class _Collective(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         anchor = ctx.saved_tensors[0] if torch.is_grad_enabled() else None
-        return None, None, None, None, *ctx.adjoint(list(grads[:-1]), Site(ctx.scope, anchor))
-
-
-class _Compiled(Function):
-    """The same for Dynamo, which needs every tensor as an argument and has no second derivative."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, adjoint: Adjoint, scope: Scope, count: int, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.adjoint, ctx.scope = adjoint, scope
-        return tuple([output.clone() for output in tensors[count:]])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        results = ctx.adjoint(list(grads), Site(ctx.scope))
-        return None, None, None, *results, *[None] * len(grads)
+        return None, None, None, *ctx.adjoint(list(grads[:-1]), Site(ctx.scope, anchor), ctx.memo)

@@ -72,7 +72,7 @@ def all_gather(
     {'seen': [0, 10]}
     """
     scope = Scope(group, timeout, check, tag)
-    if _traced.applies(x, check) and not (
+    if _traced.applies(x, scope) and not (
         torch.is_grad_enabled() and any(leaf.requires_grad for leaf in flatten(x))
     ):
         return lowlevel.all_gather(x, scope, dim=dim, stack=stack, sizes=sizes)[0]

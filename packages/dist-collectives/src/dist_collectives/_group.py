@@ -19,6 +19,8 @@ Group: TypeAlias = "ProcessGroup | DeviceMesh | None"
 Timeout: TypeAlias = float | timedelta | None
 Tag: TypeAlias = str | int | None
 
+ALONE, DEFAULT = "<alone>", "<default>"
+
 
 class Options(TypedDict, total=False):
     """The keywords that every function taking `x` or `chunks` shares."""
@@ -30,11 +32,15 @@ class Options(TypedDict, total=False):
 
 
 class Pinned(NamedTuple):
-    """A `group=` that keeps its meaning inside and outside `standalone()`, and on any thread."""
+    """A `group=` that keeps its meaning inside and outside `standalone()`, and on any thread.
+
+    If it was made under torch.compile, `compiled` names the group, and is enough to find it again.
+    """
 
     group: ProcessGroup | None
     rank: int
     size: int
+    compiled: str = ""
 
 
 def pin(group: "Group | Pinned") -> Pinned:
@@ -42,21 +48,24 @@ def pin(group: "Group | Pinned") -> Pinned:
     if isinstance(group, Pinned):
         return group
     resolved = resolve_group(group)
+    if not torch.compiler.is_compiling():
+        rank, size = (0, 1) if resolved is None else (resolved.rank(), resolved.size())
+        return Pinned(resolved, rank, size)
     if resolved is None:
-        return Pinned(None, 0, 1)
-    if torch.compiler.is_compiling():  # these make compiled code notice another group
-        return Pinned(resolved, dist_world.get_rank(resolved), dist_world.get_world_size(resolved))
-    return Pinned(resolved, resolved.rank(), resolved.size())
+        return Pinned(None, 0, 1, ALONE if dist_world.is_standalone() else DEFAULT)
+    # Unlike the group's own methods, these make compiled code notice another group.
+    rank, size = dist_world.get_rank(resolved), dist_world.get_world_size(resolved)
+    return Pinned(None, rank, size, DEFAULT if group is None else resolved.group_name)
 
 
 def resolve_group(group: "Group | Pinned") -> ProcessGroup | None:
     """The process group that a call would use now, or None in a world of one."""
     if isinstance(group, Pinned):
         return group.group
+    if group is None:
+        return dist.group.WORLD if dist_world.is_initialized() else None
     if dist_world.is_standalone():
         return None
-    if group is None:
-        return dist.group.WORLD
     if isinstance(group, ProcessGroup):
         return group
     return _from_other(group)

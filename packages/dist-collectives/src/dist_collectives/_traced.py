@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 import dist_world
 
@@ -13,12 +14,10 @@ from ._arguments import Split, resized
 from ._call import Call, Scope
 from ._concatenation import Concatenation
 from ._errors import GroupError
-from ._group import pin
+from ._group import ALONE, DEFAULT, Pinned, pin
 from ._reduction import reduce_leaves, reduce_scatter_leaves
 from ._tree import flatten, unflatten
 from ._value import Value
-
-_ALONE, _DEFAULT = "<alone>", "<default>"
 
 
 @torch.library.custom_op(
@@ -43,9 +42,9 @@ def _unchecked(
     splits = [
         Split(layout[i], layout[i + 1 : i + 1 + size]) for i in range(0, len(layout), size + 1)
     ]
-    resolved = None if group in (_ALONE, _DEFAULT) else _internals.group_named(group)
+    resolved = None if group in (ALONE, DEFAULT) else _internals.group_named(group)
     with (
-        dist_world.standalone(group == _ALONE),
+        dist_world.standalone(group == ALONE),
         Call(name, resolved, timeout, check=False) as call,
     ):
         if call.size != size:
@@ -69,9 +68,12 @@ def _(name: str, tensors: list[Tensor], like: list[Tensor], *rest: object) -> li
     return [tensor.new_empty(tensor.shape) for tensor in like]
 
 
-def applies(x: Any, check: bool) -> bool:
+def applies(x: Any, scope: Scope) -> bool:
     """Whether this call is being compiled and can stay in the graph."""
-    if check or not torch.compiler.is_compiling():
+    if scope.check:
+        return False
+    # A backward is traced later, when torch no longer says that it is compiling.
+    if not (scope.group.compiled if isinstance(scope.group, Pinned) else is_compiling()):
         return False
     leaves = flatten(x)
     return len(leaves) > 0 and all(isinstance(leaf, Tensor) for leaf in leaves)
@@ -81,13 +83,8 @@ class Tracer:
     """The collectives of one group, in Python that Dynamo can follow."""
 
     def __init__(self, scope: Scope) -> None:
-        group, timeout = scope.group, scope.timeout
-        resolved, self.rank, self.size = pin(group)
-        if group is None and not dist_world.is_standalone():
-            self.group = _DEFAULT
-        else:
-            self.group = _ALONE if resolved is None else resolved.group_name
-        self.timeout = dist_world.timeout_seconds(timeout)
+        _, self.rank, self.size, self.group = pin(scope.group)
+        self.timeout = dist_world.timeout_seconds(scope.timeout)
 
     def _run(
         self,

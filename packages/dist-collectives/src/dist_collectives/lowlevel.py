@@ -64,7 +64,7 @@ def all_gather(
     splits: Sequence[Split] | None = None,
 ) -> tuple[Any, Sequence[Split]]:
     """The gathered value and each leaf's Split. Given `splits` replace `dim` and `sizes`."""
-    if _traced.applies(x, scope.check):
+    if _traced.applies(x, scope):
         return _traced.Tracer(scope).all_gather(x, dim, stack, sizes, splits)
     return _all_gather(x, scope, dim, stack, sizes, splits)
 
@@ -85,7 +85,7 @@ def _all_gather(
 
 def all_reduce(x: Any, op: Op, scope: Scope, *, weight: Any = None) -> Any:
     """The reduced value."""
-    if _traced.applies(x, scope.check):
+    if _traced.applies(x, scope):
         return _traced.Tracer(scope).all_reduce(x, op, weight)
     return _all_reduce(x, op, weight, scope)
 
@@ -113,7 +113,7 @@ def reduce_scatter(
     splits: Sequence[Split] | None = None,
 ) -> tuple[Any, Sequence[Split]]:
     """This rank's part and each leaf's Split. Given `splits` replace `dim` and `sizes`."""
-    if _traced.applies(x, scope.check):
+    if _traced.applies(x, scope):
         return _traced.Tracer(scope).reduce_scatter(x, op, dim, sizes, splits)
     return _reduce_scatter(x, op, scope, dim, sizes, splits)
 
@@ -146,7 +146,7 @@ def _reduce_scatter(
 
 def all_to_all(chunks: Any, scope: Scope, *, like: Sequence[Any] | None = None) -> list[Any]:
     """One chunk from each rank. With `check=False`, `like` gives the shapes that will arrive."""
-    if _traced.applies(chunks, scope.check):
+    if _traced.applies(chunks, scope):
         return _traced.Tracer(scope).all_to_all(chunks, like)
     return _all_to_all(chunks, scope, like)
 
