@@ -179,7 +179,8 @@ def test_which_jobs_go_to_torchelastic(flags, elastic):
 def test_every_flag_of_the_installed_torchrun_is_understood():
     from torch.distributed.run import get_args_parser
 
-    actions = [action for action in get_args_parser()._actions if action.dest != "help"]
+    only_print = ("help", "print_completion")
+    actions = [action for action in get_args_parser()._actions if action.dest not in only_print]
     assert len(actions) > 20
     for action in actions:
         value = [] if action.nargs == 0 else [next(iter(action.choices or "1"))]

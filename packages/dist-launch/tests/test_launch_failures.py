@@ -196,8 +196,10 @@ def test_the_errors_are_the_familys_and_can_be_pickled():
 
 
 CALLER = """
-import sys, time, dist_launch
+import signal, sys, time, dist_launch
 from launch_helpers import note_pid
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 
 def body(folder):
     import torch

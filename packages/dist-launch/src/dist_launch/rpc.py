@@ -172,6 +172,10 @@ def _start(backend: object, options: Any) -> None:
             warnings.filterwarnings("ignore", "You are using a Backend")
             name = get_world_info().worker_name
             rpc.init_rpc(name, backend, world.rank, world.world_size, options)
+    except RuntimeError as error:
+        if "Numpy is not available" in str(error):
+            raise LaunchError("Torch's RPC cannot start without NumPy. Install numpy.") from error
+        raise
     finally:
         options.init_method = method
     atexit.unregister(_at_exit)
