@@ -25,6 +25,8 @@ _ELASTIC = {
     "event-log-handler": "null",
     "logs-specs": "",
     "numa-binding": "",
+    "log-line-prefix-template": "",
+    "exit-barrier-timeout": "",
 }
 _SHORT = {"module": ["-m"], "redirects": ["-r"], "tee": ["-t"]}
 
