@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -101,6 +102,9 @@ def test_modes_edits_and_awkward_gradients():
         for _ in range(2):
             assert_close(torch.autograd.grad((first + saved).sum(), x, retain_graph=True), expected)
 
+    rows = nn.functional.embedding(torch.tensor([0]), da.all_reduce(x), sparse=True)
+    assert torch.autograd.grad(rows.sum(), x)[0].tolist() == [[size] * 3, [0] * 3]
+
     # One strided gradient reaches both branches, so neither may write into it.
     strided = torch.arange(6.0).view(3, 2).T
     assert_close(torch.autograd.grad(da.all_reduce(x) + x, x, strided)[0], strided * (size + 1))
@@ -115,6 +119,16 @@ def test_a_gathers_backward_receives_only_its_slice():
         total.backward()
     (_, (name, (received, _))) = seen.calls  # after the handshake
     assert (name, received) == ("alltoall_base_", 3 * x.nbytes)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning:torch")
+def test_other_kinds_of_derivative_raise():
+    x = torch.ones(2)
+    with forward_ad.dual_level(), pytest.raises(da.ArgumentError, match="forward-mode"):
+        da.all_gather(forward_ad.make_dual(x, x))
+    for transform in (torch.func.jacrev, torch.func.vmap):
+        with pytest.raises(RuntimeError):
+            transform(da.all_reduce)(x)
 
 
 def unchecked_loss(x):

@@ -59,6 +59,14 @@ def test_the_same_bad_argument_everywhere_is_no_mismatch():
     assert dc.all_reduce(1) == 3
 
 
+@on_ranks(3, routes=["shm"])
+def test_ranks_with_different_pasts_agree():
+    pair, x = torch.distributed.new_group([0, 1]), torch.ones(2, 5)
+    if place()[0] < 2:
+        dc.all_gather(x, stack=True, group=pair)
+    assert dc.all_reduce(x).unique() == 3
+
+
 @on_ranks(4, routes=CPU[:2])
 def test_the_message():
     dc.barrier()

@@ -6,9 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
-from dist_collectives.lowlevel import Pinned, Scope, flatten, leaf_paths, pin, unflatten
+from dist_collectives import ArgumentError
+from dist_collectives.lowlevel import (
+    Pinned,
+    Scope,
+    fail_together,
+    flatten,
+    leaf_paths,
+    pin,
+    unflatten,
+)
 
 from ._compiled import Memo, link
 
@@ -34,6 +43,10 @@ def is_recording(leaf: object) -> bool:
     return torch.is_grad_enabled() and isinstance(leaf, Tensor) and leaf.requires_grad
 
 
+def _has_tangent(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and forward_ad.unpack_dual(leaf).tangent is not None  # type: ignore[no-untyped-call]
+
+
 def _tensor_positions(leaves: Sequence[object]) -> list[int]:
     return [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
 
@@ -46,6 +59,9 @@ class Step:
     ) -> None:
         self.name, self.site = name, site
         self.leaves = flatten(x)
+        if not torch.compiler.is_compiling() and any(map(_has_tangent, self.leaves)):
+            error = ArgumentError(f"{name} has no forward-mode derivative. Use backward mode.")
+            fail_together(name, error, site.scope)
         if site.anchor is not None:
             active = list(range(len(self.leaves)))
         elif active is None:
@@ -118,4 +134,5 @@ class _Collective(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         anchor = ctx.saved_tensors[0] if torch.is_grad_enabled() else None
-        return None, None, None, *ctx.adjoint(list(grads[:-1]), Site(ctx.scope, anchor), ctx.memo)
+        dense = [grad.to_dense() if grad.is_sparse else grad for grad in grads[:-1]]
+        return None, None, None, *ctx.adjoint(dense, Site(ctx.scope, anchor), ctx.memo)

@@ -30,9 +30,15 @@ _LONGEST_TIMEOUT = 1e8  # backends overflow on infinity
 
 
 @functools.lru_cache(maxsize=256)
-def _digest(description: Hashable) -> bytes:
-    text = repr(description).encode(errors="backslashreplace")
-    return hashlib.blake2b(text, digest_size=8).digest()
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
+
+
+@functools.lru_cache(maxsize=64)
+def _value_digest(form: Hashable, specs: Hashable, shapes: Sequence[Hashable] | None) -> bytes:
+    # A torch.Size and its tuple are one key of this cache, so they must give one text.
+    plain = [tuple(shape) if isinstance(shape, tuple) else shape for shape in shapes or ()]
+    return _digest.__wrapped__(repr((form, specs, plain)))
 
 
 def _is_capturing() -> bool:
@@ -99,7 +105,7 @@ class Call:
         return f"{self.name}({self.options}{', ' if self.options else ''}{tag})"
 
     def expect(
-        self, value: Value, shapes: Sequence[Hashable] | None, *, optional: bool = False
+        self, value: Value, shapes: tuple[Hashable, ...] | None, *, optional: bool = False
     ) -> None:
         """Require this nesting and these dtypes on every rank, and as much of `shapes` as given.
 
@@ -107,7 +113,7 @@ class Call:
         """
         self._value, self._shapes = value, shapes
         if self.size > 1 and self.check and not (optional and value.x is None):
-            self._value_digest = _digest((value.form, value.specs, shapes))
+            self._value_digest = _value_digest(value.form, value.specs, shapes)
         self.adopt(value)
 
     def adopt(self, value: Value) -> None:

@@ -99,7 +99,7 @@ def _all_reduce(call: Call, place: str, operands: Tensor, how: str, out: Tensor 
         out = torch.empty_like(send)
     if send.numel():
         transport.all_reduce(send, out, how, call.timeout)
-    return out
+    return out.to(operands.device)
 
 
 def _fold_bucket(

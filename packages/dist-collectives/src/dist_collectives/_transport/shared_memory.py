@@ -41,6 +41,7 @@ class SharedMemory(Transport):
         self._peers = dict(peers)
         self._ranks = {connection.fileno(): peer for peer, connection in peers.items()}
         self._close = weakref.finalize(self, _close_all, list(peers.values()))
+        self._close.atexit = False  # the program's own exit handlers may still make calls
         with torch.inference_mode(False):  # or it could be written in that mode only
             whole = torch.frombuffer(memory, dtype=torch.uint8).view(2, self.size, SLOT_BYTES)
             self._slots = [half.unbind() for half in whole.unbind()]
