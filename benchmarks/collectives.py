@@ -36,7 +36,9 @@ def _work() -> dict[str, Contenders]:
 
     rank, size, groups = dist.get_rank(), dist.get_world_size(), _our_groups()
     accelerator = accelerate.Accelerator(cpu=True)
-    fabric = Fabric("cpu", "ddp", size, plugins=TorchElasticEnvironment())
+    fabric = Fabric(
+        accelerator="cpu", strategy="ddp", devices=size, plugins=TorchElasticEnvironment()
+    )
     fabric.launch()
     torch.set_num_threads(1)
     torch.manual_seed(rank)

@@ -37,6 +37,7 @@ class Readings(IterableDataset[tuple[Tensor, Tensor]]):
 
 def train() -> float:
     with dist_launch.init() as job:
+        torch.manual_seed(0)
         model = DistributedDataParallel(nn.Linear(1, 1, bias=False).to(job.device))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
         seen = 0

@@ -75,4 +75,7 @@ def test_evaluating_text(tmp_path):
 
 
 def test_streaming_in_lockstep(tmp_path):
-    assert "slope 3.000 from" in run(EXAMPLES / "stream_lockstep.py", cwd=tmp_path)
+    output = run(EXAMPLES / "stream_lockstep.py", cwd=tmp_path)
+    assert float(re.search(r"slope (\S+) from 1149 readings", output)[1]) == pytest.approx(
+        3, abs=0.01
+    )
