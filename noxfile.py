@@ -139,5 +139,5 @@ def docs(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Every benchmark beside its peers, or those named after `--`."""
     install(session, "torch-default", "runtime", "bench")
-    session.install("--quiet", "--no-deps", "open_clip_torch")  # its loss needs only torch
+    session.install("--quiet", "--no-deps", "open_clip_torch==4.3.0")  # its loss needs only torch
     session.run("python", "benchmarks/run.py", *session.posargs)

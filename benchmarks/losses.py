@@ -1,8 +1,10 @@
 """`clip_loss` beside open_clip's ClipLoss in its best mode. These functions run in ranks."""
 
 import importlib.metadata
-import runpy
+import sys
+import types
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -29,12 +31,19 @@ def _step(loss_of, batch):
     return step
 
 
+def _open_clip_loss():
+    """Its loss module, unchanged, without the models and torchvision that its package loads."""
+    package = sys.modules["open_clip"] = types.ModuleType("open_clip")
+    folder = importlib.metadata.distribution("open_clip_torch").locate_file("open_clip")
+    package.__path__ = [str(folder)]
+    sys.modules["torchvision.ops.misc"] = mock.Mock(FrozenBatchNorm2d=torch.nn.Module)
+    return importlib.import_module("open_clip.loss").ClipLoss
+
+
 def beside_open_clip(batch: int, rounds: int) -> dict[str, tuple[list[float], float]]:
     """Samples and extra megabytes by contender, after checking that the results agree."""
     warnings.simplefilter("ignore")  # it uses a deprecated gather
-    # By path, since the package's __init__ needs torchvision and the loss does not.
-    path = importlib.metadata.distribution("open_clip_torch").locate_file("open_clip/loss.py")
-    peer = runpy.run_path(str(path))["ClipLoss"](
+    peer = _open_clip_loss()(
         local_loss=True,
         gather_with_grad=True,
         cache_labels=True,
@@ -56,5 +65,5 @@ def beside_open_clip(batch: int, rounds: int) -> dict[str, tuple[list[float], fl
 def alone(batch: int) -> dict[str, tuple[list[float], float]]:
     """One step at a size that open_clip cannot hold here."""
     step, samples = _step(clip_loss, batch), []
-    megabytes = extra_megabytes(lambda: samples.append(seconds(step, 1)))
+    megabytes = extra_megabytes(lambda: samples.extend(seconds(step, 1)))
     return {"clip_loss": (samples, megabytes)}

@@ -21,26 +21,29 @@ def on_ranks(ranks: int, function: Callable[..., object], *args: object) -> list
     return dist_launch.spawn(function, args, nprocs=ranks, backend="gloo", env=env, timeout=3600)
 
 
-def race(contenders: Contenders, rounds: int = 15, block: float = 0.03) -> Samples:
-    """Seconds per call on the slowest rank. Each sample is the mean over about `block` seconds."""
+def race(contenders: Contenders, rounds: int = 15, turn: float = 0.03) -> Samples:
+    """The seconds of each call. In each round, each contender runs for about `turn` seconds."""
     assert torch.get_num_threads() == 1
     repeats = {}
     for name, call in contenders.items():
         call()
-        repeats[name] = max(1, int(block / seconds(call, 1)))
+        repeats[name] = max(1, int(turn / seconds(call, 1)[0]))
     samples: Samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            samples[name].append(seconds(call, repeats[name]))
+            samples[name] += seconds(call, repeats[name])
     return samples
 
 
-def seconds(call: Callable[[], object], repeats: int) -> float:
+def seconds(call: Callable[[], object], repeats: int) -> list[float]:
+    """Calls back to back, each timed on the rank where it took longest."""
     dist.barrier()
-    start = time.perf_counter()
+    times = []
     for _ in range(repeats):
+        start = time.perf_counter()
         call()
-    return _largest((time.perf_counter() - start) / repeats)
+        times.append(time.perf_counter() - start)
+    return _largest(times)
 
 
 def extra_megabytes(call: Callable[[], object]) -> float:
@@ -49,14 +52,14 @@ def extra_megabytes(call: Callable[[], object]) -> float:
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = _status("VmRSS")
     call()
-    return _largest((_status("VmHWM") - before) * 1024 / 1e6)
+    return _largest([(_status("VmHWM") - before) * 1024 / 1e6])[0]
 
 
 def _status(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _largest(number: float) -> float:
-    tensor = torch.tensor(number, dtype=torch.float64)
+def _largest(numbers: list[float]) -> list[float]:
+    tensor = torch.tensor(numbers, dtype=torch.float64)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return tensor.item()
+    return tensor.tolist()

@@ -20,7 +20,7 @@ PLOT = Path("outputs/benchmark.png")
 
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.3g} {unit}"
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
 def show(row: str, samples: dict[str, list[float]], ours: int, megabytes=None) -> None:
@@ -32,6 +32,7 @@ def show(row: str, samples: dict[str, list[float]], ours: int, megabytes=None) -
         low, _, high = statistics.quantiles(times, method="inclusive") if times[1:] else times * 3
         line = f"  {name:24}{duration(medians[name]):>10}"
         line += f"  {f'(quartiles {duration(low)} to {duration(high)})':34}"
+        line += f"mean {duration(statistics.mean(times)):9}"
         line += f"{megabytes[name]:7.0f} MB extra" if megabytes else ""
         if index < ours and fastest_peer:
             line += f"  {fastest_peer / medians[name]:5.2f}x"

@@ -39,7 +39,8 @@ class LeafRefused(Refused):
         self.leaf = leaf
 
 
-def by_rule(specs: Sequence[Spec], op: str) -> dict[tuple[Rule, str], list[int]]:
+@functools.lru_cache(maxsize=128)
+def by_rule(specs: tuple[Spec, ...], op: str) -> dict[tuple[Rule, str], list[int]]:
     """The leaves that share a rule and a device type."""
     groups: dict[tuple[Rule, str], list[int]] = {}
     for leaf, (kind, dtype, place) in enumerate(specs):

@@ -114,13 +114,9 @@ class Call:
         self._value, self._shapes = value, shapes
         if self.size > 1 and self.check and not (optional and value.x is None):
             self._value_digest = _value_digest(value.form, value.specs, shapes)
-        self.adopt(value)
-
-    def adopt(self, value: Value) -> None:
-        """Let the channel see the value's accelerator, if it has one."""
-        for tensor in value.tensors:
-            if not tensor.is_cpu:
-                self.channel.adopt(tensor.device)
+        for index, spec in enumerate(value.specs):
+            if spec[2] != "cpu":
+                self.channel.adopt(value.tensors[index].device)
                 break
 
     def transport(self, device_type: str) -> Transport:
@@ -140,7 +136,7 @@ class Call:
             return [note]
         packets = self._meet(call_digest, self._value_digest, note)
         digests = call_digest + self._value_digest
-        if self._value_digest == _ANY_VALUE or not all(p.startswith(digests) for p in packets):
+        if self._value_digest == _ANY_VALUE or {packet[:16] for packet in packets} != {digests}:
             values = [packet[8:16] for packet in packets]
             same_call = all(packet.startswith(call_digest) for packet in packets)
             if not same_call or len({*values, _ANY_VALUE}) > 2:

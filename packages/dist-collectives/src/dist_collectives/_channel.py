@@ -9,6 +9,8 @@ import torch.distributed as dist
 import torch.utils.data
 from torch.distributed import ProcessGroup
 
+import dist_world
+
 from . import _internals
 from ._errors import CollectiveTimeout, GroupError
 from ._group import Group, Pinned, name_ranks, require_world_of_one, resolve_group
@@ -178,7 +180,8 @@ _channels: "weakref.WeakKeyDictionary[_internals.Store, Channel]" = weakref.Weak
 
 def channel_for(group: "Group | Pinned") -> Channel:
     """The channel of a `group=` argument; raises if this process cannot take part."""
-    resolved = resolve_group(group)
+    usual = group is None and not dist_world.is_standalone()
+    resolved = dist.group.WORLD if usual else resolve_group(group)
     if resolved is None:
         if not isinstance(group, Pinned):
             require_world_of_one()

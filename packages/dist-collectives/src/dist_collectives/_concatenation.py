@@ -13,7 +13,7 @@ from ._arguments import Split, resized
 from ._call import Call
 from ._errors import ArgumentError
 from ._leaves import Refused, dtype_name
-from ._memory import CPU, carrier, from_bytes
+from ._memory import CPU, carrier, move
 from ._parcels import EVERYONE, Delivery, Shapes
 from ._value import Value
 
@@ -88,7 +88,9 @@ class Concatenation:
         parcels = {} if value.x is None else {dst: _parcels.pack(value)}
         if call.check:
             delivery = _parcels.deliver(call, parcels, dst == EVERYONE)
-            labels = {r: json.loads(label) for r, label in enumerate(delivery.labels) if label}
+            labels = {
+                r: _parcels.read_label(label) for r, label in enumerate(delivery.labels) if label
+            }
             if 0 < len(call.without_value) < call.size:
                 self._learn_form(labels)
             shapes = {rank: self._as_rows(label) for rank, label in labels.items()}
@@ -110,8 +112,7 @@ class Concatenation:
             Split(dim, [shapes[r][leaf][dim] if r in shapes else 0 for r in range(call.size)])
             for leaf, (dim, _) in enumerate(self.splits)
         ]
-        joined = self._join(delivery, shapes)
-        return [_parcels.land(call, self.value, leaf, t) for leaf, t in enumerate(joined)]
+        return self._join(delivery, shapes)
 
     def _learn_form(self, labels: dict[int, Shapes]) -> None:
         """One more round, in which a rank that has a value describes it to those without."""
@@ -129,9 +130,13 @@ class Concatenation:
             shape = next(iter(shapes.values()))[0]
             if math.prod(shape[:dim]) == 1:  # the ranks' bytes, end to end, are the result
                 buffer = delivery.host if place == "cpu" else delivery.device
-                return [from_bytes(buffer, carrier(dtype), resized(shape, dim, sum(sizes)))]
+                result = buffer.view(dtype).resize_(resized(shape, dim, sum(sizes)))
+                return [move(result, _parcels.device_of(self.call, self.value, 0))]
         by_rank = [_parcels.views(delivery, rank, specs, leaves) for rank, leaves in shapes.items()]
-        return [self._cat(leaf, parts) for leaf, parts in enumerate(zip(*by_rank, strict=True))]
+        return [
+            _parcels.land(self.call, self.value, leaf, self._cat(leaf, parts))
+            for leaf, parts in enumerate(zip(*by_rank, strict=True))
+        ]
 
     def _cat(self, leaf: int, parts: Sequence[Tensor]) -> Tensor:
         dim = self.splits[leaf].dim

@@ -14,6 +14,11 @@ Spec = tuple[str, torch.dtype, str]
 # Python ints span both int64 and uint64, so they travel as two exact halves of a complex128.
 INT_RADIX = 2**32
 _NUMBER_DTYPES = {bool: torch.bool, float: torch.float64, complex: torch.complex128}
+# A short cut, since a call may have thousands of leaves.
+_COMMON: dict[torch.dtype, Spec] = {
+    dtype: ("tensor", dtype, "cpu")
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
+}
 _USE_OBJECTS = "Use all_gather_object or broadcast_object for it."
 
 
@@ -24,6 +29,16 @@ class Refused(Exception):
 def to_tensor(leaf: object) -> tuple[Tensor, Spec]:
     """A plain, detached tensor with the leaf's values, which may share its memory."""
     if isinstance(leaf, Tensor):
+        spec = _COMMON.get(leaf.dtype)
+        if (
+            spec
+            and type(leaf) is Tensor
+            and leaf.is_cpu
+            and leaf.layout is torch.strided
+            and not (leaf.is_nested or leaf.requires_grad or leaf.is_neg())
+            and leaf.data_ptr()
+        ):
+            return leaf, spec
         tensor = _plain(leaf)
         return tensor, ("tensor", tensor.dtype, "cpu" if tensor.is_cpu else tensor.device.type)
     numpy = sys.modules.get("numpy")
@@ -60,6 +75,8 @@ def _plain(tensor: Tensor) -> Tensor:
         raise Refused("is quantized. Call .dequantize() first, or use all_gather_object.")
     if tensor.is_meta:
         raise Refused("is on the meta device and holds no data. Move it to a real device.")
+    if not tensor.data_ptr():  # autograd's zero tensors have no memory
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.requires_grad:
         tensor = tensor.detach()
     # These views keep their sign in a flag, which raw bytes would lose.

@@ -19,7 +19,7 @@ def flat(tensor: Tensor) -> Tensor:
     """The elements in row-major order with stride 1, which `reshape(-1)` does not promise."""
     if not tensor.is_contiguous():
         tensor = tensor.view(carrier(tensor.dtype)).contiguous().view(tensor.dtype)
-    return tensor.as_strided((tensor.numel(),), (1,))
+    return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -38,10 +38,15 @@ def empty_bytes(count: int, device: torch.device = CPU) -> Tensor:
     return torch.empty(count, dtype=torch.uint8, device=device)
 
 
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, which is slow even when there is nothing to do."""
+    return tensor if tensor.device == device else tensor.to(device)
+
+
 def join(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
     """Byte tensors end to end on `device`, without a copy if there is only one."""
     if len(pieces) == 1:
-        return pieces[0].to(device)
+        return move(pieces[0], device)
     if not pieces:
         return empty_bytes(0, device)
     return torch.cat([piece.to(device) for piece in pieces])
@@ -49,8 +54,6 @@ def join(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def read(tensor: Tensor) -> bytes:
     """The bytes of a contiguous CPU tensor, without NumPy."""
-    if not tensor.data_ptr():  # empty, or one of autograd's zero tensors, which have no memory
-        return bytes(tensor.nbytes)
     return bytes((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 

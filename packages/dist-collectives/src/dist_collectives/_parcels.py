@@ -1,10 +1,11 @@
 """Move whole values as bytes: one transfer for CPU data and one for device data, at most."""
 
+import functools
 import json
 import math
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +13,7 @@ from torch import Tensor
 from . import _sketch
 from ._call import NOTE_BYTES, Call
 from ._leaves import Spec
-from ._memory import CPU, as_bytes, carrier, empty_bytes, from_bytes, join, read, wrap
-from ._transport.base import Transport
+from ._memory import CPU, as_bytes, carrier, empty_bytes, from_bytes, join, move, read, wrap
 from ._value import Value
 
 EVERYONE = -1
@@ -47,8 +47,20 @@ def pack(value: Value, *, describe: bool = False) -> Parcel:
     device: list[Tensor] = []
     for tensor, spec in zip(value.tensors, value.specs, strict=True):
         (host if spec[2] == "cpu" else device).append(as_bytes(tensor))
-    label = [value.shapes, _sketch.sketch(value)] if describe else value.shapes
-    return Parcel(_encode(label).encode(), host, device)
+    if describe:
+        return Parcel(_encode([value.shapes, _sketch.sketch(value)]).encode(), host, device)
+    return Parcel(_label(value.shapes), host, device)
+
+
+@functools.lru_cache(maxsize=64)
+def _label(shapes: Shapes) -> bytes:
+    return _encode(shapes).encode()
+
+
+@functools.lru_cache(maxsize=64)
+def read_label(label: bytes) -> Any:
+    """A label's contents, which callers must not change."""
+    return json.loads(label)
 
 
 def _count(pieces: Sequence[Tensor]) -> int:
@@ -57,11 +69,12 @@ def _count(pieces: Sequence[Tensor]) -> int:
 
 def _transfer(
     call: Call,
-    transport: Transport,
+    to_host: bool,
     cargo: Mapping[int, Sequence[Tensor]],
     counts: Sequence[int],
     shared: bool,
 ) -> Tensor:
+    transport = call.channel.host if to_host else call.channel.device
     send = join([piece for pieces in cargo.values() for piece in pieces], transport.device)
     recv = empty_bytes(sum(counts), transport.device)
     if not shared:
@@ -69,7 +82,7 @@ def _transfer(
         transport.exchange(send, send_counts, recv, counts, call.timeout)
     elif any(counts):
         transport.gather(send, recv, counts, call.timeout)
-    return recv
+    return move(recv, CPU) if to_host else recv
 
 
 def deliver(call: Call, parcels: Mapping[int, Parcel], shared: bool) -> Delivery:
@@ -97,17 +110,17 @@ def deliver(call: Call, parcels: Mapping[int, Parcel], shared: bool) -> Delivery
         host = wrap(b"".join(data))
     elif min(fits) == _LABELS:
         cargo = {rank: parcel.host for rank, parcel in parcels.items()}
-        host = _transfer(call, call.channel.host, cargo, host_counts, shared).cpu()
+        host = _transfer(call, True, cargo, host_counts, shared)
     else:
         cargo = {rank: [wrap(parcel.label), *parcel.host] for rank, parcel in parcels.items()}
         totals = [label + host for label, host, _ in counts]
-        both = _transfer(call, call.channel.host, cargo, totals, shared).cpu()
+        both = _transfer(call, True, cargo, totals, shared)
         pieces = both.split_with_sizes([n for count in counts for n in count[:2]])
-        labels, host = tuple(map(read, pieces[0::2])), join(pieces[1::2], CPU)
+        labels, host = tuple(map(read, pieces[0::2])), torch.cat(pieces[1::2])
     device = host
     if any(on_device):
         cargo = {rank: parcel.device for rank, parcel in parcels.items()}
-        device = _transfer(call, call.channel.device, cargo, device_counts, shared)
+        device = _transfer(call, False, cargo, device_counts, shared)
     return Delivery(labels, host, host_counts, device, device_counts)
 
 
@@ -143,10 +156,10 @@ def deliver_unchecked(
     host = device = empty_bytes(0)
     if any(spec[2] == "cpu" for spec in specs):
         cargo = {rank: parcel.host for rank, parcel in parcels.items()}
-        host = _transfer(call, call.channel.host, cargo, host_counts, shared).cpu()
+        host = _transfer(call, True, cargo, host_counts, shared)
     if any(spec[2] != "cpu" for spec in specs):
         cargo = {rank: parcel.device for rank, parcel in parcels.items()}
-        device = _transfer(call, call.channel.device, cargo, device_counts, shared)
+        device = _transfer(call, False, cargo, device_counts, shared)
     return Delivery((), host, host_counts, device, device_counts)
 
 
@@ -169,9 +182,13 @@ def own_device(call: Call, device_type: str) -> torch.device:
     return wire if wire.type == device_type else torch.device(device_type)
 
 
+def device_of(call: Call, like: Value, index: int) -> torch.device:
+    """Where a received leaf belongs on this rank."""
+    return like.tensors[index].device if like.tensors else own_device(call, like.specs[index][2])
+
+
 def land(call: Call, like: Value, index: int, received: Tensor) -> Tensor:
-    """A received leaf as a tensor that owns its memory, on the device where it belongs here."""
-    _, dtype, place = like.specs[index]
-    device = like.tensors[index].device if like.tensors else own_device(call, place)
+    """A received leaf as a tensor that owns its memory, with its dtype and on its device."""
     shares_buffer = received.untyped_storage().nbytes() != received.nbytes
-    return received.to(device, copy=shares_buffer).view(dtype).detach()
+    owned = received.to(device_of(call, like, index), copy=shares_buffer)
+    return owned.view(like.specs[index][1]).detach()

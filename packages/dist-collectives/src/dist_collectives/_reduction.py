@@ -1,6 +1,7 @@
 """The work behind every reduction: pack buckets, fold them over the ranks, and unpack them."""
 
 import math
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from ._arguments import Split, resized
 from ._buckets import Bucket
 from ._call import NOTE_BYTES, Call
 from ._leaves import to_int
-from ._memory import as_bytes, flat, read
+from ._memory import CPU, as_bytes, flat, move, read
 from ._ops import fold
 from ._value import Value
 
@@ -22,6 +23,11 @@ _EXACT: dict[str, Callable[[Iterable[int]], int]] = {
     "prod": math.prod,
     "min": min,
     "max": max,
+}
+_ONE_FLOAT: dict[object, str] = {
+    (((kind, dtype, "cpu"),), ((),)): code
+    for kind in ("tensor", "python")
+    for dtype, code in ((torch.float32, "f"), (torch.float64, "d"))
 }
 _WEIGHT_BYTES = _buckets.padded(8)
 
@@ -34,6 +40,9 @@ def reduce_leaves(
     targets: Sequence[Tensor | None] | None = None,
 ) -> list[Any]:
     """Each leaf reduced over the ranks; or, given `targets`, written into those not None."""
+    code = _ONE_FLOAT.get((value.specs[:2], value.shapes[:2]))
+    if code and op in ("sum", "mean") and call.check and weight is None and targets is None:
+        return [_reduce_one_float(call, value, op, code)]
     try:
         room = NOTE_BYTES - _WEIGHT_BYTES if call.check else 0
         buckets = _buckets.plan(value.specs, value.shapes, op, room)
@@ -43,8 +52,7 @@ def reduce_leaves(
     note = b""
     for bucket in buckets:
         if bucket.offset is not None:
-            operands = read(bucket.rule.load(_pack(bucket, value.tensors), weight))
-            note = note.ljust(bucket.offset, b"\0") + operands
+            note = note.ljust(bucket.offset, b"\0") + _operand_bytes(bucket, value, weight)
     weight_rides = weight is not None and weight.is_cpu and call.check
     weight_offset = _buckets.padded(len(note))
     if weight is not None and weight_rides:
@@ -75,6 +83,17 @@ def reduce_leaves(
     return results
 
 
+def _reduce_one_float(call: Call, value: Value, op: str, code: str) -> Tensor:
+    """The commonest call, a loss. Python adds a few numbers sooner than torch can start to."""
+    call.expect(value, value.shapes)
+    only = value.tensors[0]
+    terms = array(code, b"".join(call.agree(read(only))))
+    for term in terms[1:]:
+        terms[0] += term  # the array rounds each step, as the dtype would
+    total = terms[0] / call.size if op == "mean" else terms[0]
+    return torch.scalar_tensor(total, dtype=only.dtype, device=CPU)
+
+
 def _pack(bucket: Bucket, tensors: Sequence[Tensor]) -> Tensor:
     parts = [tensors[leaf][where] if where else tensors[leaf] for leaf, where, _ in bucket.pieces]
     if len(parts) == 1:
@@ -87,6 +106,13 @@ def _pack(bucket: Bucket, tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([part.reshape(-1) for part in parts], out=packed)
 
 
+def _operand_bytes(bucket: Bucket, value: Value, weight: Tensor | None) -> bytes:
+    leaf, where, _ = bucket.pieces[0]
+    only = value.tensors[leaf]
+    whole = len(bucket.pieces) == 1 and not where and only.is_contiguous() and weight is None
+    return read(bucket.rule.load(only if whole else _pack(bucket, value.tensors), weight))
+
+
 def _riders(notes: Sequence[bytearray], dtype: torch.dtype, count: int, at: int) -> list[Tensor]:
     return [torch.frombuffer(note, dtype=dtype, count=count, offset=at) for note in notes]
 
@@ -94,12 +120,12 @@ def _riders(notes: Sequence[bytearray], dtype: torch.dtype, count: int, at: int)
 def _all_reduce(call: Call, place: str, operands: Tensor, how: str, out: Tensor | None) -> Tensor:
     """Fold over the ranks, into `out` if the transport can reach it."""
     transport = call.transport(place)
-    send = operands.to(transport.device)
+    send = move(operands, transport.device)
     if out is None or out.device != send.device:
         out = torch.empty_like(send)
     if send.numel():
         transport.all_reduce(send, out, how, call.timeout)
-    return out.to(operands.device)
+    return move(out, operands.device)
 
 
 def _fold_bucket(
@@ -133,6 +159,10 @@ def _unpack(bucket: Bucket, total: Tensor, value: Value, results: list[Any]) -> 
     parts: Any = [total]
     if len(bucket.pieces) > 1 and bucket.all_scalars:
         parts = torch.unbind_copy(total)  # type: ignore[func-returns-value]
+        if bucket.place == "cpu":
+            for piece, part in zip(bucket.pieces, parts, strict=True):
+                results[piece[0]] = part
+            return
     elif len(bucket.pieces) > 1:
         parts = torch.split_with_sizes_copy(total, bucket.counts)  # type: ignore[func-returns-value]
     for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
@@ -143,9 +173,8 @@ def _unpack(bucket: Bucket, total: Tensor, value: Value, results: list[Any]) -> 
                 results[leaf][where].copy_(part.view(shape))
             continue
         if part.ndim != len(shape):
-            part = part.view(shape).detach()
-        stays = part.is_cpu and bucket.place == "cpu"
-        results[leaf] = part if stays else part.to(value.tensors[leaf].device)
+            part.resize_(shape)  # unlike a view, this may be edited in any autograd mode
+        results[leaf] = move(part, value.tensors[leaf].device)
 
 
 def _fold_ints(
@@ -184,15 +213,16 @@ def reduce_scatter_leaves(call: Call, value: Value, op: str, splits: Sequence[Sp
         ]
         counts = [sum(map(math.prod, of_rank)) for of_rank in shapes]
         packed = _by_rank([value.tensors[i] for i in leaves], [splits[i] for i in leaves])
-        send = rule.load(packed, None).to(transport.device)
+        send = move(rule.load(packed, None), transport.device)
         total = send.new_empty(counts[call.rank])
         if send.numel():
             transport.reduce_scatter(send, total, counts, rule.fold, call.timeout)
         mine = shapes[call.rank]
-        parts = rule.finish(total, call.size).split_with_sizes([math.prod(s) for s in mine])
+        parts: Any = [rule.finish(total, call.size)]
+        if len(leaves) > 1:
+            parts = torch.split_with_sizes_copy(parts[0], list(map(math.prod, mine)))  # type: ignore[func-returns-value]
         for leaf, shape, part in zip(leaves, mine, parts, strict=True):
-            device = value.tensors[leaf].device
-            results[leaf] = part.view(shape).to(device, copy=len(leaves) > 1).detach()
+            results[leaf] = move(part.resize_(shape), value.tensors[leaf].device)
     return results
 
 

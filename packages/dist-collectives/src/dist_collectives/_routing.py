@@ -1,6 +1,5 @@
 """The work behind the collectives that move whole values from rank to rank."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,7 +28,7 @@ class Shipment:
         parcels = {rank: _parcels.pack(v, describe=call.check) for rank, v in outgoing.items()}
         if call.check:
             self._delivery = _parcels.deliver(call, parcels, shared)
-            self._labels = {rank: json.loads(self._delivery.labels[rank]) for rank in due}
+            self._labels = {rank: _parcels.read_label(self._delivery.labels[rank]) for rank in due}
         else:
             specs = [spec for value in every for spec in value.specs]
             expected = [

@@ -74,6 +74,8 @@ def collect(x: Any, leaves: list[Any], form: list[Hashable]) -> None:
 
 def flatten(x: Any) -> list[Any]:
     """The leaves of a nesting, with dicts in the order of their keys."""
+    if isinstance(x, Tensor):
+        return [x]
     leaves: list[Any] = []
     collect(x, leaves, [])
     return leaves
@@ -98,7 +100,7 @@ def _fill(like: Any, leaves: Iterator[Any]) -> Any:
         return tuple(new) if type(like) in (tuple, torch.Size) else type(like)(new)
     if isinstance(like, tuple):
         return type(like)(*new)
-    by_label: dict[Any, Any] = {label: new[i] for i, label in enumerate(labels)}
+    by_label: dict[Any, Any] = dict(zip(labels, new, strict=True))
     if type(like) is dict:
         return {key: by_label[key] for key in like}
     if torch.compiler.is_compiling():  # Dynamo cannot trace copy.copy

@@ -54,6 +54,8 @@ class Value:
 
     def rebuild(self, results: Sequence[Any]) -> Any:
         """One result per leaf, in the nesting and the kinds of leaf of `x`."""
+        if isinstance(self.x, Tensor):
+            return results[0]
         leaves = [
             result
             if spec[0] == "tensor" or not isinstance(result, Tensor)

@@ -1,6 +1,7 @@
 """Transports over torch's backends. Everything that Gloo or NCCL gets wrong is handled here."""
 
 import contextlib
+import functools
 import time
 import weakref
 from abc import abstractmethod
@@ -36,8 +37,8 @@ class Backend(Transport):
     @abstractmethod
     def _wait(self, work: Work, timeout: float) -> None: ...
 
-    def _options(self, options: Any, timeout: float) -> Any:
-        return options
+    def _options(self, kind: Any, timeout: float) -> Any:
+        return kind()
 
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
         # Ragged lengths are never padded. Small ones take one all-to-all, large ones a broadcast
@@ -51,7 +52,7 @@ class Backend(Transport):
         pieces[self.rank].copy_(send)
         works = []
         for rank in senders:
-            options = self._options(dist.BroadcastOptions(), timeout)
+            options = self._options(dist.BroadcastOptions, timeout)
             options.rootRank = rank
             works.append(self._group().broadcast([pieces[rank]], options))
         for work in works:
@@ -65,7 +66,7 @@ class Backend(Transport):
         recv_counts: Sequence[int],
         timeout: float,
     ) -> None:
-        options = self._options(dist.AllToAllOptions(), timeout)
+        options = self._options(dist.AllToAllOptions, timeout)
         work = self._group().alltoall_base(recv, send, recv_counts, send_counts, options)
         self._wait(work, timeout)
 
@@ -82,7 +83,7 @@ class Backend(Transport):
             recv = _mirror_negatives(recv.view(carrier(recv.dtype)))
             limits = torch.iinfo(recv.dtype)
             recv.masked_fill_(nans, limits.min if how == "min" else limits.max)
-        options = self._options(dist.AllreduceOptions(), timeout)
+        options = self._options(dist.AllreduceOptions, timeout)
         options.reduceOp = _NATIVE[how]
         self._wait(self._group().allreduce([_as_real(recv)], options), timeout)
         if as_integers:
@@ -99,6 +100,12 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
 
 
+@functools.lru_cache(maxsize=8)
+def _durations(timeout: float) -> tuple[timedelta, timedelta]:
+    """A slice of a wait, where zero would mean for ever, and a limit that outlasts ours."""
+    return timedelta(seconds=max(min(_SLICE, timeout / 4), 0.001)), timedelta(seconds=timeout + 10)
+
+
 def _packets(data: bytes) -> list[bytes]:
     return [data[start : start + PACKET_BYTES] for start in range(0, len(data), PACKET_BYTES)]
 
@@ -106,23 +113,31 @@ def _packets(data: bytes) -> list[bytes]:
 class Gloo(Backend):
     """CPU tensors. Its own all-gather and reduce-scatter copy too much, so neither is used."""
 
-    def meet(self, packet: bytes, timeout: float) -> list[bytes]:
-        send = wrap(packet.ljust(PACKET_BYTES, b"\0") * self.size)
-        recv = empty_bytes(PACKET_BYTES * self.size)
-        self.exchange(send, (), recv, (), timeout)
-        return _packets(read(recv))
+    def __init__(self, group: ProcessGroup, on_slow: Callable[[], None]) -> None:
+        super().__init__(group, on_slow)
+        self._outbox, self._inbox = (bytearray(PACKET_BYTES * self.size) for _ in range(2))
+        with torch.inference_mode(False):  # or they could be used in that mode only
+            self._send = torch.frombuffer(self._outbox, dtype=torch.uint8)
+            self._recv = torch.frombuffer(self._inbox, dtype=torch.uint8)
 
-    def _options(self, options: Any, timeout: float) -> Any:
-        options.timeout = timedelta(seconds=timeout + 10)  # ours must run out first
+    def meet(self, packet: bytes, timeout: float) -> list[bytes]:
+        self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
+        self.exchange(self._send, (), self._recv, (), timeout)
+        return _packets(bytes(self._inbox))
+
+    def _options(self, kind: Any, timeout: float) -> Any:
+        options = kind()
+        options.timeout = _durations(timeout)[1]
         return options
 
     def _wait(self, work: Work, timeout: float) -> None:
         started = time.monotonic()
-        step = timedelta(seconds=max(min(_SLICE, timeout / 4), 0.001))  # zero would mean for ever
         while True:
-            with contextlib.suppress(RuntimeError):  # a slice that ends and a failure look alike
-                work.wait(step)
+            try:
+                work.wait(_durations(timeout)[0])
                 return
+            except RuntimeError:  # a slice that ends and a failure look alike
+                pass
             if work.is_completed():
                 break
             self._on_slow()

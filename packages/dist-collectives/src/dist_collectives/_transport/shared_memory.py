@@ -5,6 +5,7 @@ for every peer's ring, read their slots. A slot is written again two rounds late
 between shows that all peers have finished reading it. The system calls order the memory.
 """
 
+import ctypes
 import itertools
 import mmap
 import os
@@ -42,9 +43,10 @@ class SharedMemory(Transport):
         self._ranks = {connection.fileno(): peer for peer, connection in peers.items()}
         self._close = weakref.finalize(self, _close_all, list(peers.values()))
         self._close.atexit = False  # the program's own exit handlers may still make calls
-        with torch.inference_mode(False):  # or it could be written in that mode only
-            whole = torch.frombuffer(memory, dtype=torch.uint8).view(2, self.size, SLOT_BYTES)
-            self._slots = [half.unbind() for half in whole.unbind()]
+        # Copies go by address: slicing tensors would cost more than moving small data does.
+        self._memory: mmap.mmap | None = memory
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._turn = 0
         if SharedMemory._live is None:
             SharedMemory._live = weakref.WeakSet()
             os.register_at_fork(after_in_child=SharedMemory._leave_all)
@@ -58,7 +60,7 @@ class SharedMemory(Transport):
 
     def abort(self) -> None:
         self._close()
-        self._slots = []
+        self._memory = None
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
         packets = [packet] * self.size
@@ -86,44 +88,41 @@ class SharedMemory(Transport):
             raise Disconnected(peer) from error
         return packets
 
-    def _next_slots(self) -> Sequence[Tensor]:
-        self._slots.reverse()
-        return self._slots[0]
+    def _next_slots(self) -> range:
+        """The address of each rank's slot in this round."""
+        if self._memory is None:
+            raise Disconnected
+        self._turn ^= 1
+        first = self._base + self._turn * self.size * SLOT_BYTES
+        return range(first, first + self.size * SLOT_BYTES, SLOT_BYTES)
+
+    def _tensor(self, address: int, dtype: torch.dtype, count: int) -> Tensor:
+        return torch.frombuffer(self._memory, dtype=dtype, count=count, offset=address - self._base)
 
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
-        targets = recv.split_with_sizes(counts)
+        (source,), targets = _addresses(send, [counts[self.rank]]), _addresses(recv, counts)
         for start in range(0, max(counts), SLOT_BYTES):
             slots = self._next_slots()
-            mine = send[start : start + SLOT_BYTES]
-            slots[self.rank][: mine.numel()].copy_(mine)
+            _copy(slots[self.rank], source + start, min(counts[self.rank] - start, SLOT_BYTES))
             self.meet(_LAST, timeout)
             for slot, target, count in zip(slots, targets, counts, strict=True):
-                if count > start:
-                    target[start : start + SLOT_BYTES].copy_(slot[: count - start])
+                _copy(target + start, slot, min(count - start, SLOT_BYTES))
 
     def _stream(
-        self, send: Tensor, send_counts: Sequence[int], timeout: float
-    ) -> Iterator[tuple[int, int, list[Tensor]]]:
-        """Round by round: a range of bytes, and where that range of each rank's message lies."""
+        self, send: Tensor, counts: Sequence[int], timeout: float
+    ) -> Iterator[tuple[int, int, dict[int, int]]]:
+        """Round by round: a range of bytes, and where that range of each peer's message lies."""
         width = SLOT_BYTES // (self.size - 1) // 64 * 64
-        messages = send.split_with_sizes(send_counts)
-        longest = max(send_counts)
+        messages = _addresses(send, counts)
         for start in itertools.count(0, width):
             slots = self._next_slots()
             for peer in self._peers:
-                if send_counts[peer] > start:
-                    piece = messages[peer][start : start + width]
-                    lane = (peer - (peer > self.rank)) * width
-                    slots[self.rank][lane : lane + piece.numel()].copy_(piece)
+                lane = slots[self.rank] + (peer - (peer > self.rank)) * width
+                _copy(lane, messages[peer] + start, min(counts[peer] - start, width))
             # Only the two ends of a message know its length, so the rings say when all are done.
-            rings = self.meet(_MORE if longest > start + width else _LAST, timeout)
-            lanes = [
-                messages[rank][start:]
-                if rank == self.rank
-                else slot[(self.rank - (self.rank > rank)) * width :]
-                for rank, slot in enumerate(slots)
-            ]
-            yield start, start + width, lanes
+            rings = self.meet(_MORE if max(counts) > start + width else _LAST, timeout)
+            lanes = {p: slots[p] + (self.rank - (self.rank > p)) * width for p in self._peers}
+            yield start, width, lanes
             if _MORE not in rings:
                 return
 
@@ -135,33 +134,47 @@ class SharedMemory(Transport):
         recv_counts: Sequence[int],
         timeout: float,
     ) -> None:
-        targets = recv.split_with_sizes(recv_counts)
-        for start, stop, lanes in self._stream(send, send_counts, timeout):
-            for target, lane in zip(targets, lanes, strict=True):
-                piece = target[start:stop]
-                piece.copy_(lane[: piece.numel()])
+        targets, own = _addresses(recv, recv_counts), _addresses(send, send_counts)[self.rank]
+        _copy(targets[self.rank], own, min(send_counts[self.rank], recv_counts[self.rank]))
+        for start, width, lanes in self._stream(send, send_counts, timeout):
+            for peer, lane in lanes.items():
+                _copy(targets[peer] + start, lane, min(recv_counts[peer] - start, width))
 
     def reduce_scatter(
         self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, timeout: float
     ) -> None:
-        width = send.itemsize
-        send_counts = [count * width for count in counts]
-        for start, stop, lanes in self._stream(send.view(torch.uint8), send_counts, timeout):
-            piece = recv[start // width : stop // width]
-            if piece.numel():
-                fold([lane[: piece.nbytes].view(send.dtype) for lane in lanes], how, piece)
+        item, own, total = send.itemsize, sum(counts[: self.rank]), counts[self.rank]
+        for start, width, lanes in self._stream(send, [n * item for n in counts], timeout):
+            first = start // item
+            count = min(total - first, width // item)
+            if count > 0:
+                parts = [self._tensor(lanes[peer], send.dtype, count) for peer in sorted(lanes)]
+                parts.insert(self.rank, send[own + first : own + first + count])
+                fold(parts, how, recv if count == total else recv[first : first + count])
 
     def all_reduce(self, send: Tensor, recv: Tensor, how: str, timeout: float) -> None:
         if self.size > 2 and send.nbytes > _FOLD_EVERYWHERE_BYTES:
             super().all_reduce(send, recv, how, timeout)
             return
-        step = SLOT_BYTES // send.itemsize
-        for start in range(0, send.numel(), step):
-            mine = send[start : start + step]
-            parts = [slot[: mine.nbytes].view(send.dtype) for slot in self._next_slots()]
-            parts[self.rank].copy_(mine)
+        item, total = send.itemsize, send.numel()
+        for first in range(0, total, SLOT_BYTES // item):
+            slots, count = self._next_slots(), min(total - first, SLOT_BYTES // item)
+            _copy(slots[self.rank], send.data_ptr() + first * item, count * item)
             self.meet(_LAST, timeout)
-            fold(parts, how, recv[start : start + step])
+            parts = [self._tensor(slot, send.dtype, count) for slot in slots]
+            fold(parts, how, recv if count == total else recv[first : first + count])
+
+
+def _addresses(tensor: Tensor, counts: Sequence[int]) -> list[int]:
+    """Where each of the tensor's runs of bytes starts. No copy strays outside a run."""
+    if sum(counts) != tensor.nbytes or not (tensor.is_cpu and tensor.is_contiguous()):
+        raise AssertionError(f"{counts} bytes are not those of a tensor of {tensor.nbytes}")
+    return list(itertools.accumulate(counts[:-1], initial=tensor.data_ptr()))
+
+
+def _copy(target: int, source: int, count: int) -> None:
+    if count > 0:
+        ctypes.memmove(target, source, count)
 
 
 def _close_all(connections: Sequence[socket.socket]) -> None:
