@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 import weakref
 from abc import abstractmethod
@@ -21,6 +22,8 @@ from .base import PACKET_BYTES, Disconnected, Stalled, Transport
 _NATIVE = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "min": ReduceOp.MIN, "max": ReduceOp.MAX}
 # Ctrl-C cannot interrupt a backend's wait, so waits are cut into slices of this many seconds.
 _SLICE = 0.05
+# Sleeping and being woken costs as much as a small Gloo call, so a wait first polls this long.
+_SPIN = 0.0005 if hasattr(os, "sched_yield") else 0.0
 # A gather sends each peer its own copy while the copies fit in this many bytes.
 _COPIES_BYTES = 4 << 20
 _ABORT_TAG = 0x0D157C00
@@ -132,6 +135,8 @@ class Gloo(Backend):
 
     def _wait(self, work: Work, timeout: float) -> None:
         started = time.monotonic()
+        while not work.is_completed() and time.monotonic() - started < _SPIN:
+            os.sched_yield()
         while True:
             try:
                 work.wait(_durations(timeout)[0])
