@@ -30,6 +30,7 @@ BATCH = 101  # over all ranks; neither this nor HELD_OUT divides by 2 or 3
 HELD_OUT = 359
 
 log = get_logger("digits")
+log.setLevel(logging.INFO)
 
 
 class Clip(nn.Module):
@@ -63,10 +64,10 @@ def set_up(dtype: torch.dtype, device: torch.device) -> tuple[Clip, TensorDatase
 
 
 def my_batches(data: TensorDataset) -> Iterator[tuple[Tensor, ...]]:
-    """This rank's part of each global batch. Every rank shuffles alike."""
+    """This rank's part of each full global batch. Every rank shuffles alike."""
     generator = torch.Generator().manual_seed(1)
     while True:
-        for batch in torch.randperm(len(data), generator=generator).split(BATCH):
+        for batch in torch.randperm(len(data), generator=generator).split(BATCH)[:-1]:
             yield data[batch.tensor_split(dist_world.get_world_size())[dist_world.get_rank()]]
 
 
@@ -106,7 +107,6 @@ def save(model: Clip, path: Path) -> None:
 def train(steps: int, out: Path, dtype: torch.dtype) -> list[float]:
     """What every rank runs. Returns the loss of each step."""
     logging.basicConfig(format="%(message)s")
-    log.setLevel(logging.INFO)
     with dist_launch.init() as job:
         log.info("%d ranks share batches of %d", job.world.world_size, BATCH)
         model, training, held_out = set_up(dtype, job.device)

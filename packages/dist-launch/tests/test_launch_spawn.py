@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import io
+import logging
 import os
 import pickle
 import random
@@ -329,3 +330,11 @@ def test_a_job_can_be_returned():
     (job,) = spawn(init, nprocs=1, backend="gloo")
     assert (job.device, job.world.world_size) == (torch.device("cpu"), 1)
     assert pickle.loads(pickle.dumps(job)) == job
+
+
+def test_a_logger_keeps_its_level_and_filters():
+    logger, lock = logging.getLogger("spawned"), threading.Lock()
+    logger.setLevel(logging.DEBUG)
+    logger.filters = [logging.Filter("spawned"), lambda record: not lock.locked()]
+    results = spawn(lambda: (logger.level, [f.name for f in logger.filters]), nprocs=1)
+    assert results == [(logging.DEBUG, ["spawned"])]  # what cannot be pickled stays behind

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import pickle
 import subprocess
 import sys
 import warnings
@@ -161,11 +160,3 @@ print("clean")
 def test_importing_is_light_and_has_no_side_effect(launched):
     launched(RANK="abc")
     assert python(f"import sys; AT_START = set(sys.modules){IMPORTS}").stdout == "clean\n"
-
-
-def test_a_pickled_logger_gets_its_filter_in_another_process():
-    logger = get_logger("pickled")
-    data = pickle.dumps(logger)
-    logger.filters.clear()  # as in a process that has not made it yet
-    assert pickle.loads(data) is logger
-    assert [isinstance(each, RankFilter) for each in logger.filters] == [True]

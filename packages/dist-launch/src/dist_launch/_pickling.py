@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import linecache
+import logging
 import marshal
 import pickle
 import sys
@@ -147,6 +148,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle would drop the file's name, and with it the lines of every traceback.
             self.filenames.add(obj.co_filename)
             return marshal.loads, (marshal.dumps(obj),)
+        elif isinstance(obj, logging.Logger) and not self._to_cpu:
+            # By name alone, it would lose what the script's top level set, such as a rank filter.
+            filters = [each for each in obj.filters if _can_pickle(each)]
+            return _rebuild_logger, (obj.name, obj.level, filters)
         elif isinstance(obj, BaseException):
             # Pickle would call the class with ``args``, which a custom __init__ seldom expects.
             reduce, init = type(obj).__reduce__, type(obj).__init__
@@ -213,3 +218,18 @@ def _rebuild_exception(kind: type[BaseException], args: tuple[object, ...]) -> B
     error: BaseException = base.__new__(kind, *args)
     base.__init__(error, *args)
     return error
+
+
+def _can_pickle(obj: object) -> bool:
+    try:
+        cloudpickle.dumps(obj)
+    except Exception:
+        return False
+    return True
+
+
+def _rebuild_logger(name: str, level: int, filters: list[Any]) -> logging.Logger:
+    logger = logging.getLogger(name)
+    logger.setLevel(level)
+    logger.filters = logger.filters or filters
+    return logger

@@ -65,8 +65,6 @@ def get_logger(name: str | None = None) -> logging.Logger:
     logger = logging.getLogger(name)
     if not any(isinstance(existing, RankFilter) for existing in logger.filters):
         logger.addFilter(_LoggerFilter())
-    # A logger pickles as its name alone, and so would reach a spawned rank without the filter.
-    vars(logger)["__reduce_ex__"] = lambda protocol: (get_logger, (name,))
     return logger
 
 
