@@ -78,7 +78,9 @@ class _Tiled(Function):
                     d_columns[tile.columns].addmm_(d_logits.T, rows[tile.rows])
                 if d_bias is not None:
                     d_bias[tile.rows] += d_logits.sum(1)
-        d_scale = (d_rows * rows).sum() * grad if for_scale else None
+            d_scale = None
+            if for_scale and d_rows is not None:
+                d_scale = (d_rows[:, None] @ rows[:, :, None]).sum() * grad
         return (
             None,
             None if d_rows is None else d_rows.mul_(scale * grad),

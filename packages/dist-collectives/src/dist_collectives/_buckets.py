@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ._leaves import Refused, Spec
 from ._ops import Rule, rule_for
 
-# A bucket exists in up to three copies at once, which keeps a reduction under 64 MiB extra.
-BUCKET_BYTES = 16 << 20
+# A few copies of a bucket, and what malloc keeps of earlier ones, must stay under 64 MiB.
+BUCKET_BYTES = 8 << 20
 
 Index = tuple[int | slice, ...]
 

@@ -114,9 +114,9 @@ class Call:
         self._value, self._shapes = value, shapes
         if self.size > 1 and self.check and not (optional and value.x is None):
             self._value_digest = _value_digest(value.form, value.specs, shapes)
-        for index, spec in enumerate(value.specs):
+        for spec in value.specs:
             if spec[2] != "cpu":
-                self.channel.adopt(value.tensors[index].device)
+                self.channel.adopt(value.tensors[value.specs.index(spec)].device)
                 break
 
     def transport(self, device_type: str) -> Transport:

@@ -71,6 +71,9 @@ def reduce_leaves(
             _fold_ints(call, bucket, value, notes, results)
             continue
         rule = bucket.rule
+        for leaf, where, _ in () if targets or bucket.all_scalars else bucket.pieces:
+            if where and results[leaf] is None:  # it spans buckets, which fill it in turn
+                results[leaf] = value.tensors[leaf].new_empty(value.shapes[leaf], dtype=rule.result)
         if bucket.offset is not None:
             total = fold(_riders(notes, rule.wire, sum(bucket.counts), bucket.offset), rule.fold)
         else:
@@ -167,8 +170,6 @@ def _unpack(bucket: Bucket, total: Tensor, value: Value, results: list[Any]) -> 
         parts = torch.split_with_sizes_copy(total, bucket.counts)  # type: ignore[func-returns-value]
     for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
         if where:
-            if results[leaf] is None:
-                results[leaf] = value.tensors[leaf].new_empty(value.shapes[leaf], dtype=total.dtype)
             if results[leaf][where].data_ptr() != part.data_ptr():
                 results[leaf][where].copy_(part.view(shape))
             continue

@@ -29,7 +29,7 @@ class Value:
                 specs.append(spec)
         except _leaves.Refused as reason:
             raise self.error(len(specs), str(reason)) from None
-        self.form = tuple(form)
+        self.form: tuple[Any, ...] = tuple(form)
         self.specs = tuple(specs)
         self.shapes: tuple[Sequence[int], ...] = tuple([tensor.shape for tensor in self.tensors])
 
@@ -56,10 +56,12 @@ class Value:
         """One result per leaf, in the nesting and the kinds of leaf of `x`."""
         if isinstance(self.x, Tensor):
             return results[0]
-        leaves = [
-            result
-            if spec[0] == "tensor" or not isinstance(result, Tensor)
-            else _leaves.restore(result, spec[0])
-            for result, spec in zip(results, self.specs, strict=True)
-        ]
+        leaves = list(results)
+        for index, spec in enumerate(self.specs):
+            if spec[0] != "tensor" and isinstance(leaves[index], Tensor):
+                leaves[index] = _leaves.restore(leaves[index], spec[0])
+        if type(self.x) is dict and len(self.form) == len(leaves) + 1:  # flat, as metrics are
+            result = self.x.copy()
+            result.update(zip(self.form[0][1], leaves, strict=True))
+            return result
         return _tree.unflatten(self.x, leaves)

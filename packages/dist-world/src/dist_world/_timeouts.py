@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
-from numbers import Real
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from datetime import timedelta
 
 
 def timeout_seconds(timeout: float | timedelta | None) -> float | None:
@@ -14,10 +16,13 @@ def timeout_seconds(timeout: float | timedelta | None) -> float | None:
     """
     if timeout is None:
         return None
+    import datetime  # here, since most programs that import this package pass no timeout
+    import numbers
+
     fix = "Pass seconds (zero or more), a timedelta, or None."
-    if isinstance(timeout, timedelta):
+    if isinstance(timeout, datetime.timedelta):
         seconds = timeout.total_seconds()
-    elif isinstance(timeout, (int, float, Real)) and not isinstance(timeout, bool):
+    elif isinstance(timeout, (int, float, numbers.Real)) and not isinstance(timeout, bool):
         seconds = float(timeout)
     else:
         raise TypeError(f"timeout={timeout!r} is a {type(timeout).__name__}. {fix}")
