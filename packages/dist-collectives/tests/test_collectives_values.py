@@ -17,7 +17,7 @@ from torch.utils.data import DistributedSampler
 
 import dist_collectives as dc
 from dist_collectives import _buckets, compat
-from routes import CPU, on_ranks, place, run_examples
+from routes import CPU, HOST, on_ranks, place, run_examples
 
 
 @on_ranks(2, routes=CPU)
@@ -46,7 +46,7 @@ def test_known_answers():
     assert dc.all_to_all([[None, 1], [2, None]][rank]) == [[None, 2], [1, None]][rank]
 
 
-@pytest.mark.parametrize("length", [3, 5000])  # in the handshake, and after it
+@pytest.mark.parametrize("length", [3, 50_000])  # in the handshake, and by the backend's own ops
 @on_ranks(3)
 def test_extreme_values(length):
     rank, size = place()
@@ -66,8 +66,23 @@ def test_extreme_values(length):
     integers = [2**64 - 1, -(2**63), 2**62 + 1]
     assert dc.all_gather(integers[rank]) == integers
     for op, exact in [("sum", sum), ("prod", math.prod), ("min", min), ("max", max)]:
-        assert dc.all_reduce([integers[rank]] * (length // 3), op)[-1] == exact(integers)
+        assert dc.all_reduce([integers[rank]] * min(length, 200), op)[-1] == exact(integers)
     assert dc.all_reduce(torch.ones(length, dtype=torch.bool)).tolist() == [size] * length
+
+
+@on_ranks(1, 3, routes=HOST)
+def test_a_few_floats_reduce_as_many_do():
+    rank, _ = place()
+    torch.manual_seed(rank)
+    for dtype in (torch.float32, torch.float64):
+        x = torch.randn(60, dtype=dtype, device="cpu")
+        x[:3] = torch.tensor([math.nan, math.inf, torch.finfo(dtype).max], dtype=dtype)
+        for op in ("sum", "mean"):
+            expected = dc.all_reduce(x, op).unbind()
+            for count in (1, 60):
+                got = dc.all_reduce(x.unbind()[:count], op)
+                assert_close(got, expected[:count], rtol=0, atol=0, equal_nan=True)
+    assert dc.all_reduce(x.tolist(), "mean")[1:] == dc.all_reduce(x, "mean").tolist()[1:]
 
 
 @on_ranks(2, 3)

@@ -23,7 +23,8 @@ from ._transport.negotiation import OFFER_BYTES
 from ._value import Value
 
 _HEADER = struct.Struct("<8s8sQ")  # digest of the call, digest of the value, length of the note
-NOTE_BYTES = PACKET_BYTES - OFFER_BYTES - _HEADER.size
+_HEADER_BYTES = _HEADER.size
+NOTE_BYTES = PACKET_BYTES - OFFER_BYTES - _HEADER_BYTES
 _ANY_VALUE = bytes(8)
 _INVALID = b"\xff" * 8
 _LONGEST_TIMEOUT = 1e8  # backends overflow on infinity
@@ -74,7 +75,7 @@ class Call:
         self.rank, self.size, self.check = channel.rank, channel.size, check
         self.timeout = channel.timeout
         self.name, self.options = name, ""
-        self.without_value: list[int] = []
+        self.without_value: list[int] = []  # the ranks that passed None, if others did not
         self._tag, self._given_timeout = tag, timeout
         self._value: Value | None = None
         self._shapes: Sequence[Hashable] | None = None
@@ -135,13 +136,13 @@ class Call:
         if self.size == 1:
             return [note]
         packets = self._meet(call_digest, self._value_digest, note)
-        digests = call_digest + self._value_digest
-        if self._value_digest == _ANY_VALUE or {packet[:16] for packet in packets} != {digests}:
-            values = [packet[8:16] for packet in packets]
-            same_call = all(packet.startswith(call_digest) for packet in packets)
-            if not same_call or len({*values, _ANY_VALUE}) > 2:
-                raise self._explain(packets, None)
-            self.without_value = [rank for rank, v in enumerate(values) if v == _ANY_VALUE]
+        if len({packet[:_HEADER_BYTES] for packet in packets}) == 1 and len(note) <= NOTE_BYTES:
+            return [packet[_HEADER_BYTES : _HEADER_BYTES + len(note)] for packet in packets]
+        values = [packet[8:16] for packet in packets]
+        same_call = all(packet.startswith(call_digest) for packet in packets)
+        if not same_call or len({*values, _ANY_VALUE}) > 2:
+            raise self._explain(packets, None)
+        self.without_value = [rank for rank, digest in enumerate(values) if digest == _ANY_VALUE]
         return self._notes(packets, note)
 
     def share(self, note: bytes) -> list[bytes]:
@@ -165,7 +166,7 @@ class Call:
 
     def _notes(self, packets: Sequence[bytes], mine: bytes) -> list[bytes]:
         lengths = [_HEADER.unpack_from(packet)[2] for packet in packets]
-        start = _HEADER.size
+        start = _HEADER_BYTES
         if max(lengths) <= NOTE_BYTES:
             return [p[start : start + length] for p, length in zip(packets, lengths, strict=True)]
         host = self.channel.host

@@ -1,19 +1,18 @@
 """The work behind every reduction: pack buckets, fold them over the ranks, and unpack them."""
 
 import math
-from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _buckets
+from . import _buckets, _metrics
 from ._arguments import Split, resized
 from ._buckets import Bucket
 from ._call import NOTE_BYTES, Call
 from ._leaves import to_int
-from ._memory import CPU, as_bytes, flat, move, read
+from ._memory import as_bytes, flat, move, read
 from ._ops import fold
 from ._value import Value
 
@@ -23,11 +22,6 @@ _EXACT: dict[str, Callable[[Iterable[int]], int]] = {
     "prod": math.prod,
     "min": min,
     "max": max,
-}
-_ONE_FLOAT: dict[object, str] = {
-    (((kind, dtype, "cpu"),), ((),)): code
-    for kind in ("tensor", "python")
-    for dtype, code in ((torch.float32, "f"), (torch.float64, "d"))
 }
 _WEIGHT_BYTES = _buckets.padded(8)
 
@@ -40,9 +34,8 @@ def reduce_leaves(
     targets: Sequence[Tensor | None] | None = None,
 ) -> list[Any]:
     """Each leaf reduced over the ranks; or, given `targets`, written into those not None."""
-    code = _ONE_FLOAT.get((value.specs[:2], value.shapes[:2]))
-    if code and op in ("sum", "mean") and call.check and weight is None and targets is None:
-        return [_reduce_one_float(call, value, op, code)]
+    if call.check and weight is None and targets is None and _metrics.applies(value, op):
+        return list(_metrics.reduce(call, value, op))
     try:
         room = NOTE_BYTES - _WEIGHT_BYTES if call.check else 0
         buckets = _buckets.plan(value.specs, value.shapes, op, room)
@@ -84,17 +77,6 @@ def reduce_leaves(
             _write(bucket, rule.finish(total, count), targets)
         del total  # before the next bucket is packed
     return results
-
-
-def _reduce_one_float(call: Call, value: Value, op: str, code: str) -> Tensor:
-    """The commonest call, a loss. Python adds a few numbers sooner than torch can start to."""
-    call.expect(value, value.shapes)
-    only = value.tensors[0]
-    terms = array(code, b"".join(call.agree(read(only))))
-    for term in terms[1:]:
-        terms[0] += term  # the array rounds each step, as the dtype would
-    total = terms[0] / call.size if op == "mean" else terms[0]
-    return torch.scalar_tensor(total, dtype=only.dtype, device=CPU)
 
 
 def _pack(bucket: Bucket, tensors: Sequence[Tensor]) -> Tensor:

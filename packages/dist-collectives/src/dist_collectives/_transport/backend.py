@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from .._internals import renamed
-from .._memory import CPU, carrier, empty_bytes, read, wrap
+from .._memory import CPU, as_bytes, carrier, empty_bytes, read, wrap
+from .._ops import fold
 from .base import PACKET_BYTES, Disconnected, Stalled, Transport
 
 _NATIVE = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "min": ReduceOp.MIN, "max": ReduceOp.MAX}
@@ -26,6 +27,8 @@ _SLICE = 0.05
 _SPIN = 0.0005 if hasattr(os, "sched_yield") else 0.0
 # A gather sends each peer its own copy while the copies fit in this many bytes.
 _COPIES_BYTES = 4 << 20
+# Up to this many bytes in all, one gather is sooner done than the many steps of Gloo's ring.
+_FOLD_EVERYWHERE_BYTES = 1 << 20
 _ABORT_TAG = 0x0D157C00
 
 
@@ -127,6 +130,14 @@ class Gloo(Backend):
         self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
         self.exchange(self._send, (), self._recv, (), timeout)
         return _packets(bytes(self._inbox))
+
+    def all_reduce(self, send: Tensor, recv: Tensor, how: str, timeout: float) -> None:
+        if send.nbytes * self.size > _FOLD_EVERYWHERE_BYTES:
+            super().all_reduce(send, recv, how, timeout)
+            return
+        parts = send.new_empty((self.size, send.numel()))
+        self.gather(as_bytes(send), as_bytes(parts), [send.nbytes] * self.size, timeout)
+        fold(parts.unbind(), how, recv)
 
     def _options(self, kind: Any, timeout: float) -> Any:
         options = kind()
