@@ -190,7 +190,8 @@ def test_dtypes_without_arithmetic_still_move():
 
 @on_ranks(3)
 def test_distributed_sampler_is_undone():
-    index = list(DistributedSampler(range(10)))
+    with torch.device("cpu"):  # where its generator is
+        index = list(DistributedSampler(range(10)))
     rows = torch.ones(len(index), 1 + place()[0]) * torch.tensor(index)[:, None]
     assert dc.all_gather_samples(rows, index, pad=-1)[:, 0].tolist() == list(range(10))
     mine = (None, []) if place()[0] else (torch.tensor([7, 5]), np.array([1, 0]))

@@ -65,10 +65,11 @@ def all_gather(
     only this rank's and communicates nothing. `stack=True` joins along a new dim, and a 0-d tensor
     gives shape `(world_size,)`. With `check=False`, `sizes` gives the lengths if they differ.
 
-    >>> x = torch.ones(rank + 1, requires_grad=True)  # on 2 ranks
-    >>> all_gather(x).sum().backward()
-    >>> x.grad.tolist() == [2.0] * (rank + 1)  # both ranks' losses used each element
-    True
+    Examples:
+        >>> x = torch.ones(rank + 1, requires_grad=True)  # on 2 ranks
+        >>> all_gather(x).sum().backward()
+        >>> x.grad.tolist() == [2.0] * (rank + 1)  # both ranks' losses used each element
+        True
     """
     site = Site(Scope(group, timeout, check))
     _require("all_gather", site.scope, "grad", grad, ("sum", "local"))
@@ -90,10 +91,11 @@ def reduce_scatter(
 
     The parts have lengths `sizes`, or those of torch.tensor_split. Backward is `all_gather`.
 
-    >>> x = torch.ones(3, requires_grad=True)  # on 2 ranks
-    >>> (reduce_scatter(x).sum() * (rank + 1)).backward()
-    >>> x.grad
-    tensor([1., 1., 2.])
+    Examples:
+        >>> x = torch.ones(3, requires_grad=True)  # on 2 ranks
+        >>> (reduce_scatter(x).sum() * (rank + 1)).backward()
+        >>> x.grad
+        tensor([1., 1., 2.])
     """
     site = Site(Scope(group, timeout, check))
     name = _require("reduce_scatter", site.scope, "op", op, ("sum", "mean"))
@@ -116,11 +118,12 @@ def all_reduce(
     `weight` is this rank's weight in a mean, such as its number of samples. `grad="local"` keeps
     only this rank's gradient and communicates nothing in backward.
 
-    >>> x = torch.tensor([1.0, 5.0][rank], requires_grad=True)  # on 2 ranks
-    >>> mean = all_reduce(x, "mean", weight=[3, 1][rank])
-    >>> mean.backward()
-    >>> mean.item(), x.grad.item() == [1.5, 0.5][rank]
-    (2.0, True)
+    Examples:
+        >>> x = torch.tensor([1.0, 5.0][rank], requires_grad=True)  # on 2 ranks
+        >>> mean = all_reduce(x, "mean", weight=[3, 1][rank])
+        >>> mean.backward()
+        >>> mean.item(), x.grad.item() == [1.5, 0.5][rank]
+        (2.0, True)
     """
     site = Site(Scope(group, timeout, check))
     name = _require("all_reduce", site.scope, "op", op, ("sum", "mean", "min", "max"))
@@ -152,10 +155,11 @@ def all_to_all(
 
     Backward sends each gradient back the way its chunk came.
 
-    >>> x = torch.ones(2, requires_grad=True)  # on 2 ranks
-    >>> (sum(all_to_all(x.unbind())) * (rank + 1)).backward()
-    >>> x.grad
-    tensor([1., 2.])
+    Examples:
+        >>> x = torch.ones(2, requires_grad=True)  # on 2 ranks
+        >>> (sum(all_to_all(x.unbind())) * (rank + 1)).backward()
+        >>> x.grad
+        tensor([1., 2.])
     """
     result: list[T] = _run(_adjoints.all_to_all, check, chunks, Site(Scope(group, timeout, check)))
     return result
@@ -176,10 +180,11 @@ def broadcast(
     Other ranks pass None, or a value of the same form whose gradient is zero. They must pass one
     that requires gradients to take part in `torch.autograd.grad` or a second derivative.
 
-    >>> x = torch.tensor(3.0, requires_grad=True)  # on 2 ranks
-    >>> broadcast(x).backward()
-    >>> x.grad.item() == [2.0, 0.0][rank]
-    True
+    Examples:
+        >>> x = torch.tensor(3.0, requires_grad=True)  # on 2 ranks
+        >>> broadcast(x).backward()
+        >>> x.grad.item() == [2.0, 0.0][rank]
+        True
     """
     result: T = _adjoints.broadcast(x, src, group_src, Site(Scope(group, timeout, check)))
     return result
@@ -191,10 +196,11 @@ def ring_shift(
 ) -> T:
     """The `x` of rank `rank - shift`, round a ring. Backward shifts the other way.
 
-    >>> x = torch.ones(rank + 1, requires_grad=True)  # on 2 ranks
-    >>> (ring_shift(x).sum() * rank).backward()
-    >>> x.grad.tolist() == [[1.0], [0.0, 0.0]][rank]
-    True
+    Examples:
+        >>> x = torch.ones(rank + 1, requires_grad=True)  # on 2 ranks
+        >>> (ring_shift(x).sum() * rank).backward()
+        >>> x.grad.tolist() == [[1.0], [0.0, 0.0]][rank]
+        True
     """
     result: T = _adjoints.ring_shift(x, shift, Site(Scope(group, timeout, check)))
     return result
@@ -205,12 +211,13 @@ def attach(loss: Tensor, *tensors: Tensor | Sequence[Any] | Mapping[Any, Any] | 
 
     A rank that does not use a collective's result must still join its backward: attach it.
 
-    >>> x = torch.ones(1, requires_grad=True)  # on 2 ranks
-    >>> gathered = all_gather(x)
-    >>> loss = gathered.sum() if rank == 0 else torch.zeros(())
-    >>> attach(loss, gathered).backward()
-    >>> x.grad
-    tensor([1.])
+    Examples:
+        >>> x = torch.ones(1, requires_grad=True)  # on 2 ranks
+        >>> gathered = all_gather(x)
+        >>> loss = gathered.sum() if rank == 0 else torch.zeros(())
+        >>> attach(loss, gathered).backward()
+        >>> x.grad
+        tensor([1.])
     """
     if not isinstance(loss, Tensor):
         raise ArgumentError(

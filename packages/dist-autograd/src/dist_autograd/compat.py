@@ -31,8 +31,9 @@ class GatherLayer:
     def apply(x: Tensor) -> tuple[Tensor, ...]:
         """One tensor per rank. Backward sums the ranks' gradients.
 
-        >>> GatherLayer.apply(torch.tensor([rank]))  # on 2 ranks
-        (tensor([0]), tensor([1]))
+        Examples:
+            >>> GatherLayer.apply(torch.tensor([rank]))  # on 2 ranks
+            (tensor([0]), tensor([1]))
         """
         return all_gather(x)
 
@@ -44,8 +45,9 @@ class AllGatherGrad:
     def apply(tensor: Tensor, group: Group = None) -> Tensor:
         """The ranks' tensors, stacked. Backward sums the ranks' gradients.
 
-        >>> AllGatherGrad.apply(torch.tensor([rank])).tolist()  # on 2 ranks
-        [[0], [1]]
+        Examples:
+            >>> AllGatherGrad.apply(torch.tensor([rank])).tolist()  # on 2 ranks
+            [[0], [1]]
         """
         if not dist_world.is_initialized():
             return tensor[None].clone()
@@ -61,8 +63,9 @@ class FullGatherLayer:
 
         Under DDP, parameters before it get 1/world_size of the gradient that one process gives.
 
-        >>> FullGatherLayer.apply(torch.tensor([rank])).tolist()  # on 2 ranks
-        [[0], [1]]
+        Examples:
+            >>> FullGatherLayer.apply(torch.tensor([rank])).tolist()  # on 2 ranks
+            [[0], [1]]
         """
         gathered = AllGatherGrad.apply(x)
         size = len(gathered)
@@ -76,8 +79,9 @@ def all_gather_ddp_if_available(
 ) -> Tensor:
     """The ranks' tensors, stacked, with gradients only if asked; `tensor` without a group.
 
-    >>> all_gather_ddp_if_available(torch.ones(3)).shape  # on 2 ranks
-    torch.Size([2, 3])
+    Examples:
+        >>> all_gather_ddp_if_available(torch.ones(3)).shape  # on 2 ranks
+        torch.Size([2, 3])
     """
     if not dist_world.is_initialized():
         return tensor
@@ -88,8 +92,9 @@ def all_gather_ddp_if_available(
 def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
     """One differentiable tensor per rank; `(tensor,)` without a group. Lengths may differ.
 
-    >>> all_gather(torch.arange(rank + 1))  # on 2 ranks
-    (tensor([0]), tensor([0, 1]))
+    Examples:
+        >>> all_gather(torch.arange(rank + 1))  # on 2 ranks
+        (tensor([0]), tensor([0, 1]))
     """
     if not dist_world.is_initialized():
         return (tensor,)
@@ -104,8 +109,9 @@ def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
 def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Group = None) -> Tensor:
     """The differentiable sum, mean, min or max over the ranks; `tensor` without a group.
 
-    >>> all_reduce(torch.tensor(1.0 + rank), ReduceOp.AVG)  # on 2 ranks
-    tensor(1.5000)
+    Examples:
+        >>> all_reduce(torch.tensor(1.0 + rank), ReduceOp.AVG)  # on 2 ranks
+        tensor(1.5000)
     """
     if not dist_world.is_initialized():
         return tensor

@@ -36,9 +36,10 @@ def clip_loss(
 ) -> Tensor:
     """Symmetric InfoNCE: the mean cross-entropy of the rows and columns of `scale * a @ b.T`.
 
-    >>> a = torch.eye(2)[rank : rank + 1]  # on 2 ranks
-    >>> clip_loss(a, a, 1.0)
-    tensor(0.3133)
+    Examples:
+        >>> a = torch.eye(2)[rank : rank + 1]  # on 2 ranks
+        >>> clip_loss(a, a, 1.0)
+        tensor(0.3133)
     """
     batch = _Batch("clip_loss", a, b, normalize, group, timeout, scale=scale)
     columns, (scale,) = batch.gather(batch.b)
@@ -59,9 +60,10 @@ def siglip_loss(
 ) -> Tensor:
     """The sigmoid loss of `scale * a @ b.T + bias`, summed over pairs, divided by the batch size.
 
-    >>> a = torch.eye(2)[rank : rank + 1]  # on 2 ranks
-    >>> siglip_loss(a, a, 1.0, 0.0)
-    tensor(1.0064)
+    Examples:
+        >>> a = torch.eye(2)[rank : rank + 1]  # on 2 ranks
+        >>> siglip_loss(a, a, 1.0, 0.0)
+        tensor(1.0064)
     """
     batch = _Batch("siglip_loss", a, b, normalize, group, timeout, scale=scale, bias=bias)
     columns, (scale, bias) = batch.gather(batch.b)
@@ -81,9 +83,10 @@ def nt_xent_loss(
 ) -> Tensor:
     """SimCLR's loss: each row of `a` and `b` must pick its partner from all other rows of both.
 
-    >>> a = torch.eye(2)[rank : rank + 1]  # on 2 ranks
-    >>> nt_xent_loss(a, a, 1.0)
-    tensor(0.5514)
+    Examples:
+        >>> a = torch.eye(2)[rank : rank + 1]  # on 2 ranks
+        >>> nt_xent_loss(a, a, 1.0)
+        tensor(0.5514)
     """
     batch = _Batch("nt_xent_loss", a, b, normalize, group, timeout, temperature=temperature)
     columns, (temperature,) = batch.gather(torch.cat([batch.a, batch.b]))

@@ -39,10 +39,11 @@ def assert_same_as_one_process(
     parameter's error relative to its gradient's norm: by default 1e-6 in float64, 1e-3 in float32
     and 5e-2 below that. Turn dropout and batch statistics off with `model.eval()`.
 
-    >>> from dist_autograd import all_gather
-    >>> def loss_fn(model, batch):
-    ...     return all_gather(model(batch)).var()
-    >>> assert_same_as_one_process(nn.Linear(3, 1), loss_fn, torch.randn(2 + rank, 3))
+    Examples:
+        >>> from dist_autograd import all_gather
+        >>> def loss_fn(model, batch):
+        ...     return all_gather(model(batch)).var()
+        >>> assert_same_as_one_process(nn.Linear(3, 1), loss_fn, torch.randn(2 + rank, 3))
     """
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     whole, lengths = _gather_batch(batch, group)

@@ -29,7 +29,8 @@ class Span(NamedTuple):
 def barrier(*, group: Group = None, timeout: Timeout = None) -> None:
     """Wait until every rank has called this. It does not wait for work queued on a GPU.
 
-    >>> barrier(timeout=60)
+    Examples:
+        >>> barrier(timeout=60)
     """
     with Call("barrier", group, timeout) as call:
         call.agree()
@@ -39,8 +40,9 @@ def barrier(*, group: Group = None, timeout: Timeout = None) -> None:
 def batch_span(n: int, *, group: Group = None, timeout: Timeout = None) -> Span:
     """Where this rank's `n` rows lie in the result of `all_gather`.
 
-    >>> batch_span([3, 2][rank]) == [(0, 3, 5), (3, 5, 5)][rank]  # on 2 ranks
-    True
+    Examples:
+        >>> batch_span([3, 2][rank]) == [(0, 3, 5), (3, 5, 5)][rank]  # on 2 ranks
+        True
     """
     with Call("batch_span", group, timeout) as call:
         n = _arguments.integer("n", n)
@@ -57,8 +59,9 @@ def lockstep(iterable: Iterable[T], *, group: Group = None, timeout: Timeout = N
     The longer ranks have then drawn one item that they do not yield. If one rank's iterable
     raises, every rank raises.
 
-    >>> len(list(lockstep(range(3 - rank))))  # on 2 ranks: 3 items | 2 items
-    2
+    Examples:
+        >>> len(list(lockstep(range(3 - rank))))  # on 2 ranks: 3 items | 2 items
+        2
     """
     items = _items(iterable)
     while step := _step(items, group, timeout):
@@ -92,8 +95,9 @@ def node_group(*, group: Group = None, timeout: Timeout = None) -> ProcessGroup 
 
     Without a process group it is None, which as a `group=` means the same world of one.
 
-    >>> all_gather(rank, group=node_group())  # on 2 ranks of one node
-    [0, 1]
+    Examples:
+        >>> all_gather(rank, group=node_group())  # on 2 ranks of one node
+        [0, 1]
     """
     with Call("node_group", group, timeout) as call:
         channel, parent = call.channel, resolve_group(group)

@@ -25,8 +25,9 @@ def broadcast(
 
     The other ranks pass None, or a value of the same form whose contents are ignored.
 
-    >>> broadcast({"seed": 7} if rank == 1 else None, src=1)  # on 2 ranks
-    {'seed': 7}
+    Examples:
+        >>> broadcast({"seed": 7} if rank == 1 else None, src=1)  # on 2 ranks
+        {'seed': 7}
     """
     result: T = lowlevel.broadcast(x, Scope(group, timeout, check, tag), src, group_src)[0]
     return result
@@ -45,9 +46,10 @@ def scatter(
 ) -> T:
     """Give rank r `chunks[r]` of one rank, by default the group's first. Others may pass None.
 
-    >>> chunk = scatter([torch.ones(1), torch.ones(3)] if rank == 0 else None)  # on 2 ranks
-    >>> len(chunk) == [1, 3][rank]
-    True
+    Examples:
+        >>> chunk = scatter([torch.ones(1), torch.ones(3)] if rank == 0 else None)  # on 2 ranks
+        >>> len(chunk) == [1, 3][rank]
+        True
     """
     with Call("scatter", group, timeout, check, tag) as call:
         source = _arguments.root(call, "src", src, group_src)
@@ -72,8 +74,9 @@ def all_to_all(
 ) -> list[T]:
     """Send `chunks[r]` to rank r, and return one chunk from each rank. Shapes may differ.
 
-    >>> all_to_all([10 * rank, 10 * rank + 1]) == [[0, 10], [1, 11]][rank]  # on 2 ranks
-    True
+    Examples:
+        >>> all_to_all([10 * rank, 10 * rank + 1]) == [[0, 10], [1, 11]][rank]  # on 2 ranks
+        True
     """
     return lowlevel.all_to_all(chunks, Scope(group, timeout, check, tag))
 
@@ -89,8 +92,9 @@ def ring_shift(
 ) -> T:
     """Pass `x` round a ring: the result is the `x` of rank `rank - shift`. Shapes may differ.
 
-    >>> ring_shift(rank) == 1 - rank  # on 2 ranks
-    True
+    Examples:
+        >>> ring_shift(rank) == 1 - rank  # on 2 ranks
+        True
     """
     result: T = lowlevel.ring_shift(x, shift, Scope(group, timeout, check, tag))
     return result

@@ -66,10 +66,11 @@ def all_gather(
     `pad=VALUE` lets the other dims differ, and fills their ends. With `check=False`, `sizes` gives
     each rank's length if they differ.
 
-    >>> all_gather(torch.arange(rank + 1))  # on 2 ranks: [0] | [0, 1]
-    tensor([0, 0, 1])
-    >>> all_gather({"seen": 10 * rank})
-    {'seen': [0, 10]}
+    Examples:
+        >>> all_gather(torch.arange(rank + 1))  # on 2 ranks: [0] | [0, 1]
+        tensor([0, 0, 1])
+        >>> all_gather({"seen": 10 * rank})
+        {'seen': [0, 10]}
     """
     scope = Scope(group, timeout, check, tag)
     if _traced.applies(x, scope) and not (
@@ -113,9 +114,10 @@ def gather(
 ) -> Any:
     """`all_gather` to one rank, by default the group's first. The others get None.
 
-    >>> result = gather(torch.arange(rank + 1), dst=1)  # on 2 ranks
-    >>> result is None if rank == 0 else result.tolist() == [0, 0, 1]
-    True
+    Examples:
+        >>> result = gather(torch.arange(rank + 1), dst=1)  # on 2 ranks
+        >>> result is None if rank == 0 else result.tolist() == [0, 0, 1]
+        True
     """
     with Call("gather", group, timeout, check, tag) as call:
         concatenation = Concatenation(call, x, dim)
@@ -129,8 +131,9 @@ def all_gather_list(
 ) -> list[T]:
     """Every rank's `x`, in rank order. Shapes may differ freely, and any rank may pass None.
 
-    >>> [t.shape for t in all_gather_list(torch.ones(rank + 1, 3 - rank))]  # on 2 ranks
-    [torch.Size([1, 3]), torch.Size([2, 2])]
+    Examples:
+        >>> [t.shape for t in all_gather_list(torch.ones(rank + 1, 3 - rank))]  # on 2 ranks
+        [torch.Size([1, 3]), torch.Size([2, 2])]
     """
     with Call("all_gather_list", group, timeout, check, tag) as call:
         value = Value(x)
@@ -161,9 +164,10 @@ def all_gather_samples(
     Each leaf has one row per entry of `index`, the rows' positions in the dataset. A rank without
     rows may pass None and an empty index. `pad` is as in `all_gather`.
 
-    >>> index = torch.tensor([[0, 2], [1, 0]])[rank]  # 3 samples, padded for 2 ranks
-    >>> all_gather_samples(index * 10, index)
-    tensor([ 0, 10, 20])
+    Examples:
+        >>> index = torch.tensor([[0, 2], [1, 0]])[rank]  # 3 samples, padded for 2 ranks
+        >>> all_gather_samples(index * 10, index)
+        tensor([ 0, 10, 20])
     """
     with Call("all_gather_samples", group, timeout, check, tag) as call:
         indices = sample_indices(() if index is None and x is None else index)

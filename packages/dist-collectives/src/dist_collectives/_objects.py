@@ -71,8 +71,9 @@ def _send(call: Call, obj: object, address: int | None) -> list[bytes]:
 def all_gather_object(obj: T, *, group: Group = None, timeout: Timeout = None) -> list[T]:
     """A copy of every rank's object, in rank order.
 
-    >>> all_gather_object(f"text {rank}")  # on 2 ranks
-    ['text 0', 'text 1']
+    Examples:
+        >>> all_gather_object(f"text {rank}")  # on 2 ranks
+        ['text 0', 'text 1']
     """
     with Call("all_gather_object", group, timeout) as call:
         pickles = _send(call, obj, EVERYONE)
@@ -85,9 +86,10 @@ def all_gather_samples_object(
 ) -> list[T]:
     """Gather items into the order of `index`, keeping the first of any that a sampler repeated.
 
-    >>> index = [[0, 2], [1, 0]][rank]  # 3 samples, padded for 2 ranks
-    >>> all_gather_samples_object(["abc"[i] for i in index], index)
-    ['a', 'b', 'c']
+    Examples:
+        >>> index = [[0, 2], [1, 0]][rank]  # 3 samples, padded for 2 ranks
+        >>> all_gather_samples_object(["abc"[i] for i in index], index)
+        ['a', 'b', 'c']
     """
     with Call("all_gather_samples_object", group, timeout) as call:
         indices = sample_indices(() if index is None else index).tolist()
@@ -114,8 +116,9 @@ def gather_object(
 ) -> list[T] | None:
     """`all_gather_object` to one rank, by default the group's first. The others get None.
 
-    >>> gather_object({rank}) == [[{0}, {1}], None][rank]  # on 2 ranks
-    True
+    Examples:
+        >>> gather_object({rank}) == [[{0}, {1}], None][rank]  # on 2 ranks
+        True
     """
     with Call("gather_object", group, timeout) as call:
         target = _arguments.root(call, "dst", dst, group_dst)
@@ -134,8 +137,9 @@ def broadcast_object(
 ) -> T:
     """A copy of the object of one rank, by default the group's first. The others' is ignored.
 
-    >>> broadcast_object("run-17" if rank == 0 else None)  # on 2 ranks
-    'run-17'
+    Examples:
+        >>> broadcast_object("run-17" if rank == 0 else None)  # on 2 ranks
+        'run-17'
     """
     with Call("broadcast_object", group, timeout) as call:
         source = _arguments.root(call, "src", src, group_src)

@@ -72,10 +72,11 @@ def all_reduce(
     give bools. `weight` is this rank's weight in a mean, such as its number of samples; a rank of
     weight 0 does not count, even if its value is NaN.
 
-    >>> all_reduce({"loss": torch.tensor(1.0 + rank), "step": 7}, "mean")  # on 2 ranks
-    {'loss': tensor(1.5000), 'step': 7.0}
-    >>> all_reduce([1.0, 5.0][rank], "mean", weight=[3, 1][rank])
-    2.0
+    Examples:
+        >>> all_reduce({"loss": torch.tensor(1.0 + rank), "step": 7}, "mean")  # on 2 ranks
+        {'loss': tensor(1.5000), 'step': 7.0}
+        >>> all_reduce([1.0, 5.0][rank], "mean", weight=[3, 1][rank])
+        2.0
     """
     return lowlevel.all_reduce(x, op, Scope(group, timeout, check, tag), weight=weight)
 
@@ -92,9 +93,10 @@ def all_reduce_(
 ) -> T:
     """`all_reduce` in place, for tensors and arrays, with at most 64 MiB extra. Returns `x`.
 
-    >>> gradients = [torch.full((2,), 1.0 + rank), None]  # on 2 ranks
-    >>> all_reduce_(gradients, "mean")
-    [tensor([1.5000, 1.5000]), None]
+    Examples:
+        >>> gradients = [torch.full((2,), 1.0 + rank), None]  # on 2 ranks
+        >>> all_reduce_(gradients, "mean")
+        [tensor([1.5000, 1.5000]), None]
     """
     with Call("all_reduce_", group, timeout, check, tag) as call:
         name, value = _arguments.reduction(call, op), Value(x)
@@ -166,8 +168,9 @@ def reduce(
 ) -> Any:
     """`all_reduce` to one rank, by default the group's first. The others get None.
 
-    >>> reduce(1 + rank, "max") == [2, None][rank]  # on 2 ranks
-    True
+    Examples:
+        >>> reduce(1 + rank, "max") == [2, None][rank]  # on 2 ranks
+        True
     """
     with Call("reduce", group, timeout, check, tag) as call:
         name = _arguments.reduction(call, op)
@@ -196,9 +199,10 @@ def reduce_scatter(
 
     Rank r's part has length `sizes[r]`; the default is the split of torch.tensor_split.
 
-    >>> part = reduce_scatter(torch.tensor([1, 2, 3]))  # on 2 ranks
-    >>> part.tolist() == [[2, 4], [6]][rank]
-    True
+    Examples:
+        >>> part = reduce_scatter(torch.tensor([1, 2, 3]))  # on 2 ranks
+        >>> part.tolist() == [[2, 4], [6]][rank]
+        True
     """
     scope = Scope(group, timeout, check, tag)
     return lowlevel.reduce_scatter(x, op, scope, dim=dim, sizes=sizes)[0]

@@ -33,8 +33,9 @@ def _alone_if_uninitialised() -> Any:
 def gather_all_tensors(result: Tensor, group: Group = None) -> list[Tensor]:
     """One tensor per rank, of any shapes. This rank's entry is `result` itself, with its graph.
 
-    >>> gather_all_tensors(torch.arange(rank + 1))  # on 2 ranks
-    [tensor([0]), tensor([0, 1])]
+    Examples:
+        >>> gather_all_tensors(torch.arange(rank + 1))  # on 2 ranks
+        [tensor([0]), tensor([0, 1])]
     """
     with _alone_if_uninitialised(), torch.no_grad():
         tensors = _gather.all_gather_list(result, group=group)
@@ -47,8 +48,9 @@ def sync_ddp(result: Tensor, group: Group = None, reduce_op: Any = None) -> Tens
 
     `reduce_op` is a ReduceOp or a name in any case, "avg" included.
 
-    >>> sync_ddp(torch.tensor(1 + rank), reduce_op="AVG").item()  # on 2 ranks
-    1.5
+    Examples:
+        >>> sync_ddp(torch.tensor(1 + rank), reduce_op="AVG").item()  # on 2 ranks
+        1.5
     """
     op: Any = "sum" if reduce_op is None else reduce_op
     if isinstance(op, str):
@@ -65,8 +67,9 @@ def sync_ddp(result: Tensor, group: Group = None, reduce_op: Any = None) -> Tens
 def sync_ddp_if_available(result: Tensor, group: Group = None, reduce_op: Any = None) -> Tensor:
     """`sync_ddp`, or `result` untouched when there is no process group.
 
-    >>> sync_ddp_if_available(torch.tensor(1 + rank), reduce_op="max")  # on 2 ranks
-    tensor(2)
+    Examples:
+        >>> sync_ddp_if_available(torch.tensor(1 + rank), reduce_op="max")  # on 2 ranks
+        tensor(2)
     """
     return sync_ddp(result, group, reduce_op) if dist_world.is_initialized() else result
 
@@ -74,8 +77,9 @@ def sync_ddp_if_available(result: Tensor, group: Group = None, reduce_op: Any = 
 def all_gather(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each of `tensors` concatenated over the ranks on dim 0, without gradients.
 
-    >>> all_gather([torch.arange(rank + 1)])  # on 2 ranks
-    [tensor([0, 0, 1])]
+    Examples:
+        >>> all_gather([torch.arange(rank + 1)])  # on 2 ranks
+        [tensor([0, 0, 1])]
     """
     with _alone_if_uninitialised(), torch.no_grad():
         return _gather.all_gather(list(tensors))
@@ -86,8 +90,9 @@ def all_reduce(tensors: list[Tensor], average: bool = True) -> list[Tensor]:
 
     An integer tensor cannot hold its average, so a float64 one takes its place in the list.
 
-    >>> all_reduce([torch.tensor(1.0 + rank)])  # on 2 ranks
-    [tensor(1.5000)]
+    Examples:
+        >>> all_reduce([torch.tensor(1.0 + rank)])  # on 2 ranks
+        [tensor(1.5000)]
     """
     with _alone_if_uninitialised():
         reduced = _reduce.all_reduce(list(tensors), "mean" if average else "sum")
