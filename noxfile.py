@@ -26,6 +26,8 @@ def install(session: nox.Session, *groups: str, packages: list[str] = PACKAGES) 
     session.install("--quiet", *group(*groups))
     paths = [argument for name in packages for argument in ("-e", f"packages/{name}")]
     session.install("--quiet", "--no-deps", *paths)
+    # Without bytecode, each of the tests' thousands of ranks would compile the packages again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
 
 
 @nox.session

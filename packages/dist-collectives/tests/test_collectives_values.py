@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.data import DistributedSampler
 
 import dist_collectives as dc
-from dist_collectives import _buckets, compat
+from dist_collectives import _buckets, _call, _parcels, compat
 from routes import CPU, HOST, on_ranks, place, run_examples
 
 
@@ -101,6 +101,16 @@ def test_large_values_stream_through():
     many = [[torch.arange((i * i + r) % 13) for i in range(600)] for r in range(size)]
     assert_close(dc.all_gather(many[rank]), [torch.cat(leaf) for leaf in zip(*many, strict=True)])
     assert_close(dc.broadcast(None if rank else many[0]), many[0])
+
+
+@on_ranks(3)
+def test_a_table_of_lengths_that_outgrows_the_handshake():
+    rank, size = place()
+    chunks = [torch.full((peer + rank,), 10.0 * rank + peer) for peer in range(size)]
+    # As it does by itself with more than 31 ranks.
+    with mock.patch.object(_call, "NOTE_BYTES", 64), mock.patch.object(_parcels, "NOTE_BYTES", 64):
+        got = dc.all_to_all(chunks)
+    assert_close(got, [torch.full((peer + rank,), 10.0 * peer + rank) for peer in range(size)])
 
 
 @on_ranks(1, 3)
