@@ -39,7 +39,7 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The suites on the default torch: Gloo with and without shared memory, and NCCL's rules."""
+    """The suites on the default torch: Gloo, with and without shared memory."""
     install(session, "torch-default", "test")
     session.run("pytest", "-n2", *session.posargs)
 
@@ -66,9 +66,26 @@ def tests_launchers(session: nox.Session) -> None:
     session.run("pytest", "-m", "launchers", "tests/launchers", *session.posargs)
 
 
+@nox.session(name="tests-cuda-simulated")
+def tests_cuda_simulated(session: nox.Session) -> None:
+    """The CUDA tests and the demo on three simulated GPUs. Needs g++."""
+    install(session, "torch-default", "test")
+    simulator = Path("tests/support/simulated_gpus").resolve()
+    library = session.cache_dir.resolve() / "simulated_gpus.so"
+    session.run("python", str(simulator / "build.py"), str(library))
+    session.env["PYTHONPATH"] = str(simulator / "startup")
+    session.env["SIMULATED_GPUS_LIBRARY"] = str(library)
+    session.env["SIMULATED_GPUS"] = "3"
+    # Or every test would be skipped and the session would pass.
+    session.run("python", "-c", "import torch; assert torch.cuda.device_count() == 3")
+    session.run("pytest", "-n2", "-m", "cuda", *session.posargs)
+    if not session.posargs:
+        session.run("python", "examples/train_digits.py")
+
+
 @nox.session(name="tests-cuda")
 def tests_cuda(session: nox.Session) -> None:
-    """The same test bodies on CUDA tensors. Skipped without a GPU."""
+    """The CUDA tests on real GPUs. Skipped without one."""
     smi = shutil.which("nvidia-smi")
     if not smi or b"GPU 0" not in subprocess.run([smi, "-L"], capture_output=True).stdout:
         session.skip("nvidia-smi finds no GPU, so no CUDA test has run")

@@ -15,7 +15,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, types, docs, build, matrix(2.6.0), matrix(2.13.0), matrix(2.16.0)]
+        session:
+          [lint, types, docs, build, matrix(2.6.0), matrix(2.13.0), matrix(2.16.0), tests-cuda-simulated]
         python: ["3.11"]
         include:
           - { session: tests-python-3.10, python: "3.10" }

@@ -1,6 +1,6 @@
 """Run one test body on real ranks, over each way that data can travel.
 
-Select one with `-k shm`, `-k gloo_only` or `-k nccl_rules`; the CUDA ones with `-m cuda`.
+Select one with `-k shm` or `-k gloo_only`; the CUDA ones with `-m cuda`.
 """
 
 import contextlib
@@ -17,23 +17,30 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dist_world
+import simulated_gpus
 from dist_collectives import _channel, _leaves
-from dist_collectives._transport.backend import Nccl
+from dist_collectives._transport.device import DeviceBackend
 from dist_launch import _launch
 
 # DDP, dispatch modes and assert_close would import these again in every rank, for seconds.
-if not torch.cuda.device_count():
+if simulated_gpus.ACTIVE or not torch.cuda.device_count():
     _launch.preload(["torch._dynamo", "torch.distributed.tensor", "numpy.testing"])
 
 HOST = ("shm", "gloo_only")
-CPU = (*HOST, "nccl_rules")
 CUDA = ("cuda_nccl", "cuda_mixed", "cuda_gloo")
-SEES_OPS = torch.__version__ >= "2.7"  # before, a dispatch mode cannot read which op reduces
+NCCL = CUDA[:2]
 _BACKENDS = {"cuda_nccl": "nccl", "cuda_mixed": "cpu:gloo,cuda:nccl"}
 
+needs_simulator = pytest.mark.skipif(
+    not simulated_gpus.ACTIVE, reason="only the simulated GPUs can count or refuse this"
+)
 
-def on_ranks(*sizes, routes=CPU + CUDA):
-    """Like the `ranks` marker, once per route. The body gets `route` if it asks for it."""
+
+def on_ranks(*sizes, routes=HOST + CUDA, lacking=None):
+    """Like the `ranks` marker, once per route. The body gets `route` if it asks for it.
+
+    `lacking` names something that the test needs and the simulated GPUs do not have.
+    """
 
     def decorate(test):
         signature = inspect.signature(test)
@@ -46,7 +53,11 @@ def on_ranks(*sizes, routes=CPU + CUDA):
 
         extra = [] if wants_route else [inspect.Parameter("route", inspect.Parameter.KEYWORD_ONLY)]
         run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *extra])
-        cases = [_case(route, size) for route in routes for size in _sizes(route, sizes)]
+        cases = [
+            _case(test.__name__, route, size, lacking)
+            for route in routes
+            for size in _sizes(route, sizes)
+        ]
         return pytest.mark.parametrize("route", cases)(run)
 
     return decorate
@@ -56,16 +67,18 @@ def _sizes(route, sizes):
     if route == "cuda_gloo":  # two ranks share one GPU
         return [size for size in sizes if size == 2] or sizes[:1]
     if route in CUDA:  # a body that takes one rank takes any number
-        return [torch.cuda.device_count() or 1] if 1 in sizes else sizes
+        return sorted({torch.cuda.device_count() or 1, *sizes[1:2]}) if 1 in sizes else sizes
     return [size for size in sizes if size > 1 or route == "shm"]
 
 
-def _case(route, size):
+def _case(name, route, size, lacking):
     marks = [pytest.mark.ranks(size, backend=_BACKENDS.get(route, "gloo"))]
     if route in CUDA:
         needed = 1 if route == "cuda_gloo" else size
         missing = torch.cuda.device_count() < needed
         marks += [pytest.mark.cuda, pytest.mark.skipif(missing, reason="needs more GPUs")]
+        if lacking and simulated_gpus.ACTIVE:
+            marks.append(pytest.mark.skip(f"{name}: the simulated GPUs have no {lacking}"))
     return pytest.param(route, marks=marks, id=f"{route}-{size}")
 
 
@@ -76,11 +89,9 @@ def _use(route):
     with contextlib.ExitStack() as stack:
         if route in CUDA:
             stack.enter_context(torch.device("cuda", torch.cuda.current_device()))
-        if route == "nccl_rules":
-            over_gloo = functools.partial(Nccl, device_type="cpu")
-            stack.enter_context(mock.patch.object(_channel, "Gloo", over_gloo))
+        if route == "nccl_rules":  # the simulator needs one version of torch, and this takes any
+            stack.enter_context(mock.patch.object(_channel, "Gloo", DeviceBackend))
             stack.enter_context(mock.patch.object(_leaves, "to_tensor", _floats_on_a_device))
-            stack.enter_context(NcclRules())
         yield
 
 
@@ -99,33 +110,10 @@ class BackendCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "c10d":
-            named = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
-            self.see(func.__name__.partition(".")[0], named)
+            tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+            name = func.__name__.partition(".")[0]
+            self.calls.append((name, [tensor.nbytes for tensor in tensors]))
         return func(*args, **(kwargs or {}))
-
-    def see(self, name, arguments):
-        tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
-        self.calls.append((name, [tensor.nbytes for tensor in tensors]))
-
-
-class NcclRules(BackendCalls):
-    """Refuses, over Gloo, what NCCL refuses or silently gets wrong."""
-
-    def see(self, name, arguments):
-        assert not arguments.get("tag"), "NCCL has no tags"
-        op, kinds = None, dist.ReduceOp.RedOpType
-        if "reduce_op" in arguments and SEES_OPS:
-            op = kinds(arguments["reduce_op"].op())
-        assert op not in (kinds.BAND, kinds.BOR, kinds.BXOR), "NCCL has no bitwise ops"
-        for tensor in tree_leaves(arguments):
-            if isinstance(tensor, torch.Tensor):
-                dtype = tensor.dtype
-                assert tensor.is_contiguous(), "NCCL needs contiguous tensors"
-                unknown = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
-                assert dtype not in unknown, f"NCCL has no {dtype}"
-                assert not (op is not None and dtype.is_complex), "NCCL has no complex numbers"
-                assert not (op == kinds.SUM and dtype == torch.bool), "NCCL would OR bools"
-                assert op != kinds.AVG or dtype.is_floating_point, "NCCL would truncate"
 
 
 def place(group=None):
