@@ -168,3 +168,19 @@ def _install(scopes: tuple[Scope, ...]) -> None:
     _state.scopes = scopes
     _state.standalone = alone
     _state.ranks = None if alone else ranks
+    _keep_backward_on_this_thread(alone or ranks is not None)
+
+
+def _keep_backward_on_this_thread(wanted: bool) -> None:
+    """Autograd runs a device's backward on a thread of its own, which would not see the marks."""
+    compiler = sys.modules.get("torch.compiler")
+    # The function is missing during torch's import. Compiled code cannot change the setting.
+    if compiler is None or not hasattr(compiler, "is_compiling") or compiler.is_compiling():
+        return
+    torch = sys.modules["torch"]
+    if wanted and torch.autograd.is_multithreading_enabled():
+        torch.autograd.set_multithreading_enabled(False)
+        _state.stopped_threads = True
+    elif not wanted and getattr(_state, "stopped_threads", False):
+        torch.autograd.set_multithreading_enabled(True)
+        _state.stopped_threads = False
