@@ -12,7 +12,7 @@ import pytest
 import torch.distributed as dist
 
 import dist_collectives as dc
-from routes import CPU, HOST, on_ranks, place
+from routes import HOST, NCCL, on_ranks, place
 
 
 def store():
@@ -20,7 +20,7 @@ def store():
 
 
 @pytest.mark.parametrize("first_call", [True, False])
-@on_ranks(3, routes=CPU)
+@on_ranks(3, routes=HOST + NCCL)
 def test_a_timeout_names_the_absent_rank_and_ends_the_group(first_call, route):
     rank, _ = place()
     if not first_call:

@@ -4,11 +4,10 @@ import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dist_collectives as dc
-from routes import HOST, SEES_OPS, BackendCalls, NcclRules, on_ranks, place
+from routes import HOST, BackendCalls, on_ranks, place
 
 
 def backend_calls(function, *args, **kwargs):
@@ -29,7 +28,7 @@ def test_a_small_reduce_is_one_round():
     assert len(backend_calls(dc.barrier)) == 1
 
 
-@on_ranks(3, routes=["gloo_only", "nccl_rules"])
+@on_ranks(3, routes=["gloo_only"])
 def test_many_leaves_take_the_transfers_of_one():
     rank, size = place()
     one, many = [torch.ones(6000).long()], [torch.ones(6).long() for _ in range(1000)]
@@ -52,7 +51,7 @@ def test_shared_memory_needs_no_backend():
 
 
 @pytest.mark.parametrize("longest", [50_000, 2_000_000])
-@on_ranks(4, routes=["gloo_only", "nccl_rules"])
+@on_ranks(4, routes=["gloo_only"])
 def test_one_long_rank_does_not_pad_the_others(longest):
     rank, _ = place()
     calls = backend_calls(dc.all_gather, torch.ones(longest if rank == 2 else 1))
@@ -94,41 +93,3 @@ def test_reducing_in_place_needs_little_memory(op, dtype):
         dc.all_reduce_(gradients, op)
     assert 0 < memory.peak <= 64 << 20
     assert all((gradient == (1 if op == "mean" else 2)).all() for gradient in gradients)
-
-
-@on_ranks(2, routes=["gloo_only"])
-def test_the_nccl_checker_refuses_what_nccl_would():
-    for tensor, op in [
-        (torch.ones(2, 2)[:, 0], dist.ReduceOp.SUM),
-        (torch.ones(2, dtype=torch.int16), dist.ReduceOp.SUM),
-        (torch.ones(2, dtype=torch.bool), dist.ReduceOp.SUM),
-        (torch.ones(2, dtype=torch.int32), dist.ReduceOp.BAND),
-        (torch.ones(2, dtype=torch.int32), dist.ReduceOp.AVG),
-    ][: None if SEES_OPS else 2]:
-        with NcclRules(), pytest.raises(AssertionError, match="NCCL"):
-            dist.all_reduce(tensor, op)
-    with NcclRules(), pytest.raises(AssertionError, match="tags"):
-        dist.isend(torch.ones(1), 1 - place()[0], tag=3)
-
-
-@on_ranks(1, routes=["cuda_nccl"])
-def test_unchecked_calls_never_wait_for_the_device_and_can_be_captured():
-    _, size = place()
-    x = torch.ones(size * 2)
-
-    def calls():
-        mean = dc.all_reduce(x, "mean", weight=2, check=False)
-        return dc.all_gather(dc.reduce_scatter(mean, check=False), check=False)
-
-    calls()
-    torch.cuda.set_sync_debug_mode("error")
-    calls()
-    torch.cuda.set_sync_debug_mode("default")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        with pytest.raises(dc.GroupError, match="check=False"):
-            dc.all_reduce(x)
-        result = calls()
-    x.fill_(3)
-    graph.replay()
-    assert result.tolist() == [3 * size] * (size * 2)

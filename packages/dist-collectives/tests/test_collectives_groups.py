@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import dist_collectives as dc
 import dist_world
-from routes import CPU, HOST, on_ranks, place
+from routes import HOST, on_ranks, place
 
 
 @on_ranks(3)
@@ -35,7 +35,7 @@ def test_roots_are_global_ranks_and_outsiders_are_refused():
         assert dc.gather(5, 2, group=single) == [5]
 
 
-@on_ranks(4, routes=CPU)
+@on_ranks(4, routes=HOST)
 def test_a_mesh_dimension():
     rank, _ = place()
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
@@ -44,7 +44,7 @@ def test_a_mesh_dimension():
         dc.barrier(group=mesh)
 
 
-@on_ranks(3, routes=CPU)
+@on_ranks(3, routes=HOST)
 def test_a_group_destroyed_and_made_again(tmp_path):
     rank, _ = place()
     old = dist.new_group()

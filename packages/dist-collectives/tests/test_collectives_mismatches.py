@@ -2,14 +2,13 @@
 
 import inspect
 import re
-from unittest import mock
 
 import pytest
 import torch
 
 import dist_collectives as dc
 from dist_collectives import _mismatch
-from routes import CPU, on_ranks, place
+from routes import HOST, on_ranks, place
 
 
 def disagreements():
@@ -67,7 +66,7 @@ def test_ranks_with_different_pasts_agree():
     assert dc.all_reduce(x).unique() == 3
 
 
-@on_ranks(4, routes=CPU[:2])
+@on_ranks(4, routes=HOST)
 def test_the_message():
     dc.barrier()
     line = inspect.currentframe().f_lineno
@@ -98,13 +97,3 @@ def test_the_message_stays_short_for_a_thousand_ranks(variants):
     report = _mismatch.report("ranks disagree", range(1000), accounts)
     assert len(report) < 1500
     assert re.search(r"x\[0\]: float32\[1\]", report)
-
-
-def test_a_checked_call_refuses_graph_capture():
-    with (
-        mock.patch("torch.cuda.is_initialized", return_value=True),
-        mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
-    ):
-        with pytest.raises(dc.GroupError, match="check=False"):
-            dc.all_reduce(1)
-        assert dc.all_reduce(1, check=False) == 1

@@ -141,11 +141,18 @@ def test_without_a_group(body):
         body(rng, None)
 
 
+@on_ranks(3, routes=["nccl_rules"])
+def test_the_device_transport_on_this_version_of_torch():
+    for body in BODIES:
+        for rng in cases(20):
+            body(rng, None)
+
+
 @pytest.mark.parametrize("body", BODIES)
 @on_ranks(1, 2, 3, 4)
-def test_on_the_world_a_subgroup_and_alone(body, route):
+def test_on_the_world_a_subgroup_and_alone(body):
     rank, size = place()
-    for rng in cases(12 if route == "nccl_rules" else 40):
+    for rng in cases(40):
         body(rng, None)
     without_rank_zero = dist.new_group(list(range(1, size))) if size > 1 else None
     for rng in cases(5):

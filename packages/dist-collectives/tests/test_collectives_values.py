@@ -17,10 +17,10 @@ from torch.utils.data import DistributedSampler
 
 import dist_collectives as dc
 from dist_collectives import _buckets, _call, _parcels, compat
-from routes import CPU, HOST, on_ranks, place, run_examples
+from routes import HOST, on_ranks, place, run_examples
 
 
-@on_ranks(2, routes=CPU)
+@on_ranks(2, routes=HOST)
 def test_docstring_examples():
     run_examples(dc)
     run_examples(compat)
@@ -139,7 +139,7 @@ def test_results_own_their_memory():
     assert all(leaf.all() for leaf in x.values())
 
 
-@on_ranks(1, 2, routes=CPU)
+@on_ranks(1, 2, routes=HOST)
 def test_modes_of_the_caller_do_not_matter():
     _, size = place()
     x = [torch.ones(500, dtype=torch.float16), torch.ones(2, 2, dtype=torch.float16)]
@@ -187,7 +187,7 @@ def test_arrays_that_torch_cannot_share():
             dc.all_reduce_(array)
 
 
-@on_ranks(2, routes=CPU)
+@on_ranks(2, routes=HOST)
 def test_dtypes_without_arithmetic_still_move():
     rank, _ = place()
     for name in ("bits8", "bits16", "uint4", "float4_e2m1fn_x2", "float8_e8m0fnu"):

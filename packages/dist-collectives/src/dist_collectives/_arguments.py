@@ -4,14 +4,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from ._call import Call
 from ._errors import ArgumentError
 from ._group import name_ranks
 from ._leaves import Refused
-from ._memory import CPU
 from ._ops import op_name
 from ._transport.base import even_split
 
@@ -129,24 +125,3 @@ def one_per_rank(chunks: Any, size: int) -> Sequence[Any]:
             f"chunks has {len(chunks)} entries for a group of {size}. Pass one per rank."
         )
     return chunks
-
-
-def as_weight(weight: Any, op: str, device: torch.device = CPU) -> Tensor:
-    """A mean's `weight` as a 0-d float64 tensor. A plain number is placed on `device`."""
-    if op != "mean":
-        raise ArgumentError(f'weight= has no meaning for op="{op}". Pass op="mean", or no weight.')
-    if isinstance(weight, Tensor):
-        # Reading the value would wait for the device, or break the compiled graph.
-        unread = not weight.is_cpu or torch.compiler.is_compiling()
-        if weight.numel() == 1 and not weight.is_complex():
-            tensor = weight.reshape(()).double()
-            if unread or 0 <= tensor.item() < float("inf"):
-                return tensor
-    elif (isinstance(weight, (int, float)) or getattr(weight, "shape", None) == ()) and (
-        0 <= weight < float("inf")
-    ):
-        return torch.full((), float(weight), dtype=torch.float64, device=device)
-    raise ArgumentError(
-        f"weight={weight!r} cannot weigh a mean. "
-        "Pass one finite number, 0 or more, such as this rank's number of samples."
-    )

@@ -10,6 +10,10 @@ from ._ops import Rule, rule_for
 
 # A few copies of a bucket, and what malloc keeps of earlier ones, must stay under 64 MiB.
 BUCKET_BYTES = 8 << 20
+# On a device each bucket waits for the one before it, and small ones do not fill the links.
+_DEVICE_BYTES = 256 << 20
+# In place, a bucket and its temporaries must stay under 64 MiB.
+_DEVICE_IN_PLACE_BYTES = 24 << 20
 
 Index = tuple[int | slice, ...]
 
@@ -33,6 +37,25 @@ class Bucket(NamedTuple):
     offset: int | None
 
 
+class Limits(NamedTuple):
+    """What the call and its route allow."""
+
+    room: int  # the bytes of CPU buckets that can ride on the handshake
+    stays_on_device: bool = False  # device leaves do not travel through the host
+    in_place: bool = False
+    contiguous: bool = True  # in place, the backend can reduce large device leaves where they are
+    narrow: bool = False  # the device has no float64 for a mean of integers
+
+    def bucket_bytes(self, place: str) -> int:
+        if place == "cpu" or not self.stays_on_device:
+            return BUCKET_BYTES
+        return _DEVICE_IN_PLACE_BYTES if self.in_place else _DEVICE_BYTES
+
+    def keeps_whole(self, rule: Rule, place: str) -> bool:
+        """Whether a leaf of any size can be one transfer, as it needs no working memory."""
+        return place != "cpu" and self.stays_on_device and self.contiguous and rule.is_native
+
+
 class LeafRefused(Refused):
     def __init__(self, leaf: int, reason: Refused) -> None:
         super().__init__(str(reason))
@@ -40,12 +63,13 @@ class LeafRefused(Refused):
 
 
 @functools.lru_cache(maxsize=128)
-def by_rule(specs: tuple[Spec, ...], op: str) -> dict[tuple[Rule, str], list[int]]:
+def by_rule(specs: tuple[Spec, ...], op: str, narrow: bool) -> dict[tuple[Rule, str], list[int]]:
     """The leaves that share a rule and a device type."""
     groups: dict[tuple[Rule, str], list[int]] = {}
     for leaf, (kind, dtype, place) in enumerate(specs):
         try:
-            groups.setdefault((rule_for(op, dtype, kind == "int"), place), []).append(leaf)
+            rule = rule_for(op, dtype, kind == "int", narrow and place != "cpu")
+            groups.setdefault((rule, place), []).append(leaf)
         except Refused as reason:
             raise LeafRefused(leaf, reason) from None
     return groups
@@ -71,18 +95,20 @@ def padded(nbytes: int) -> int:
 
 @functools.lru_cache(maxsize=128)
 def plan(
-    specs: tuple[Spec, ...], shapes: tuple[Sequence[int], ...], op: str, room: int
+    specs: tuple[Spec, ...], shapes: tuple[Sequence[int], ...], op: str, limits: Limits
 ) -> Sequence[Bucket]:
-    """The buckets of a reduction. CPU buckets ride on the handshake while `room` bytes last."""
+    """The buckets of a reduction. CPU buckets ride on the handshake while there is room."""
     buckets = []
     used = 0
-    for (rule, place), leaves in by_rule(specs, op).items():
-        most = BUCKET_BYTES // max(rule.wire.itemsize, rule.source.itemsize)
+    for (rule, place), leaves in by_rule(specs, op, limits.narrow).items():
+        whole = limits.keeps_whole(rule, place)
+        most = limits.bucket_bytes(place) // max(rule.wire.itemsize, rule.source.itemsize)
         batches: list[list[Piece]] = [[]]
         filled = 0
         for leaf in leaves:
-            for where, shape in _cut(tuple(shapes[leaf]), most):
-                if filled + math.prod(shape) > most:
+            extents = tuple(shapes[leaf])
+            for where, shape in [((), extents)] if whole else _cut(extents, most):
+                if batches[-1] and filled + math.prod(shape) > most:
                     batches.append([])
                     filled = 0
                 batches[-1].append(Piece(leaf, where, shape))
@@ -90,7 +116,7 @@ def plan(
         for pieces in batches:
             counts = [math.prod(piece.shape) for piece in pieces]
             nbytes = padded(sum(counts) * rule.wire.itemsize)
-            offset = used if place == "cpu" and 0 < nbytes <= room - used else None
+            offset = used if place == "cpu" and 0 < nbytes <= limits.room - used else None
             used += 0 if offset is None else nbytes
             all_scalars = not any(piece.shape or piece.where for piece in pieces)
             buckets.append(Bucket(rule, place, pieces, counts, all_scalars, offset))

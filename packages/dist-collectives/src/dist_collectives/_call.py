@@ -4,18 +4,17 @@ import contextlib
 import functools
 import hashlib
 import json
+import re
 import struct
 from collections.abc import Hashable, Sequence
 from types import TracebackType
 from typing import NamedTuple
 
-import torch
-
 import dist_world
 
 from . import _mismatch
 from ._channel import channel_for
-from ._errors import ArgumentError, GroupError, MismatchError
+from ._errors import ArgumentError, DeviceError, GroupError, MismatchError
 from ._group import Group, Pinned, Tag, Timeout, name_ranks
 from ._memory import empty_bytes, read, wrap
 from ._transport.base import PACKET_BYTES, Transport
@@ -42,9 +41,9 @@ def _value_digest(form: Hashable, specs: Hashable, shapes: Sequence[Hashable] | 
     return _digest.__wrapped__(repr((form, specs, plain)))
 
 
-def _is_capturing() -> bool:
-    # Asking about the stream first would initialise CUDA.
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+def _without_device_numbers(text: str) -> str:
+    """Each rank has a device of its own, so `cuda:0` here says what `cuda:1` says there."""
+    return re.sub(r"(?<=[a-z]):\d+", "", text)
 
 
 class Scope(NamedTuple):
@@ -82,7 +81,7 @@ class Call:
         self._value_digest = _ANY_VALUE
         self._started = False
         channel.require_usable()
-        if check and _is_capturing():
+        if check and channel.is_capturing():
             raise GroupError(
                 f"A checked {name} cannot be captured in a CUDA graph, as its handshake runs on "
                 "the host. Pass check=False, or move the call out of the capture."
@@ -115,13 +114,31 @@ class Call:
         self._value, self._shapes = value, shapes
         if self.size > 1 and self.check and not (optional and value.x is None):
             self._value_digest = _value_digest(value.form, value.specs, shapes)
-        for spec in value.specs:
-            if spec[2] != "cpu":
-                self.channel.adopt(value.tensors[value.specs.index(spec)].device)
-                break
+        if value.device is not None:
+            self.channel.adopt(value.device)
+        if not self.check and self.channel.is_capturing():
+            self._require_capturable(value)
+
+    def _require_capturable(self, value: Value) -> None:
+        for index, (_, _, place) in enumerate(value.specs):
+            if place == "cpu":
+                reason = "is on the CPU, so a replay of this graph would not send it again."
+                fix = "Pass tensors on the device, or move the call out of the capture."
+                raise GroupError(str(value.error(index, f"{reason} {fix}")))
+        if value.specs and self.channel.device.device.type == "cpu":
+            raise GroupError(
+                f"This {self.name} cannot be captured in a graph, as the group sends device "
+                'tensors through the host. Use the "nccl" backend, or move it out of the capture.'
+            )
 
     def transport(self, device_type: str) -> Transport:
-        return self.channel.host if device_type == "cpu" else self.channel.device
+        """The route for leaves on such a device. All ranks must ask at the same point."""
+        if device_type == "cpu":
+            self.channel.open_host(self.timeout)
+            return self.channel.host
+        if self.check:  # without a handshake, every rank has a tensor that shows its device
+            self.channel.open_device(self.timeout)
+        return self.channel.device
 
     def agree(self, note: bytes = b"") -> list[bytes]:
         """The handshake: every rank's note. One longer than NOTE_BYTES costs a second round."""
@@ -188,7 +205,7 @@ class Call:
         )
         notes = self.share(json.dumps(mine).encode())
         accounts = [_mismatch.Account(*json.loads(note)) for note in notes]
-        if error and all(account.error == mine.error for account in accounts):
+        if error and len({_without_device_numbers(account.error) for account in accounts}) == 1:
             return error
         first: dict[bytes, _mismatch.Account] = {}
         accounts = [
@@ -208,7 +225,9 @@ class Call:
         traceback: TracebackType | None,
     ) -> None:
         if self._started:
-            in_step = error is None or isinstance(error, (ArgumentError, MismatchError))
+            in_step = error is None or isinstance(
+                error, (ArgumentError, DeviceError, MismatchError)
+            )
             self.channel.finish(
                 None if in_step else error, "" if in_step else self.text, self.timeout
             )

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -11,13 +12,18 @@ from torch.distributed import ProcessGroup
 
 import dist_world
 
-from . import _internals
-from ._errors import CollectiveTimeout, GroupError
+from . import _internals, _placement, _recompute
+from ._devices import is_capturing
+from ._errors import CollectiveTimeout, DeviceError, GroupError
 from ._group import Group, Pinned, name_ranks, require_world_of_one, resolve_group
 from ._roll_call import RollCall
-from ._transport.backend import Gloo, Nccl
 from ._transport.base import Disconnected, Solo, Stalled, Transport
+from ._transport.device import DeviceBackend
+from ._transport.gloo import Gloo
 from ._transport.negotiation import OFFER_BYTES, Negotiation
+from ._transport.store import StoreMeetings
+
+Meet = Callable[[bytes, float], list[bytes]]
 
 _ENDED = "The group has ended: restart the job, or destroy the group and make a new one."
 _FORKED = (
@@ -43,6 +49,16 @@ class Channel:
         """Learn which accelerator this rank's tensors live on."""
         self.device = Solo(device)
 
+    def open_host(self, timeout: float) -> None:
+        """Make `host` ready. Every rank must call this at the same point."""
+
+    def open_device(self, timeout: float) -> None:
+        """Make sure that each rank's `device` is its own. Every rank must call this too."""
+
+    def is_capturing(self) -> bool:
+        """Whether transfers to other ranks would be recorded in a CUDA graph, or the like."""
+        return False
+
     def require_usable(self) -> None:
         """Raise if this process cannot make a call now."""
 
@@ -60,7 +76,7 @@ class Channel:
 class GroupChannel(Channel):
     """A group of several ranks."""
 
-    def __init__(self, group: ProcessGroup) -> None:
+    def __init__(self, group: ProcessGroup, store: _internals.Store) -> None:
         super().__init__()
         self.rank, self.size = group.rank(), group.size()
         self.ranks = dist.get_process_group_ranks(group)
@@ -79,21 +95,56 @@ class GroupChannel(Channel):
             me._roll_call.mark(me.calls)
 
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        accelerator = next(
-            (kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"), None
-        )
+        self._device_types = {"cuda", *backends} - {"cpu"}
         # Gloo would stage device tensors through the host anyway, so it is never given any.
-        self._nccl = Nccl(group, on_slow, accelerator) if accelerator else None
-        self._route(self._nccl if self._nccl and "cpu" not in backends else Gloo(group, on_slow))
-        self.timeout = _internals.own_timeout(group, self.host.device.type)
+        native = [kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"]
+        self._native = DeviceBackend(group, on_slow, native[0]) if native else None
+        # NCCL and its relatives need a device for each rank. MPI and the like do not.
+        self._settled = not (native and backends[native[0]].endswith("ccl"))
+        self._store: StoreMeetings | None = None  # stands in for `host` until that is chosen
+        hosts = ["cpu"] if "cpu" in backends else [kind for kind in backends if kind not in native]
+        if hosts:
+            self._route(Gloo(group, on_slow, hosts[0]))
+        elif self._native:
+            self._route(self._native)
+            self._store = StoreMeetings(store, self.rank, self.size, on_slow)
+        self.timeout = _internals.own_timeout(group, (hosts or native)[0])
+        self._is_bound = group.bound_device_id is not None
+        if self._native and group.bound_device_id is not None:
+            self._native.device = group.bound_device_id
 
     def _route(self, host: Transport) -> None:
-        self.host, self.device = host, self._nccl or host
+        self.host, self.device = host, self._native or host
 
     def adopt(self, device: torch.device) -> None:
-        nccl = self._nccl
-        if nccl and nccl.device.index is None and nccl.device.type == device.type:
-            nccl.device = device
+        native = self._native
+        if native and native.device.type == device.type:
+            fixed = self._is_bound or self._settled or native.is_connected
+            if native.device.index is None or not fixed:
+                native.device = device
+
+    def open_host(self, timeout: float) -> None:
+        if self._store:
+            self._negotiate(self._store.meet, b"", timeout)
+
+    def open_device(self, timeout: float) -> None:
+        native = self._native
+        if self._settled or native is None:
+            return
+        meet = self._store.meet if self._store else self.host.meet
+        device = native.device if native.device.index is not None else _usual_device(native.device)
+        claims = meet(_placement.claim(device), timeout)
+        is_whole_job = self.size == dist.get_world_size()
+        try:
+            devices = _placement.settle(device.type, claims, self.ranks, is_whole_job)
+        except DeviceError:
+            if not (self._is_bound or native.is_connected):  # the program may choose another
+                native.device = torch.device(device.type)
+            raise
+        native.device, self._settled = devices[self.rank], True
+
+    def is_capturing(self) -> bool:
+        return any(map(is_capturing, self._device_types))
 
     def require_usable(self) -> None:
         if self._pid != os.getpid():
@@ -158,16 +209,24 @@ class GroupChannel(Channel):
         )
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
-        if self._negotiated:
-            return self.host.meet(packet, timeout)
+        if not self._negotiated:
+            if not self._store:
+                return self._negotiate(self.host.meet, packet, timeout)
+            self.open_host(timeout)  # the packet is too long to ride through a store
+        return self.host.meet(packet, timeout)
+
+    def _negotiate(self, meet: Meet, packet: bytes, timeout: float) -> list[bytes]:
+        """Choose `host` for good, in a meeting that also carries every rank's packet."""
 
         def all_say(yes: bool) -> bool:
-            return all(vote[0] for vote in self.host.meet(bytes([yes]), timeout))
+            return all(vote[0] for vote in meet(bytes([yes]), timeout))
 
         with Negotiation(self.rank, self.size) as negotiation:
-            packets = self.host.meet(negotiation.offer + packet, timeout)
+            packets = meet(negotiation.offer + packet, timeout)
             shared = negotiation.settle([packet[:OFFER_BYTES] for packet in packets], all_say)
-        self._negotiated = True
+        if self._store and not shared:  # the device has to carry the handshakes
+            self.open_device(timeout)
+        self._negotiated, self._store = True, None
         self._route(shared or self.host)
         self._roll_call.reset()
         return [packet[OFFER_BYTES:] for packet in packets]
@@ -178,10 +237,19 @@ class GroupChannel(Channel):
 _channels: "weakref.WeakKeyDictionary[_internals.Store, Channel]" = weakref.WeakKeyDictionary()
 
 
+def _usual_device(unknown: torch.device) -> torch.device:
+    """The device that this rank is known to use in the default group, if it is of this type."""
+    store = _internals.registered_store(dist.group.WORLD) if dist.group.WORLD else None
+    known = _channels[store].device.device if store is not None and store in _channels else unknown
+    return known if known.type == unknown.type else unknown
+
+
 def channel_for(group: "Group | Pinned") -> Channel:
     """The channel of a `group=` argument; raises if this process cannot take part."""
     usual = group is None and not dist_world.is_standalone()
     resolved = dist.group.WORLD if usual else resolve_group(group)
+    if not isinstance(group, Pinned):
+        _recompute.require_same_world(alone=not usual and dist_world.is_standalone())
     if resolved is None:
         if not isinstance(group, Pinned):
             require_world_of_one()
@@ -195,5 +263,5 @@ def channel_for(group: "Group | Pinned") -> Channel:
             return Channel(dist.get_rank())
         if torch.utils.data.get_worker_info() is not None:
             raise GroupError(_FORKED)
-        channel = _channels.setdefault(store, GroupChannel(resolved))
+        channel = _channels.setdefault(store, GroupChannel(resolved, store))
     return channel

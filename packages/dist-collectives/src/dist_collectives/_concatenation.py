@@ -87,7 +87,7 @@ class Concatenation:
         call.expect(value, self._agreed_shapes(), optional=not self.stack)
         parcels = {} if value.x is None else {dst: _parcels.pack(value)}
         if call.check:
-            delivery = _parcels.deliver(call, parcels, dst == EVERYONE)
+            delivery = _parcels.deliver(call, parcels, _parcels.pattern_for(dst))
             labels = {
                 r: _parcels.read_label(label) for r, label in enumerate(delivery.labels) if label
             }
@@ -104,7 +104,7 @@ class Concatenation:
             }
             expected = [(value.specs, leaves) for leaves in shapes.values()]
             delivery = _parcels.deliver_unchecked(
-                call, parcels, dst == EVERYONE, value.specs, expected
+                call, parcels, _parcels.pattern_for(dst), value.specs, expected
             )
         if not receives:
             return None
@@ -145,17 +145,18 @@ class Concatenation:
         if len(widths) == 1:
             return torch.cat(tuple(parts), dim)
         result = parts[0].new_empty([max(extents) for extents in zip(*widths, strict=True)])
-        result.copy_(self._padding(leaf))
+        result.fill_(self._padding(leaf))
         for block, part in zip(result.split_with_sizes(lengths, dim), parts, strict=True):
             block[tuple(map(slice, part.shape))].copy_(part)
         return result
 
-    def _padding(self, leaf: int) -> Tensor:
+    def _padding(self, leaf: int) -> Any:
+        """`pad` in the leaf's dtype, as the number with those bits in its carrier dtype."""
         dtype = self.value.specs[leaf][1]
         try:
             padding = torch.tensor(self.pad, dtype=dtype, device=CPU)
             if dtype.is_floating_point or dtype.is_complex or padding.item() == self.pad:
-                return padding.view(carrier(dtype))
+                return padding.view(carrier(dtype)).item()
         except (RuntimeError, TypeError, ValueError, OverflowError):
             pass
         raise self.value.error(

@@ -17,3 +17,7 @@ class CollectiveTimeout(DistributedError):
 
 class GroupError(DistributedError):
     """The group cannot serve this call: it is missing or ended, or a rank is dead or excluded."""
+
+
+class DeviceError(GroupError):
+    """The ranks do not each have a device of their own. The group stays usable."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from . import _arguments, _traced, lowlevel
 from ._call import Call, Scope
 from ._concatenation import Concatenation
+from ._devices import upload
 from ._eager import eager
 from ._errors import ArgumentError
 from ._group import Group, Options, Tag, Timeout
@@ -140,7 +141,7 @@ def all_gather_list(
         value.refuse_gradients()
         call.expect(value, None, optional=True)
         due = dict.fromkeys(range(call.size), value)
-        return Shipment(call, {EVERYONE: value}, due, [value], shared=True).received()
+        return Shipment(call, {EVERYONE: value}, due, [value], "shared").received()
 
 
 class _Samples(NamedTuple):
@@ -185,7 +186,9 @@ def all_gather_samples(
         rows = concatenation.run() or []
     if rows:
         order = first_of_each(rows[-1])
-        rows = [t.view(carrier(t.dtype))[order.to(t.device)].view(t.dtype).detach() for t in rows]
+        rows = [
+            t.view(carrier(t.dtype))[upload(order, t.device)].view(t.dtype).detach() for t in rows
+        ]
     result: T = concatenation.value.rebuild(rows).x if rows else x
     return result
 

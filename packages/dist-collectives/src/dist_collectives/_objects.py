@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from ._memory import CPU, read, wrap
 from ._parcels import EVERYONE, Parcel
 from ._types import T
 
+_DEVICELESS = {"cpu", "meta"}
+
 
 class _HasTensors(Exception):
     pass
@@ -30,21 +33,34 @@ class _PlainPickler(pickle.Pickler):
         return NotImplemented
 
 
-def _dumps(obj: object) -> bytes:
+def _noting_device_types(places: set[str]) -> Any:
+    """A `pickle_module` for torch.save, which adds the device type of each tensor to `places`."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, obj: object) -> Any:
+            if isinstance(obj, Tensor):
+                places.add(obj.device.type)
+            return NotImplemented
+
+    return SimpleNamespace(__name__="pickle", Pickler=Pickler)
+
+
+def _dumps(obj: object) -> Parcel:
     """Tensors go through torch.save, which is slower but lets the receiver choose their device."""
     buffer = io.BytesIO()
+    places: set[str] = set()
     try:
         try:
             _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
         except _HasTensors:
             buffer = io.BytesIO()
-            torch.save(obj, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+            torch.save(obj, buffer, _noting_device_types(places), pickle.HIGHEST_PROTOCOL)
     except Exception as error:
         raise ArgumentError(
             f"The object cannot be pickled ({error}). Pass plain data, or instances of classes "
             "that are defined at the top of a module."
         ) from error
-    return buffer.getvalue()
+    return Parcel(b"", [wrap(buffer.getvalue())], lands_on_device=bool(places - _DEVICELESS))
 
 
 def _loads(call: Call, data: bytes) -> Any:
@@ -53,7 +69,7 @@ def _loads(call: Call, data: bytes) -> Any:
 
     def onto_own_device(storage: Any, location: str) -> Any:
         place = location.partition(":")[0]
-        if place in ("cpu", "meta"):
+        if place in _DEVICELESS:
             return None
         return storage.to(device=_parcels.own_device(call, place))
 
@@ -62,8 +78,10 @@ def _loads(call: Call, data: bytes) -> Any:
 
 def _send(call: Call, obj: object, address: int | None) -> list[bytes]:
     """What each rank pickled for us. Callers unpickle after the call, where a failure is local."""
-    parcels = {} if address is None else {address: Parcel(b"", [wrap(_dumps(obj))])}
-    delivery = _parcels.deliver(call, parcels, shared=address in (None, EVERYONE))
+    parcels = {} if address is None else {address: _dumps(obj)}
+    delivery = _parcels.deliver(
+        call, parcels, _parcels.pattern_for(EVERYONE if address is None else address)
+    )
     return [read(piece) for piece in delivery.host.split_with_sizes(delivery.host_counts)]
 
 

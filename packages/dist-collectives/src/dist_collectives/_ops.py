@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from ._devices import has_float64
 from ._errors import ArgumentError
 from ._leaves import INT_RADIX, Refused, dtype_name
 
@@ -80,6 +81,14 @@ class Rule(NamedTuple):
     result: torch.dtype
     python_int: bool
 
+    @property
+    def is_native(self) -> bool:
+        """Whether a backend can fold the leaves as they are."""
+        as_integers = self.source.is_floating_point and self.fold in ("min", "max")
+        by_gather = self.source.is_complex and self.fold == "prod"
+        converted = self.source != self.wire or self.op in ("any", "all")
+        return not (converted or as_integers or by_gather)
+
     def load(self, flat: Tensor, weight: Tensor | None) -> Tensor:
         """The operands for `flat`, which is returned itself if it needs no change."""
         if self.op in ("any", "all"):
@@ -112,7 +121,14 @@ class Rule(NamedTuple):
         return total if total.dtype == self.result else total.to(self.result)
 
 
-def rule_for(op: str, dtype: torch.dtype, python_int: bool = False) -> Rule:
+def needs_narrow_mean(op: str, leaf: Tensor) -> bool:
+    """Whether this is a mean of integers on a device without float64, which makes it float32."""
+    if op != "mean" or leaf.is_cpu or leaf.is_floating_point() or leaf.is_complex():
+        return False
+    return not has_float64(leaf.device)
+
+
+def rule_for(op: str, dtype: torch.dtype, python_int: bool = False, narrow: bool = False) -> Rule:
     """The rule for leaves of `dtype`; raises `Refused` where the op has no meaning."""
     integer = python_int or dtype == torch.bool or dtype in _INTEGER_WIRES
     if not (integer or dtype.is_floating_point or dtype.is_complex) or "x2" in str(dtype):
@@ -120,7 +136,7 @@ def rule_for(op: str, dtype: torch.dtype, python_int: bool = False) -> Rule:
     if op in ("any", "all"):
         wire, result = torch.uint8, torch.bool
     elif integer and op == "mean":
-        wire = result = torch.float64
+        wire = result = torch.float32 if narrow else torch.float64
     elif python_int:
         wire = result = dtype
     elif dtype == torch.bool:

@@ -5,7 +5,7 @@ import json
 import math
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +18,25 @@ from ._value import Value
 
 EVERYONE = -1
 Shapes = Sequence[Sequence[int]]
+# Who gets parcels: everyone the same one, a few pairs of ranks each their own, or every pair.
+Pattern = Literal["shared", "few pairs", "all pairs"]
 # How much of every parcel fits in the handshake.
 _NOTHING, _LABELS, _EVERYTHING = range(3)
+# What a rank's parcels ask of the devices: nothing, to know them, or to carry bytes.
+_UNUSED, _KNOWN, _CARRYING = range(3)
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Parcel(NamedTuple):
-    """A label in JSON, and the bytes of the CPU leaves and of the device leaves."""
+    """A label in JSON, and the bytes of the CPU leaves and of the device leaves.
+
+    With `lands_on_device`, the receiver makes device tensors from the CPU bytes.
+    """
 
     label: bytes
     host: Sequence[Tensor]
     device: Sequence[Tensor] = ()
+    lands_on_device: bool = False
 
 
 class Delivery(NamedTuple):
@@ -72,28 +80,32 @@ def _transfer(
     to_host: bool,
     cargo: Mapping[int, Sequence[Tensor]],
     counts: Sequence[int],
-    shared: bool,
+    pattern: Pattern,
 ) -> Tensor:
-    transport = call.channel.host if to_host else call.channel.device
+    transport = call.transport("cpu" if to_host else "device")
     send = join([piece for pieces in cargo.values() for piece in pieces], transport.device)
     recv = empty_bytes(sum(counts), transport.device)
-    if not shared:
+    if pattern != "shared":
         send_counts = [_count(cargo.get(rank, ())) for rank in range(call.size)]
-        transport.exchange(send, send_counts, recv, counts, call.timeout)
+        move_bytes = transport.exchange if pattern == "all pairs" else transport.send_receive
+        move_bytes(send, send_counts, recv, counts, call.timeout)
     elif any(counts):
         transport.gather(send, recv, counts, call.timeout)
     return move(recv, CPU) if to_host else recv
 
 
-def deliver(call: Call, parcels: Mapping[int, Parcel], shared: bool) -> Delivery:
-    """Shake hands and move `parcels`, keyed by rising rank, or by EVERYONE if `shared`."""
-    # The note is: what fits, whether there is device data, the number of parcels, their ranks,
+def deliver(call: Call, parcels: Mapping[int, Parcel], pattern: Pattern) -> Delivery:
+    """Shake hands and move `parcels`, keyed by rising rank, or by EVERYONE if shared."""
+    # The note is: what fits, what is asked of the devices, the number of parcels, their ranks,
     # three sizes for each, and then what fits.
-    table = array("q", [_NOTHING, False, len(parcels), *parcels])
+    table = array("q", [_NOTHING, _UNUSED, len(parcels), *parcels])
     for parcel in parcels.values():
         table.extend((len(parcel.label), _count(parcel.host), _count(parcel.device)))
+        if parcel.device or parcel.lands_on_device:
+            table[1] = _KNOWN
     sizes = table[3 + len(parcels) :]
-    table[1] = any(sizes[2::3])
+    if any(sizes[2::3]):
+        table[1] = _CARRYING
     room = NOTE_BYTES - 8 * len(table) - sum(sizes[0::3])
     table[0] = _NOTHING if room < 0 else _LABELS if room < sum(sizes[1::3]) else _EVERYTHING
     note = [table.tobytes()]
@@ -103,24 +115,26 @@ def deliver(call: Call, parcels: Mapping[int, Parcel], shared: bool) -> Delivery
         note += [read(piece) for parcel in parcels.values() for piece in parcel.host]
 
     notes = call.agree(b"".join(note))
-    address = EVERYONE if shared else call.rank
+    address = EVERYONE if pattern == "shared" else call.rank
     fits, on_device, counts, labels, data = zip(*[_find(n, address) for n in notes], strict=True)
     _, host_counts, device_counts = zip(*counts, strict=True)
     if min(fits) == _EVERYTHING:
         host = wrap(b"".join(data))
     elif min(fits) == _LABELS:
         cargo = {rank: parcel.host for rank, parcel in parcels.items()}
-        host = _transfer(call, True, cargo, host_counts, shared)
+        host = _transfer(call, True, cargo, host_counts, pattern)
     else:
         cargo = {rank: [wrap(parcel.label), *parcel.host] for rank, parcel in parcels.items()}
         totals = [label + host for label, host, _ in counts]
-        both = _transfer(call, True, cargo, totals, shared)
+        both = _transfer(call, True, cargo, totals, pattern)
         pieces = both.split_with_sizes([n for count in counts for n in count[:2]])
         labels, host = tuple(map(read, pieces[0::2])), torch.cat(pieces[1::2])
     device = host
-    if any(on_device):
+    if _CARRYING in on_device:
         cargo = {rank: parcel.device for rank, parcel in parcels.items()}
-        device = _transfer(call, False, cargo, device_counts, shared)
+        device = _transfer(call, False, cargo, device_counts, pattern)
+    elif _KNOWN in on_device:
+        device = empty_bytes(0, call.transport("device").device)
     return Delivery(labels, host, host_counts, device, device_counts)
 
 
@@ -142,7 +156,7 @@ def _find(note: bytes, address: int) -> tuple[int, int, Sequence[int], bytes, by
 def deliver_unchecked(
     call: Call,
     parcels: Mapping[int, Parcel],
-    shared: bool,
+    pattern: Pattern,
     specs: Sequence[Spec],
     expected: Sequence[tuple[Sequence[Spec], Shapes]],
 ) -> Delivery:
@@ -156,10 +170,10 @@ def deliver_unchecked(
     host = device = empty_bytes(0)
     if any(spec[2] == "cpu" for spec in specs):
         cargo = {rank: parcel.host for rank, parcel in parcels.items()}
-        host = _transfer(call, True, cargo, host_counts, shared)
+        host = _transfer(call, True, cargo, host_counts, pattern)
     if any(spec[2] != "cpu" for spec in specs):
         cargo = {rank: parcel.device for rank, parcel in parcels.items()}
-        device = _transfer(call, False, cargo, device_counts, shared)
+        device = _transfer(call, False, cargo, device_counts, pattern)
     return Delivery((), host, host_counts, device, device_counts)
 
 
@@ -176,9 +190,13 @@ def views(delivery: Delivery, rank: int, specs: Sequence[Spec], shapes: Shapes) 
     return leaves
 
 
+def pattern_for(address: int) -> Pattern:
+    return "shared" if address == EVERYONE else "few pairs"
+
+
 def own_device(call: Call, device_type: str) -> torch.device:
     """This rank's device of a type: the group's if it has one, else the current one."""
-    wire = call.transport(device_type).device
+    wire = call.channel.device.device
     return wire if wire.type == device_type else torch.device(device_type)
 
 

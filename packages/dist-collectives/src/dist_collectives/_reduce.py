@@ -13,7 +13,7 @@ from ._call import Call, Scope
 from ._eager import eager
 from ._group import Group, Options, Tag, Timeout
 from ._leaves import Refused, dtype_name
-from ._ops import Op, rule_for
+from ._ops import Op, needs_narrow_mean, rule_for
 from ._reduction import reduce_leaves
 from ._types import K, Number, T, Tensors
 from ._value import Value
@@ -129,7 +129,7 @@ def _require_writable(leaf: Any, tensor: Tensor, op: str) -> None:
     repeats = any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     if not shared or (repeats and tensor.numel()):
         raise Refused(f"cannot be changed in place. {fix}")
-    result = rule_for(op, tensor.dtype).result
+    result = rule_for(op, tensor.dtype, narrow=needs_narrow_mean(op, tensor)).result
     if result not in (tensor.dtype, torch.bool):
         raise Refused(f"is {dtype_name(tensor.dtype)}, but its {op} is {dtype_name(result)}. {fix}")
 

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from . import _buckets, _metrics
 from ._arguments import Split, resized
-from ._buckets import Bucket
+from ._buckets import Bucket, Limits
 from ._call import NOTE_BYTES, Call
 from ._leaves import to_int
 from ._memory import as_bytes, flat, move, read
-from ._ops import fold
+from ._ops import fold, needs_narrow_mean
 from ._value import Value
+from ._weights import weight_for
 
 # Python ints are folded as Python ints, so that a sum or a product cannot overflow.
 _EXACT: dict[str, Callable[[Iterable[int]], int]] = {
@@ -30,53 +31,101 @@ def reduce_leaves(
     call: Call,
     value: Value,
     op: str,
-    weight: Tensor | None = None,
+    weight: Any = None,
     targets: Sequence[Tensor | None] | None = None,
 ) -> list[Any]:
     """Each leaf reduced over the ranks; or, given `targets`, written into those not None."""
     if call.check and weight is None and targets is None and _metrics.applies(value, op):
         return list(_metrics.reduce(call, value, op))
-    try:
-        room = NOTE_BYTES - _WEIGHT_BYTES if call.check else 0
-        buckets = _buckets.plan(value.specs, value.shapes, op, room)
-    except _buckets.LeafRefused as reason:
-        raise value.error(reason.leaf, str(reason)) from None
+    weights = {} if weight is None else _weights_by_place(weight, op, value)
     call.expect(value, value.shapes)
-    note = b""
-    for bucket in buckets:
-        if bucket.offset is not None:
-            note = note.ljust(bucket.offset, b"\0") + _operand_bytes(bucket, value, weight)
-    weight_rides = weight is not None and weight.is_cpu and call.check
-    weight_offset = _buckets.padded(len(note))
-    if weight is not None and weight_rides:
-        note = note.ljust(weight_offset, b"\0") + read(weight)
-    notes = [bytearray(note) for note in call.agree(note)]
+    buckets, notes, weight_offset = _agree_on_buckets(call, value, op, weights.get("cpu"), targets)
 
-    count: int | Tensor = call.size
-    if weight_rides:
-        count = fold(_riders(notes, torch.float64, 1, weight_offset), "sum")[0]
-    elif weight is not None:
-        count = _all_reduce(call, weight.device.type, weight.reshape(1), "sum", None)[0]
+    counts: dict[str, Tensor] = {}
+    for place, own in weights.items():
+        if place == "cpu" and call.check:
+            counts[place] = fold(_riders(notes, torch.float64, 1, weight_offset), "sum")[0]
+        else:
+            counts[place] = _all_reduce(call, place, own.reshape(1), "sum", None)[0]
 
     results: list[Any] = [None] * len(value.tensors)
     for bucket in buckets:
         if bucket.rule.python_int and op in _EXACT:
             _fold_ints(call, bucket, value, notes, results)
             continue
-        rule = bucket.rule
+        rule, count = bucket.rule, counts.get(bucket.place, call.size)
         for leaf, where, _ in () if targets or bucket.all_scalars else bucket.pieces:
             if where and results[leaf] is None:  # it spans buckets, which fill it in turn
                 results[leaf] = value.tensors[leaf].new_empty(value.shapes[leaf], dtype=rule.result)
         if bucket.offset is not None:
             total = fold(_riders(notes, rule.wire, sum(bucket.counts), bucket.offset), rule.fold)
         else:
-            total = _fold_bucket(call, bucket, value, weight, targets or results)
+            total = _fold_bucket(call, bucket, value, weights.get(bucket.place), targets or results)
         if targets is None:
             _unpack(bucket, rule.finish(total, count), value, results)
         else:
             _write(bucket, rule.finish(total, count), targets)
         del total  # before the next bucket is packed
     return results
+
+
+def _weights_by_place(weight: Any, op: str, value: Value) -> dict[str, Tensor]:
+    """A copy of the weight beside the leaves of each device type."""
+    leaves: dict[str, list[Tensor]] = {} if value.specs else {"cpu": []}
+    for tensor, (_, _, place) in zip(value.tensors, value.specs, strict=True):
+        leaves.setdefault(place, []).append(tensor)
+    return {place: weight_for(weight, op, group).detach() for place, group in leaves.items()}
+
+
+def _is_narrow(value: Value, op: str) -> bool:
+    return value.device is not None and any(needs_narrow_mean(op, t) for t in value.tensors)
+
+
+def _agree_on_buckets(
+    call: Call,
+    value: Value,
+    op: str,
+    weight: Tensor | None,
+    targets: Sequence[Tensor | None] | None,
+) -> tuple[Sequence[Bucket], list[bytearray], int]:
+    """The buckets, and each rank's note: those that ride, and at the offset its CPU weight."""
+    limits = Limits(NOTE_BYTES - _WEIGHT_BYTES if call.check else 0)
+    if value.device is not None:
+        stays_on_device = call.channel.device.device.type != "cpu"
+        in_place = targets is not None
+        limits = Limits(limits.room, stays_on_device, in_place, not in_place, _is_narrow(value, op))
+    try:
+        buckets = _buckets.plan(value.specs, value.shapes, op, limits)
+    except _buckets.LeafRefused as reason:
+        raise value.error(reason.leaf, str(reason)) from None
+    note = b""
+    for bucket in buckets:
+        if bucket.offset is not None:
+            note = note.ljust(bucket.offset, b"\0") + _operand_bytes(bucket, value, weight)
+    weight_offset = _buckets.padded(len(note))
+    if weight is not None and call.check:
+        note = note.ljust(weight_offset, b"\0") + read(weight)
+    # Strides may differ between ranks, so only a handshake can show that none needs a copy.
+    asks = targets is not None and limits.stays_on_device and call.check
+    if asks:
+        note += bytes([_are_contiguous(call, value, targets or (), limits)])
+    notes = [bytearray(note) for note in call.agree(note)]
+    if asks and all(note[-1] for note in notes):
+        buckets = _buckets.plan(value.specs, value.shapes, op, limits._replace(contiguous=True))
+    return buckets, notes, weight_offset
+
+
+def _are_contiguous(
+    call: Call, value: Value, targets: Sequence[Tensor | None], limits: Limits
+) -> bool:
+    """Whether the backend can work on each device leaf that exceeds a bucket where it lies."""
+    return all(
+        target is not None
+        and target.is_contiguous()
+        and target.device == call.channel.device.device
+        for tensor, target, (_, _, place) in zip(value.tensors, targets, value.specs, strict=True)
+        if place != "cpu" and tensor.nbytes > limits.bucket_bytes(place)
+    )
 
 
 def _pack(bucket: Bucket, tensors: Sequence[Tensor]) -> Tensor:
@@ -121,13 +170,14 @@ def _fold_bucket(
     targets: Sequence[Tensor | None],
 ) -> Tensor:
     operands = bucket.rule.load(_pack(bucket, value.tensors), weight)
-    out: Tensor | None = operands  # a packed copy is ours to overwrite
+    out: Tensor | None = operands.detach()  # a packed or converted copy is ours to overwrite
     if len(bucket.pieces) == 1:
         leaf, where, _ = bucket.pieces[0]
         target = targets[leaf]
-        out = None
         if target is not None and target.dtype == operands.dtype and target[where].is_contiguous():
             out = flat(target[where])
+        elif operands.data_ptr() == value.tensors[leaf][where].data_ptr():
+            out = None
     return _all_reduce(call, bucket.place, operands, bucket.rule.fold, out)
 
 
@@ -167,7 +217,7 @@ def _fold_ints(
     if bucket.offset is not None:
         rows = [row.tolist() for row in _riders(notes, bucket.rule.wire, count, bucket.offset)]
     else:
-        host = call.channel.host
+        host = call.transport("cpu")
         mine = _pack(bucket, value.tensors).to(host.device)
         table = mine.new_empty((call.size, count))
         host.gather(as_bytes(mine), as_bytes(table), [mine.nbytes] * call.size, call.timeout)
@@ -179,7 +229,7 @@ def _fold_ints(
 def reduce_scatter_leaves(call: Call, value: Value, op: str, splits: Sequence[Split]) -> list[Any]:
     """This rank's part of each reduced leaf. No rank receives another's part."""
     try:
-        groups = _buckets.by_rule(value.specs, op)
+        groups = _buckets.by_rule(value.specs, op, _is_narrow(value, op))
     except _buckets.LeafRefused as reason:
         raise value.error(reason.leaf, str(reason)) from None
     call.expect(value, value.shapes)
@@ -219,6 +269,8 @@ def _by_rank(tensors: Sequence[Tensor], splits: Sequence[Split]) -> Tensor:
     ]
     ordered = [part for of_rank in zip(*parts, strict=True) for part in of_rank]
     packed = first.new_empty(sum(tensor.numel() for tensor in tensors))
+    if all(part.is_contiguous() and part.device == first.device for part in ordered):
+        return torch.cat([part.view(-1) for part in ordered], out=packed)  # one kernel on a device
     slots = packed.split_with_sizes([part.numel() for part in ordered])
     for slot, part in zip(slots, ordered, strict=True):
         slot.view(part.shape).copy_(part)

@@ -10,7 +10,7 @@ from ._value import Value
 
 
 class Shipment:
-    """Sends each of `outgoing` to its rank, or if `shared` one value to EVERYONE.
+    """Sends each of `outgoing` to its rank, or one value to EVERYONE if the pattern is shared.
 
     `due` maps each rank that sends to us to a value of our own with the same form; a checked call
     may have None there. An unchecked call needs `every`: values with all the call's device types.
@@ -22,12 +22,12 @@ class Shipment:
         outgoing: Mapping[int, Value],
         due: Mapping[int, Value],
         every: Sequence[Value],
-        shared: bool = False,
+        pattern: _parcels.Pattern = "few pairs",
     ) -> None:
         self._call, self._due = call, due
         parcels = {rank: _parcels.pack(v, describe=call.check) for rank, v in outgoing.items()}
         if call.check:
-            self._delivery = _parcels.deliver(call, parcels, shared)
+            self._delivery = _parcels.deliver(call, parcels, pattern)
             self._labels = {rank: _parcels.read_label(self._delivery.labels[rank]) for rank in due}
         else:
             specs = [spec for value in every for spec in value.specs]
@@ -35,7 +35,7 @@ class Shipment:
                 (due[rank].specs, due[rank].shapes) if rank in due else ((), ())
                 for rank in range(call.size)
             ]
-            self._delivery = _parcels.deliver_unchecked(call, parcels, shared, specs, expected)
+            self._delivery = _parcels.deliver_unchecked(call, parcels, pattern, specs, expected)
 
     def received(self) -> list[Any]:
         """The value from each rank of `due`."""
@@ -81,7 +81,7 @@ def broadcast(
     value = Value(x)
     call.expect(value, value.shapes, optional=not sends)
     outgoing = {_parcels.EVERYONE: value} if sends else {}
-    shipment = Shipment(call, outgoing, {source: value}, [value], shared=True)
+    shipment = Shipment(call, outgoing, {source: value}, [value], "shared")
     return shipment.received()[0], shipment.recording(source), sends
 
 
@@ -96,7 +96,8 @@ def all_to_all(call: Call, chunks: Any, like: Sequence[Any] | None = None) -> li
     else:
         call.expect(Value(list(chunks), "chunks"), None)
     due = [own] * call.size if like is None else [Value(chunk) for chunk in like]
-    return Shipment(call, dict(enumerate(values)), dict(enumerate(due)), values).received()
+    outgoing = dict(enumerate(values))
+    return Shipment(call, outgoing, dict(enumerate(due)), values, "all pairs").received()
 
 
 def ring_shift(call: Call, x: Any, shift: int) -> Any:

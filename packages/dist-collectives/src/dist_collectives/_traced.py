@@ -18,6 +18,7 @@ from ._group import ALONE, DEFAULT, Pinned, pin
 from ._reduction import reduce_leaves, reduce_scatter_leaves
 from ._tree import flatten, unflatten
 from ._value import Value
+from ._weights import weight_for
 
 
 @torch.library.custom_op(
@@ -79,6 +80,10 @@ def applies(x: Any, scope: Scope) -> bool:
     return len(leaves) > 0 and all(isinstance(leaf, Tensor) for leaf in leaves)
 
 
+def _result_dtype(op: str, leaf: Tensor) -> torch.dtype:
+    return _ops.rule_for(op, leaf.dtype, narrow=_ops.needs_narrow_mean(op, leaf)).result
+
+
 class Tracer:
     """The collectives of one group, in Python that Dynamo can follow."""
 
@@ -122,8 +127,8 @@ class Tracer:
     def all_reduce(self, x: Any, op: Any, weight: Any) -> Any:
         leaves, op = flatten(x), _ops.op_name(op)
         if weight is not None:
-            weight = _arguments.as_weight(weight, op, leaves[0].device).detach()
-        like = [t.new_empty(t.shape, dtype=_ops.rule_for(op, t.dtype).result) for t in leaves]
+            weight = weight_for(weight, op, leaves).detach()
+        like = [t.new_empty(t.shape, dtype=_result_dtype(op, t)) for t in leaves]
         return unflatten(x, self._run("all_reduce", leaves, like, op, weight=weight))
 
     def reduce_scatter(
@@ -137,7 +142,7 @@ class Tracer:
         for index, (axis, lengths) in enumerate(splits):
             leaf = leaves[index]
             shape = resized(leaf.shape, axis, lengths[self.rank])
-            like.append(leaf.new_empty(shape, dtype=_ops.rule_for(op, leaf.dtype).result))
+            like.append(leaf.new_empty(shape, dtype=_result_dtype(op, leaf)))
         return unflatten(x, self._run("reduce_scatter", leaves, like, op, splits)), splits
 
     def all_to_all(self, chunks: Any, due: Sequence[Any] | None) -> list[Any]:

@@ -13,12 +13,13 @@ from ._errors import ArgumentError
 class Value:
     """The leaves of `x` as tensors, and what it takes to give a result the form of `x`."""
 
-    __slots__ = ("form", "leaves", "name", "shapes", "specs", "tensors", "x")
+    __slots__ = ("device", "form", "leaves", "name", "shapes", "specs", "tensors", "x")
 
     def __init__(self, x: Any, name: str = "x") -> None:
         self.x, self.name = x, name
         self.leaves: list[Any] = []
         self.tensors: list[Tensor] = []
+        self.device: torch.device | None = None  # of the first leaf that is not on the CPU
         form: list[Hashable] = []
         specs = []
         _tree.collect(x, self.leaves, form)
@@ -27,6 +28,8 @@ class Value:
                 tensor, spec = _leaves.to_tensor(leaf)
                 self.tensors.append(tensor)
                 specs.append(spec)
+                if spec[2] != "cpu" and self.device is None:
+                    self.device = tensor.device
         except _leaves.Refused as reason:
             raise self.error(len(specs), str(reason)) from None
         self.form: tuple[Any, ...] = tuple(form)

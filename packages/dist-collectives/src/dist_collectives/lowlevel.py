@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from . import _arguments, _routing, _traced
-from ._arguments import Split, as_weight
+from ._arguments import Split
 from ._call import Call, Scope
 from ._concatenation import Concatenation
 from ._eager import eager
 from ._group import Group, Pinned, Timeout, pin
 from ._leaves import Refused
-from ._memory import CPU
 from ._ops import Op, op_name
 from ._reduction import reduce_leaves, reduce_scatter_leaves
 from ._tree import flatten, leaf_paths, unflatten
 from ._value import Value
+from ._weights import as_weight, weight_for
 
 __all__ = [
     "Group",
@@ -41,6 +41,7 @@ __all__ = [
     "reduce_scatter",
     "ring_shift",
     "unflatten",
+    "weight_for",
 ]
 
 
@@ -95,10 +96,6 @@ def _all_reduce(x: Any, op: Op, weight: Any, scope: Scope) -> Any:
     with Call("all_reduce", *scope) as call:
         name, value = _arguments.reduction(call, op), Value(x)
         if weight is not None:
-            # Ranks may hold their weights on different devices, but must send them the same way.
-            # Without a handshake to carry it, the weight stays with the data.
-            device = CPU if call.check or not value.tensors else value.tensors[0].device
-            weight = as_weight(weight, name, device).detach().to(device)
             call.options += ", weight=..."
         return value.rebuild(reduce_leaves(call, value, name, weight))
 

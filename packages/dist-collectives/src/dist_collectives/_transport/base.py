@@ -10,6 +10,8 @@ from .._memory import CPU, as_bytes
 from .._ops import fold
 
 PACKET_BYTES = 1088
+# Ctrl-C cannot interrupt a backend's wait, so waits are cut into slices of this many seconds.
+SLICE = 0.05
 
 
 class Stalled(Exception):
@@ -52,6 +54,17 @@ class Transport(ABC):
         timeout: float,
     ) -> None:
         """Send the next `send_counts[r]` bytes to each rank r, and receive likewise."""
+
+    def send_receive(
+        self,
+        send: Tensor,
+        send_counts: Sequence[int],
+        recv: Tensor,
+        recv_counts: Sequence[int],
+        timeout: float,
+    ) -> None:
+        """An `exchange` in which most pairs of ranks have nothing for one another."""
+        self.exchange(send, send_counts, recv, recv_counts, timeout)
 
     def reduce_scatter(
         self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, timeout: float

@@ -31,7 +31,7 @@ def _wanted(size: int) -> bool:
     )
 
 
-def _host() -> bytes:
+def host_identity() -> bytes:
     """Equal for processes that can reach each other's sockets and verify each other's ids."""
     facts = [Path("/proc/sys/kernel/random/boot_id").read_text(), os.geteuid()]
     facts += [os.readlink(f"/proc/self/ns/{name}") for name in ("net", "pid", "user")]
@@ -64,7 +64,7 @@ class Negotiation(contextlib.ExitStack):
                 self._listener = self._socket()
                 self._listener.bind(_address(name))
                 self._listener.listen(2 * size)
-                self.offer = _OFFER.pack(_host(), name, os.getpid())
+                self.offer = _OFFER.pack(host_identity(), name, os.getpid())
 
     def settle(
         self, offers: Sequence[bytes], all_say: Callable[[bool], bool]

@@ -1,0 +1,154 @@
+"""The transport over an accelerator's own backend, such as NCCL or XCCL.
+
+NCCL's all-to-all connects every pair of ranks, which can cost each GPU gigabytes. So only
+`exchange` uses it, and the rest is made of gathers, reductions, broadcasts and sends.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, Work
+
+from .._internals import renamed
+from .._memory import empty_bytes, read, wrap
+from .backend import Backend, as_real, split_packets
+from .base import PACKET_BYTES, SLICE, Disconnected, Stalled
+
+# Ragged parts are padded to one length for a single native call, unless that multiplies the
+# traffic by more than this and the longest part is not small. Then each part has a call.
+_MOST_PADDING = 3
+_SMALL_BYTES = 64 << 10
+# NCCL copies aligned memory faster.
+_ALIGNMENT = 16
+
+
+def _worth_padding(counts: Sequence[int], itemsize: int) -> bool:
+    longest = max(counts)
+    cheap = longest * itemsize <= _SMALL_BYTES or longest * len(counts) <= _MOST_PADDING * sum(
+        counts
+    )
+    return cheap and len(counts) - counts.count(0) > 1
+
+
+class DeviceBackend(Backend):
+    """Transfers are ordered on the stream; only `meet` waits for the device."""
+
+    def __init__(self, group: ProcessGroup, on_slow: Callable[[], None], device_type: str) -> None:
+        super().__init__(group, on_slow)
+        self.device = torch.device(device_type)  # the channel gives it an index before any transfer
+        self.is_connected = False
+        self._stuck = False
+
+    def meet(self, packet: bytes, timeout: float) -> list[bytes]:
+        send = wrap(packet.ljust(PACKET_BYTES, b"\0")).to(self.device)
+        recv = empty_bytes(PACKET_BYTES * self.size, self.device)
+        work = self._all_gather(send, recv)
+        self._stuck = True
+        started = time.monotonic()
+        while not work.is_completed():  # work.wait(timeout) would abort the communicator
+            waited = time.monotonic() - started
+            if waited > min(SLICE, timeout / 4):
+                self._on_slow()
+            if waited > timeout:
+                raise Stalled
+            time.sleep(min(waited / 16, SLICE))
+        self._wait(work, timeout)
+        self._stuck = False
+        return split_packets(read(recv.cpu()))
+
+    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+        if min(counts) == max(counts) > 0:
+            self._wait(self._all_gather(send, recv), timeout)
+        elif _worth_padding(counts, 1):
+            table = send.new_empty((self.size, -(-max(counts) // _ALIGNMENT) * _ALIGNMENT))
+            padded = send.new_empty(table.shape[1])
+            padded[: len(send)].copy_(send)
+            self._wait(self._all_gather(padded, table.view(-1)), timeout)
+            torch.cat([row[:count] for row, count in zip(table, counts, strict=True)], out=recv)
+        else:
+            super().gather(send, recv, counts, timeout)
+
+    def send_receive(
+        self,
+        send: Tensor,
+        send_counts: Sequence[int],
+        recv: Tensor,
+        recv_counts: Sequence[int],
+        timeout: float,
+    ) -> None:
+        if not self.is_connected:  # that takes every rank, also one with nothing to send
+            signal = send.new_zeros(1)
+            self.all_reduce(signal, signal, "sum", timeout)
+        group = self._group()
+        outgoing, incoming = send.split_with_sizes(send_counts), recv.split_with_sizes(recv_counts)
+        if recv_counts[self.rank]:
+            incoming[self.rank].copy_(outgoing[self.rank])
+        # In one batch, since NCCL would deadlock on a ring of ranks that each send first.
+        batch = [
+            dist.P2POp(function, piece, dist.get_global_rank(group, peer), group)
+            for function, pieces in ((dist.isend, outgoing), (dist.irecv, incoming))
+            for peer, piece in enumerate(pieces)
+            if peer != self.rank and piece.numel()
+        ]
+        for work in dist.batch_isend_irecv(batch) if batch else ():
+            self._wait(work, timeout)
+
+    def reduce_scatter(
+        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, timeout: float
+    ) -> None:
+        if how != "sum":  # these are rare, and all_reduce corrects what the backend gets wrong
+            whole = torch.empty_like(send)
+            self.all_reduce(send, whole, how, timeout)
+            recv.copy_(whole.split_with_sizes(counts)[self.rank])
+        elif min(counts) == max(counts):
+            self._sum_scatter(send, recv, timeout)
+        elif _worth_padding(counts, send.itemsize):
+            total = send.new_empty(max(counts))
+            pieces = []
+            for part in send.split_with_sizes(counts):
+                pieces += [part, send[: len(total) - len(part)]]  # the padding's sum is not used
+            self._sum_scatter(torch.cat(pieces), total, timeout)
+            recv.copy_(total[: len(recv)])
+        else:
+            self._sum_each(send, recv, counts, timeout)
+
+    def _sum_each(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+        parts = send.clone().split_with_sizes(counts)  # a backend may write on every rank
+        group = self._group()
+        works = [
+            dist.reduce(
+                as_real(part), dist.get_global_rank(group, rank), group=group, async_op=True
+            )
+            for rank, part in enumerate(parts)
+            if counts[rank]
+        ]
+        for work in works:
+            self._wait(work, timeout)
+        recv.copy_(parts[self.rank])
+
+    def _sum_scatter(self, send: Tensor, recv: Tensor, timeout: float) -> None:
+        native = renamed("reduce_scatter_single", "reduce_scatter_tensor")
+        work = native(as_real(recv), as_real(send), group=self._group(), async_op=True)
+        self._wait(work, timeout)
+
+    def _all_gather(self, send: Tensor, recv: Tensor) -> Work:
+        native = renamed("all_gather_single", "all_gather_into_tensor")
+        work: Work = native(recv, send, group=self._group(), async_op=True)
+        return work
+
+    def _wait(self, work: Work, timeout: float) -> None:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise Disconnected from error
+        self.is_connected = True
+
+    def abort(self) -> None:
+        # Destroying a communicator deadlocks while one of its kernels waits for a peer.
+        if self._stuck:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                self._group().abort()

@@ -1,0 +1,102 @@
+"""The transport over a group's backend for CPU tensors."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup, Work
+
+from .._internals import backend_for
+from .._memory import CPU, empty_bytes
+from .backend import Backend, split_packets
+from .base import PACKET_BYTES, SLICE, Disconnected, Stalled
+
+# Sleeping and being woken costs as much as a small Gloo call, so a wait first polls this long.
+_SPIN = 0.0005 if hasattr(os, "sched_yield") else 0.0
+# A gather sends each peer its own copy while the copies fit in this many bytes.
+_COPIES_BYTES = 4 << 20
+# Up to this many bytes in all, one gather is sooner done than the many steps of Gloo's ring.
+_FOLD_EVERYWHERE_BYTES = 1 << 20
+_ABORT_TAG = 0x0D157C00
+
+
+@functools.lru_cache(maxsize=8)
+def _durations(timeout: float) -> tuple[timedelta, timedelta]:
+    """A slice of a wait, where zero would mean for ever, and a limit that outlasts ours."""
+    return timedelta(seconds=max(min(SLICE, timeout / 4), 0.001)), timedelta(seconds=timeout + 10)
+
+
+class Gloo(Backend):
+    """CPU tensors. Its own all-gather and reduce-scatter copy too much, so neither is used."""
+
+    def __init__(
+        self, group: ProcessGroup, on_slow: Callable[[], None], device_type: str = "cpu"
+    ) -> None:
+        super().__init__(group, on_slow)
+        if device_type != "cpu":  # a "cuda:gloo" group refuses CPU tensors, but its Gloo does not
+            whole = self._group
+            self._group = lambda: backend_for(whole(), device_type)
+        self._outbox, self._inbox = (bytearray(PACKET_BYTES * self.size) for _ in range(2))
+        with torch.inference_mode(False):  # or they could be used in that mode only
+            self._send = torch.frombuffer(self._outbox, dtype=torch.uint8)
+            self._recv = torch.frombuffer(self._inbox, dtype=torch.uint8)
+
+    def meet(self, packet: bytes, timeout: float) -> list[bytes]:
+        self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
+        self.exchange(self._send, (), self._recv, (), timeout)
+        return split_packets(bytes(self._inbox))
+
+    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+        senders = self.size - counts.count(0)
+        if senders > 1 and max(counts) * self.size <= max(_COPIES_BYTES, self.size << 16):
+            copies = send.expand(self.size, -1).contiguous().view(-1)
+            self.exchange(copies, [send.numel()] * self.size, recv, counts, timeout)
+        else:
+            super().gather(send, recv, counts, timeout)
+
+    def all_reduce(self, send: Tensor, recv: Tensor, how: str, timeout: float) -> None:
+        if send.nbytes * self.size <= _FOLD_EVERYWHERE_BYTES:
+            self._gather_and_fold(send, recv, how, timeout)
+        else:
+            super().all_reduce(send, recv, how, timeout)
+
+    def _options(self, kind: Any, timeout: float) -> Any:
+        options = kind()
+        options.timeout = _durations(timeout)[1]
+        return options
+
+    def _wait(self, work: Work, timeout: float) -> None:
+        started = time.monotonic()
+        while not work.is_completed() and time.monotonic() - started < _SPIN:
+            os.sched_yield()
+        while True:
+            try:
+                work.wait(_durations(timeout)[0])
+                return
+            except RuntimeError:  # a slice that ends and a failure look alike
+                pass
+            if work.is_completed():
+                break
+            self._on_slow()
+            if time.monotonic() - started >= timeout:
+                raise Stalled
+        try:
+            work.wait()
+        except RuntimeError as error:
+            # torch 2.6 ignores the timeout in the options, so the group's own can come first.
+            raise (Stalled() if "Timed out" in str(error) else Disconnected()) from error
+
+    def abort(self) -> None:
+        # A queued call would block this process's exit. Gloo has no abort, but it closes every
+        # connection, and so fails that call, when a receive times out.
+        for peer in range(self.size):
+            if peer != self.rank:
+                with contextlib.suppress(RuntimeError):
+                    work = self._group().recv([empty_bytes(1, CPU)], peer, _ABORT_TAG)
+                    work.wait(timedelta(milliseconds=1))
