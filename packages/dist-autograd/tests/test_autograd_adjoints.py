@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import dist_autograd as da
 import dist_world
-from routes import CPU, on_ranks, place, run_examples
+from routes import HOST, on_ranks, place, run_examples
 
 
 def lengths(rng, size, ragged):
@@ -169,11 +169,11 @@ def test_without_a_group(case):
 
 
 @on_ranks(1, 2, 3, 4)
-def test_on_the_world_and_a_subgroup(route):
+def test_on_the_world_and_a_subgroup():
     rank, size = place()
     without_rank_zero = dist.new_group(list(range(1, size))) if size > 1 else None
     for case in CASES:
-        for seed in range(3 if route == "nccl_rules" else 6):
+        for seed in range(6):
             compare(case, seed, None)
         if rank:
             compare(case, 7, without_rank_zero)
@@ -286,7 +286,7 @@ def test_backward_uses_the_group_of_its_forward():
     assert torch.autograd.grad(alone.sum(), x)[0] == 1
 
 
-@on_ranks(2, routes=CPU)
+@on_ranks(2, routes=HOST)
 def test_docstring_examples():
     from dist_autograd import compat
 

@@ -102,16 +102,21 @@ def test_modes_edits_and_awkward_gradients():
         for _ in range(2):
             assert_close(torch.autograd.grad((first + saved).sum(), x, retain_graph=True), expected)
 
-    rows = nn.functional.embedding(torch.tensor([0]), da.all_reduce(x), sparse=True)
-    assert torch.autograd.grad(rows.sum(), x)[0].tolist() == [[size] * 3, [0] * 3]
-
     # One strided gradient reaches both branches, so neither may write into it.
     strided = torch.arange(6.0).view(3, 2).T
     assert_close(torch.autograd.grad(da.all_reduce(x) + x, x, strided)[0], strided * (size + 1))
     assert_close(strided, torch.arange(6.0).view(3, 2).T)
 
 
-@on_ranks(3, routes=["gloo_only", "nccl_rules"])
+@on_ranks(1, 2, lacking="sparse tensors")
+def test_a_sparse_gradient():
+    rank, size = place()
+    x = torch.full((2, 3), rank + 1.0, requires_grad=True)
+    rows = nn.functional.embedding(torch.tensor([0]), da.all_reduce(x), sparse=True)
+    assert torch.autograd.grad(rows.sum(), x)[0].tolist() == [[size] * 3, [0] * 3]
+
+
+@on_ranks(3, routes=["gloo_only"])
 def test_a_gathers_backward_receives_only_its_slice():
     x = torch.ones(1000 * (1 + 9 * (place()[0] == 0)), 8, requires_grad=True)
     total = da.all_gather(x).sum()

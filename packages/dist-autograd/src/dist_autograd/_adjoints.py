@@ -90,20 +90,23 @@ def _shares(step: Step, extremes: Any) -> list[Tensor]:
     return [won.to(mine[i].dtype) / winners[i] for i, won in enumerate(wins)]
 
 
-def weighted_mean(x: Any, weight: Tensor, site: Site, grad: str) -> Any:
-    """Made of a sum and plain torch, so that the weight gets its gradient too."""
+def weighted_mean(x: Any, weights: dict[str, Tensor], site: Site, grad: str) -> Any:
+    """Made of a sum and plain torch, so that the weight gets its gradient too.
+
+    `weights` has a copy of the weight for each device type of the leaves.
+    """
     leaves = flatten(x)
     terms = []
     for leaf in leaves:
+        own = weights[leaf.device.type].to(leaf.device)
         exact = not (leaf.is_floating_point() or leaf.is_complex())
-        wide = leaf.to(torch.promote_types(leaf.dtype, torch.float64 if exact else torch.float32))
-        own = weight.to(leaf.device)
+        wide = leaf.to(own.dtype if exact else torch.promote_types(leaf.dtype, torch.float32))
         # A rank without samples has a mean of NaN and must not count.
         terms.append(wide.masked_fill((own == 0) & ~wide.isfinite(), 0) * own.to(wide.dtype))
-    sums, total = all_reduce((unflatten(x, terms), weight), "sum", site, grad)
+    sums, totals = all_reduce((unflatten(x, terms), weights), "sum", site, grad)
     means = []
     for index, term in enumerate(flatten(sums)):
-        mean, leaf = term / total.to(term.device, term.dtype), leaves[index]
+        mean, leaf = term / totals[term.device.type].to(term.device, term.dtype), leaves[index]
         means.append(mean.to(leaf.dtype) if leaf.is_floating_point() or leaf.is_complex() else mean)
     return unflatten(x, means)
 

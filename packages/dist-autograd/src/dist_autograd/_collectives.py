@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 from torch.distributed import ReduceOp
 
 from dist_collectives import ArgumentError
@@ -12,11 +13,11 @@ from dist_collectives.lowlevel import (
     Group,
     Scope,
     Timeout,
-    as_weight,
     eager,
     fail_together,
     flatten,
     op_name,
+    weight_for,
 )
 
 from . import _adjoints
@@ -140,12 +141,13 @@ def _weighted(x: Any, op: str, weight: Any, site: Site, grad: Grad) -> Any:
     try:
         if not all(isinstance(leaf, Tensor) for leaf in leaves):
             raise ArgumentError("x holds more than tensors. Use dist_collectives for the others.")
-        # A checked call has the weight ride on its handshake; an unchecked one must not wait.
-        device = torch.device("cpu") if site.scope.check or not leaves else leaves[0].device
-        weight = as_weight(weight, op, device).to(device)
+        by_place: dict[str, list[Tensor]] = {} if leaves else {"cpu": []}
+        for leaf in leaves:
+            by_place.setdefault(leaf.device.type, []).append(leaf)
+        weights = {place: weight_for(weight, op, group) for place, group in by_place.items()}
     except ArgumentError as error:
         fail_together("all_reduce", error, site.scope)
-    return _adjoints.weighted_mean(x, weight, site, grad)
+    return _adjoints.weighted_mean(x, weights, site, grad)
 
 
 def all_to_all(
@@ -228,7 +230,20 @@ def attach(loss: Tensor, *tensors: Tensor | Sequence[Any] | Mapping[Any, Any] | 
         if isinstance(leaf, Tensor) and leaf.requires_grad:
             # The sum of no elements is zero even if the tensor holds inf or NaN.
             nothing = leaf.unsqueeze(0)[:0].sum().real
-            result = result + nothing.to(
-                loss.device, loss.dtype if loss.is_floating_point() else None
-            )
+            if nothing.device != loss.device:
+                nothing = _ZeroOn.apply(nothing, loss.device)  # type: ignore[no-untyped-call]
+            result = result + (nothing.to(loss.dtype) if loss.is_floating_point() else nothing)
     return result
+
+
+class _ZeroOn(Function):
+    """A zero on another device. Copying it there, or its gradient back, would wait for a GPU."""
+
+    @staticmethod
+    def forward(ctx: Any, zero: Tensor, device: torch.device) -> Tensor:
+        ctx.dtype, ctx.device = zero.dtype, zero.device
+        return torch.zeros((), dtype=torch.float32, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.zeros((), dtype=ctx.dtype, device=ctx.device), None

@@ -27,7 +27,7 @@ class _Finding(NamedTuple):
 
 def _vector(grad: Tensor) -> Tensor:
     real = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
-    return real.flatten().double()
+    return real.flatten().cpu().double()  # not every device has float64
 
 
 def _tolerance(dtype: torch.dtype) -> float:

@@ -20,6 +20,7 @@ from dist_collectives.lowlevel import (
 )
 
 from ._compiled import Memo, link
+from ._order import AwaitingBackward
 
 
 class Site(NamedTuple):
@@ -47,6 +48,31 @@ def _has_tangent(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and forward_ad.unpack_dual(leaf).tangent is not None  # type: ignore[no-untyped-call]
 
 
+def refuse_tangents(name: str, leaves: Sequence[object], scope: Scope) -> None:
+    if not torch.compiler.is_compiling() and any(map(_has_tangent, leaves)):
+        error = ArgumentError(f"{name} has no forward-mode derivative. Use backward mode.")
+        fail_together(name, error, scope)
+
+
+class Backward:
+    """What the node of one call holds in order to communicate in backward."""
+
+    def __init__(self, name: str, group: Pinned, scope: Scope) -> None:
+        tag = None
+        if scope.check and group.group is not None:
+            # Unique to this call, so that the backwards of two calls cannot be confused.
+            number = _recorded[group.group] = _recorded.get(group.group, 0) + 1
+            tag = f"backward of {name} {number}"
+        self._scope = Scope(group, scope.timeout, scope.check, tag)
+        self._awaiting = AwaitingBackward() if group.size > 1 else None
+
+    def begin(self) -> Scope:
+        """The scope of the backward's collectives."""
+        if self._awaiting:
+            self._awaiting = self._awaiting.after_backward()
+        return self._scope
+
+
 def _tensor_positions(leaves: Sequence[object]) -> list[int]:
     return [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
 
@@ -59,9 +85,7 @@ class Step:
     ) -> None:
         self.name, self.site = name, site
         self.leaves = flatten(x)
-        if not torch.compiler.is_compiling() and any(map(_has_tangent, self.leaves)):
-            error = ArgumentError(f"{name} has no forward-mode derivative. Use backward mode.")
-            fail_together(name, error, site.scope)
+        refuse_tangents(name, self.leaves, site.scope)
         if site.anchor is not None:
             active = list(range(len(self.leaves)))
         elif active is None:
@@ -100,20 +124,11 @@ class Step:
         if self.group.compiled:
             outputs = link(inputs, outputs, adjoint.__name__, memo, self.group, self.scope)
         else:
-            scope = Scope(self.group, self.scope.timeout, self.scope.check, self._backward_tag())
-            backward = (adjoint, scope, memo)
+            backward = (adjoint, Backward(self.name, self.group, self.scope), memo)
             outputs = _Collective.apply(backward, outputs, self.site.anchor, *inputs)  # type: ignore[no-untyped-call]
         for index, position in enumerate(positions):
             leaves[position] = outputs[index]
         return unflatten(result, leaves)
-
-    def _backward_tag(self) -> str | None:
-        """Unique to this call, so that the backwards of two calls cannot be confused."""
-        group = self.group.group
-        if not self.scope.check or group is None:
-            return None
-        number = _recorded[group] = _recorded.get(group, 0) + 1
-        return f"backward of {self.name} {number}"
 
 
 class _Collective(Function):
@@ -122,11 +137,11 @@ class _Collective(Function):
     @staticmethod
     def forward(
         ctx: Any,
-        backward: tuple[Adjoint, Scope, Memo],
+        backward: tuple[Adjoint, Backward, Memo],
         outputs: list[Tensor],
         *inputs: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        ctx.adjoint, ctx.scope, ctx.memo = backward
+        ctx.adjoint, ctx.calls, ctx.memo = backward
         anchor = outputs[0].new_empty(0)
         ctx.save_for_backward(anchor)
         return (*outputs, anchor)
@@ -135,4 +150,4 @@ class _Collective(Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         anchor = ctx.saved_tensors[0] if torch.is_grad_enabled() else None
         dense = [grad.to_dense() if grad.is_sparse else grad for grad in grads[:-1]]
-        return None, None, None, *ctx.adjoint(dense, Site(ctx.scope, anchor), ctx.memo)
+        return None, None, None, *ctx.adjoint(dense, Site(ctx.calls.begin(), anchor), ctx.memo)

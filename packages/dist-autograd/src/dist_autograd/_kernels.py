@@ -1,6 +1,11 @@
-"""What each loss computes from a tile. Row i's positive pair is in column `i + positive`."""
+"""What each loss computes from the tiles of its matrix.
 
-from collections.abc import Iterator
+Tiles arrive in the dtype of the products, and their gradients leave in it. Everything between is
+in the dtype of `rows`, which is float32 or better.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,88 +14,149 @@ from torch.nn.functional import softplus
 from dist_collectives import lowlevel
 from dist_collectives.lowlevel import Scope
 
-from ._tiles import Tile
+from ._tiles import Diagonal, Tile
 
 # Above this, softplus(x) is x even in float64, and below it exp(x) fits in float32.
 _SOFTPLUS_IS_LINEAR = 50
 
 
-class RowSoftmax:
-    """Cross-entropy of each row, leaving out column `i + itself` if that is given."""
+class Kernel(ABC):
+    """One evaluation of a loss. The positive pairs lie on `positives`, one in each row."""
 
-    def __init__(self, rows: Tensor, positive: int, itself: int | None = None) -> None:
-        self._positive, self._itself = positive, itself
-        self._row_sums = rows.new_full((len(rows),), -torch.inf)  # in log space
-        self._positives = rows.new_zeros(len(rows))
+    def __init__(self, rows: Tensor, positives: Sequence[Diagonal]) -> None:
+        self._dtype, self._positives = rows.dtype, positives
 
-    def _mask(self, tile: Tile) -> None:
-        if self._itself is not None:
-            tile.diagonal(self._itself).fill_(-torch.inf)
+    def prepare(self, tile: Tile) -> Tile:
+        """The logits, from a tile of products that it may overwrite. Nothing else changes them."""
+        return tile
 
-    def _add(self, tile: Tile) -> None:
-        self._mask(tile)
-        positives = tile.diagonal(self._positive)
-        first = max(tile.rows.start, tile.columns.start - self._positive)
-        self._positives[first : first + len(positives)] = positives
-        sums = self._row_sums[tile.rows]
-        torch.logaddexp(sums, tile.logits.logsumexp(1), out=sums)
+    @abstractmethod
+    def add(self, logits: Tile) -> None:
+        """Take in the next tile."""
 
-    def total(self, tiles: Iterator[Tile]) -> Tensor:
-        for tile in tiles:
-            self._add(tile)
-        return (self._row_sums - self._positives).sum()
+    @abstractmethod
+    def total(self, scope: Scope) -> Tensor:
+        """The sum of the loss's terms over all ranks."""
 
-    def gradient(self, tile: Tile) -> Tensor:
-        self._mask(tile)
-        tile.logits.sub_(self._row_sums[tile.rows, None]).exp_()
-        tile.diagonal(self._positive).sub_(1)
-        return tile.logits
+    @abstractmethod
+    def gradient(self, logits: Tile, dtype: torch.dtype) -> Tile:
+        """The derivative of the total by this tile."""
+
+
+class RowSoftmax(Kernel):
+    """Cross-entropy of each row, leaving out the entries on `excluded`."""
+
+    def __init__(
+        self, rows: Tensor, positives: Sequence[Diagonal], excluded: Sequence[Diagonal] = ()
+    ) -> None:
+        super().__init__(rows, positives)
+        self._excluded = excluded
+        self._row_sums = rows.new_empty(len(rows))  # in log space
+        self._positive_logits = rows.new_empty(len(rows))
+        self._positive_gradients = rows.new_empty(0)
+
+    def prepare(self, tile: Tile) -> Tile:
+        for _, entries in tile.along(self._excluded):
+            entries.fill_(torch.finfo(entries.dtype).min)  # a row of only -inf would give NaN
+        return tile
+
+    def add(self, logits: Tile) -> None:
+        for rows, entries in logits.along(self._positives):
+            self._positive_logits[rows].copy_(entries)
+        _add_log_sums(self._row_sums[logits.rows], logits.values, 1, logits.columns.start == 0)
+
+    def total(self, scope: Scope) -> Tensor:
+        terms = self._row_sums - self._positive_logits
+        total: Tensor = lowlevel.all_reduce(terms.sum(), "sum", scope)
+        self._positive_gradients = terms.neg_().expm1_()
+        return total
+
+    def _probabilities(self, logits: Tile, dtype: torch.dtype) -> Tensor:
+        return _exp_of_difference(logits.values, self._row_sums[logits.rows, None], dtype)
+
+    def gradient(self, logits: Tile, dtype: torch.dtype) -> Tile:
+        result = logits._replace(values=self._probabilities(logits, dtype))
+        # In half precision, a probability near 1 has lost its distance from 1.
+        for rows, entries in result.along(self._positives):
+            entries.copy_(self._positive_gradients[rows])
+        return result
 
 
 class TwoWaySoftmax(RowSoftmax):
     """Cross-entropy of each row and of each column, with each logit computed once for both."""
 
-    def __init__(self, rows: Tensor, columns: int, positive: int, scope: Scope) -> None:
-        super().__init__(rows, positive)
-        self._column_sums = rows.new_full((columns,), -torch.inf)
-        self._scope = scope
+    def __init__(self, rows: Tensor, columns: int, positive: Diagonal) -> None:
+        super().__init__(rows, [positive])
+        self._own_columns = slice(positive.column, positive.column + positive.length)
+        self._column_sums = rows.new_empty(columns)
+        if not len(rows):
+            self._column_sums.fill_(-torch.inf)
 
-    def _add(self, tile: Tile) -> None:
-        super()._add(tile)
-        sums = self._column_sums[tile.columns]
-        torch.logaddexp(sums, tile.logits.logsumexp(0), out=sums)
+    def add(self, logits: Tile) -> None:
+        super().add(logits)
+        _add_log_sums(self._column_sums[logits.columns], logits.values, 0, logits.rows.start == 0)
 
-    def total(self, tiles: Iterator[Tile]) -> Tensor:
-        by_rows = super().total(tiles)
-        # Each rank has seen only its own rows of every column.
-        peak = lowlevel.all_reduce(self._column_sums, "max", self._scope)
-        scaled = lowlevel.all_reduce((self._column_sums - peak).exp_(), "sum", self._scope)
-        self._column_sums = peak + scaled.log_()
-        mine = self._column_sums[self._positive : self._positive + len(self._positives)]
-        return by_rows.add_((mine - self._positives).sum())
+    def total(self, scope: Scope) -> Tensor:
+        # Each rank has seen only its own rows of every column, so a column's term has two parts:
+        # from the positive logit up to the ranks' largest sum, and from there to the whole sum.
+        peaks = lowlevel.all_reduce(self._column_sums, "max", scope)
+        terms = torch.stack([self._row_sums, peaks[self._own_columns]]).sub_(self._positive_logits)
+        mine = peaks.new_empty(len(peaks) + 1)  # the terms ride along, to save a call
+        torch.sub(self._column_sums, peaks, out=mine[:-1]).exp_()
+        torch.sum(terms, (0, 1), out=mine[-1])
+        everyone: Tensor = lowlevel.all_reduce(mine, "sum", scope)
+        remainders = everyone[:-1].log_()
+        self._column_sums = peaks.add_(remainders)
+        terms[1].add_(remainders[self._own_columns])
+        self._positive_gradients = terms.neg_().expm1_().sum(0)
+        return everyone.sum()
 
-    def gradient(self, tile: Tile) -> Tensor:
-        by_columns = (tile.logits - self._column_sums[tile.columns]).exp_()
-        super().gradient(tile).add_(by_columns)
-        tile.diagonal(self._positive).sub_(1)
-        return tile.logits
+    def _probabilities(self, logits: Tile, dtype: torch.dtype) -> Tensor:
+        by_columns = _exp_of_difference(logits.values, self._column_sums[logits.columns], dtype)
+        return by_columns.add_(super()._probabilities(logits, dtype))
 
 
-class Sigmoid:
+class Sigmoid(Kernel):
     """Binary cross-entropy of every pair."""
 
-    def __init__(self, rows: Tensor, positive: int) -> None:
-        self._positive = positive
+    def __init__(self, rows: Tensor, positive: Diagonal, bias: Tensor | float) -> None:
+        super().__init__(rows, [positive])
+        self._bias = bias
         self._row_sums = rows.new_zeros(len(rows))
 
-    def total(self, tiles: Iterator[Tile]) -> Tensor:
-        for tile in tiles:
-            tile.diagonal(self._positive).neg_()
-            self._row_sums[tile.rows] += softplus(tile.logits, 1, _SOFTPLUS_IS_LINEAR).sum(1)
-        return self._row_sums.sum()
+    def prepare(self, tile: Tile) -> Tile:
+        logits = tile._replace(values=tile.values.to(self._dtype).add_(self._bias))
+        return self._negate_positives(logits)
 
-    def gradient(self, tile: Tile) -> Tensor:
-        positives = tile.diagonal(self._positive).neg_()
-        tile.logits.sigmoid_()
-        positives.neg_()
-        return tile.logits
+    def add(self, logits: Tile) -> None:
+        self._row_sums[logits.rows].add_(softplus(logits.values, 1, _SOFTPLUS_IS_LINEAR).sum(1))
+
+    def total(self, scope: Scope) -> Tensor:
+        total: Tensor = lowlevel.all_reduce(self._row_sums.sum(), "sum", scope)
+        return total
+
+    def gradient(self, logits: Tile, dtype: torch.dtype) -> Tile:
+        values = torch.sigmoid(logits.values, out=torch.empty_like(logits.values, dtype=dtype))
+        return self._negate_positives(logits._replace(values=values))
+
+    def _negate_positives(self, tile: Tile) -> Tile:
+        for _, entries in tile.along(self._positives):
+            entries.neg_()
+        return tile
+
+
+def _add_log_sums(sums: Tensor, logits: Tensor, dim: int, is_first: bool) -> None:
+    """`logsumexp` in the dtype of `sums`, in fewer kernels and without a converted copy."""
+    peaks = logits.amax(dim).to(sums.dtype)
+    above_peaks = (logits - peaks.unsqueeze(dim)).exp_().sum(dim).log_()
+    if is_first:
+        torch.add(peaks, above_peaks, out=sums)
+    else:
+        torch.logaddexp(sums, above_peaks.add_(peaks), out=sums)
+
+
+def _exp_of_difference(logits: Tensor, sums: Tensor, dtype: torch.dtype) -> Tensor:
+    difference = logits - sums
+    if dtype == difference.dtype:
+        return difference.exp_()
+    return torch.exp(difference, out=torch.empty_like(difference, dtype=dtype))

@@ -1,98 +1,90 @@
-"""The core of the losses: a function of `scale * rows @ columns.T + bias`, one tile at a time.
+"""The matrix `scale * rows @ columns.T` of a loss, one tile at a time, and its backward.
 
 Backward computes each tile again, so the matrix never exists and memory is linear in the batch.
+Only a matrix that is a single tile is kept.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.autograd import Function
 
-from dist_collectives import ArgumentError
+# A tile has the area of a square with this side. On a CPU it should stay in cache; on a GPU it
+# must be large enough to hide the launches.
+_CPU_SIDE, _DEVICE_SIDE = 512, 6144
+# GPUs multiply half precision fastest when lengths are multiples of this.
+_ALIGNMENT = 8
 
-# A CPU tile should stay in cache; a GPU needs large ones to hide the launches.
-_CPU_SIDE, _DEVICE_SIDE = 512, 4096
+
+class Diagonal(NamedTuple):
+    """The entries `(row + i, column + i)` of the matrix, for `i` below `length`."""
+
+    row: int
+    column: int
+    length: int
 
 
 class Tile(NamedTuple):
     rows: slice
     columns: slice
-    logits: Tensor
+    values: Tensor
 
-    def diagonal(self, offset: int) -> Tensor:
-        """The logits of this tile where column == row + offset, as a view."""
-        return self.logits.diagonal(self.rows.start + offset - self.columns.start)
-
-
-class Kernel(Protocol):
-    """What a loss does with the tiles, which it may overwrite."""
-
-    def total(self, tiles: Iterator[Tile]) -> Tensor:
-        """This rank's share of the loss."""
-
-    def gradient(self, tile: Tile) -> Tensor:
-        """The derivative of the sum of all ranks' shares by the tile's logits."""
+    def along(self, diagonals: Iterable[Diagonal]) -> Iterator[tuple[slice, Tensor]]:
+        """For each diagonal that crosses this tile: the rows where it does, and a view of it."""
+        height, width = self.values.shape
+        for row, column, length in diagonals:
+            top, left = row - self.rows.start, column - self.columns.start
+            start, stop = max(0, -top, -left), min(length, height - top, width - left)
+            if start < stop:
+                square = self.values[top + start : top + stop, left + start : left + stop]
+                yield slice(row + start, row + stop), square.diagonal()
 
 
-def _tiles(rows: Tensor, columns: Tensor, scale: Tensor, bias: Tensor | None) -> Iterator[Tile]:
-    side = _CPU_SIDE if rows.is_cpu else _DEVICE_SIDE
-    for top in range(0, len(rows), side):
-        scaled = rows[top : top + side] * scale
-        for left in range(0, len(columns), side):
-            logits = scaled @ columns[left : left + side].T
-            if bias is not None:
-                logits += bias
-            yield Tile(slice(top, top + side), slice(left, left + side), logits)
+def is_one_tile(rows: Tensor, columns: Tensor) -> bool:
+    return 0 < len(rows) * len(columns) <= _side(rows) ** 2
 
 
-class _Tiled(Function):
-    @staticmethod
-    def forward(
-        ctx: Any, kernel: Kernel, rows: Tensor, columns: Tensor, scale: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        ctx.kernel = kernel
-        ctx.save_for_backward(rows, columns, scale, bias)
-        with torch.autocast(rows.device.type, enabled=False):
-            return kernel.total(_tiles(rows, columns, scale, bias))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise ArgumentError(
-                "The tiled losses have no second derivative, so they refuse create_graph=True. "
-                "Write the loss in plain torch over dist_autograd.all_gather, which has one."
-            )
-        rows, columns, scale, bias = ctx.saved_tensors
-        _, for_rows, for_columns, for_scale, for_bias = ctx.needs_input_grad
-        d_rows = torch.zeros_like(rows) if for_rows or for_scale else None
-        d_columns = torch.zeros_like(columns) if for_columns else None
-        d_bias = rows.new_zeros(len(rows)) if for_bias else None
-        with torch.autocast(rows.device.type, enabled=False):
-            for tile in _tiles(rows, columns, scale, bias):
-                d_logits = ctx.kernel.gradient(tile)
-                if d_rows is not None:
-                    d_rows[tile.rows].addmm_(d_logits, columns[tile.columns])
-                if d_columns is not None:
-                    d_columns[tile.columns].addmm_(d_logits.T, rows[tile.rows])
-                if d_bias is not None:
-                    d_bias[tile.rows] += d_logits.sum(1)
-            d_scale = None
-            if for_scale and d_rows is not None:
-                d_scale = (d_rows[:, None] @ rows[:, :, None]).sum() * grad
-        return (
-            None,
-            None if d_rows is None else d_rows.mul_(scale * grad),
-            None if d_columns is None else d_columns.mul_(scale * grad),
-            d_scale,
-            None if d_bias is None else d_bias.sum() * grad,
-        )
+def _side(rows: Tensor) -> int:
+    return _CPU_SIDE if rows.is_cpu else _DEVICE_SIDE
 
 
-def tiled(
-    kernel: Kernel, rows: Tensor, columns: Tensor, scale: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    """This rank's share of a loss. Its gradient is right once the shares are summed over ranks."""
-    share: Tensor = _Tiled.apply(kernel, rows, columns, scale, bias)  # type: ignore[no-untyped-call]
-    return share
+def tiles(rows: Tensor, columns: Tensor, scale: Tensor | float) -> Iterator[Tile]:
+    """The matrix in the dtype of `columns`, from left to right and then from top to bottom."""
+    side = _side(rows)
+    height, width = len(rows), len(columns)
+    if not is_one_tile(rows, columns):
+        height = max(min(height, side), 1)
+        width = max(side**2 // height // _ALIGNMENT * _ALIGNMENT, side)
+    for top in range(0, len(rows), height):
+        scaled = (rows[top : top + height] * scale).to(columns.dtype)
+        for left in range(0, len(columns), width):
+            across = slice(left, left + width)
+            yield Tile(slice(top, top + height), across, scaled @ columns[across].T)
+
+
+def backpropagate(
+    gradients: Iterable[Tile],
+    rows: Tensor,
+    columns: Tensor,
+    d_rows: Tensor | None,
+    d_columns: Tensor | None,
+) -> None:
+    """Fill in the gradients of `rows @ columns.T`, given those of its tiles."""
+    if d_columns is not None:
+        rows = rows.to(columns.dtype)
+        if not len(rows):
+            d_columns.zero_()
+    for down, across, gradient in gradients:
+        if d_rows is not None:
+            _add_product(d_rows[down], gradient, columns[across], is_first=across.start == 0)
+        if d_columns is not None:
+            _add_product(d_columns[across], gradient.T, rows[down], is_first=down.start == 0)
+
+
+def _add_product(total: Tensor, x: Tensor, y: Tensor, is_first: bool) -> None:
+    if total.dtype == x.dtype:
+        total.addmm_(x, y, beta=0 if is_first else 1)
+    elif is_first:
+        total.copy_(x @ y)
+    else:
+        total.add_(x @ y)

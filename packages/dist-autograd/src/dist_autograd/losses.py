@@ -2,8 +2,13 @@
 
 Each takes this rank's rows of two `(n, features)` tensors, where `a[i]` and `b[i]` are a pair and
 `n` may differ between ranks or be 0. It returns the loss of all ranks' rows, the same on every
-rank, and under DDP gives the parameter gradients of one process. It computes in float32 or better,
-also under autocast. `normalize=False` takes the rows as they are instead of at unit length.
+rank, and under DDP gives the parameter gradients of one process. All take these keywords:
+
+- `normalize`: False takes the rows as they are, instead of at unit length.
+- `dtype`: that of the gathered features and the matrix products, such as `torch.bfloat16`. By
+  default it is float32 or better, also under autocast. Sums and the result always are.
+- `check`: False promises the same `n` on every rank and skips the handshakes, so that a CUDA graph
+  can capture the loss.
 """
 
 import math
@@ -16,12 +21,14 @@ from torch import Tensor
 from dist_collectives import ArgumentError
 from dist_collectives.lowlevel import Group, Scope, Timeout, eager, fail_together, pin
 
-from . import _adjoints
-from ._graph import Site
-from ._kernels import RowSoftmax, Sigmoid, TwoWaySoftmax
-from ._tiles import tiled
+from ._contrastive import Contrastive, Knob, Loss, Settings
+from ._graph import Backward, is_recording, refuse_tangents
+from ._kernels import Kernel, RowSoftmax, Sigmoid, TwoWaySoftmax
+from ._tiles import Diagonal
 
 __all__ = ["clip_loss", "nt_xent_loss", "siglip_loss"]
+
+_PRODUCT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @eager
@@ -33,6 +40,8 @@ def clip_loss(
     normalize: bool = True,
     group: Group = None,
     timeout: Timeout = None,
+    dtype: torch.dtype | None = None,
+    check: bool = True,
 ) -> Tensor:
     """Symmetric InfoNCE: the mean cross-entropy of the rows and columns of `scale * a @ b.T`.
 
@@ -41,10 +50,12 @@ def clip_loss(
         >>> clip_loss(a, a, 1.0)
         tensor(0.3133)
     """
-    batch = _Batch("clip_loss", a, b, normalize, group, timeout, scale=scale)
-    columns, (scale,) = batch.gather(batch.b)
-    kernel = TwoWaySoftmax(batch.a, batch.total, batch.start, batch.scope)
-    return batch.sum(tiled(kernel, batch.a, columns, scale)) / (2 * batch.total)
+    loss = Loss("clip_loss", _clip_kernel, terms_per_column=2)
+    return _evaluate(loss, a, b, normalize, dtype, Scope(group, timeout, check), scale=scale)
+
+
+def _clip_kernel(rows: Tensor, start: int, columns: int, bias: Knob) -> Kernel:
+    return TwoWaySoftmax(rows, columns, Diagonal(0, start, len(rows)))
 
 
 @eager
@@ -57,6 +68,8 @@ def siglip_loss(
     normalize: bool = True,
     group: Group = None,
     timeout: Timeout = None,
+    dtype: torch.dtype | None = None,
+    check: bool = True,
 ) -> Tensor:
     """The sigmoid loss of `scale * a @ b.T + bias`, summed over pairs, divided by the batch size.
 
@@ -65,10 +78,12 @@ def siglip_loss(
         >>> siglip_loss(a, a, 1.0, 0.0)
         tensor(1.0064)
     """
-    batch = _Batch("siglip_loss", a, b, normalize, group, timeout, scale=scale, bias=bias)
-    columns, (scale, bias) = batch.gather(batch.b)
-    share = tiled(Sigmoid(batch.a, batch.start), batch.a, columns, scale, bias)
-    return batch.sum(share) / batch.total
+    loss, scope = Loss("siglip_loss", _siglip_kernel), Scope(group, timeout, check)
+    return _evaluate(loss, a, b, normalize, dtype, scope, scale=scale, bias=bias)
+
+
+def _siglip_kernel(rows: Tensor, start: int, columns: int, bias: Knob) -> Kernel:
+    return Sigmoid(rows, Diagonal(0, start, len(rows)), bias)
 
 
 @eager
@@ -80,6 +95,8 @@ def nt_xent_loss(
     normalize: bool = True,
     group: Group = None,
     timeout: Timeout = None,
+    dtype: torch.dtype | None = None,
+    check: bool = True,
 ) -> Tensor:
     """SimCLR's loss: each row of `a` and `b` must pick its partner from all other rows of both.
 
@@ -88,65 +105,63 @@ def nt_xent_loss(
         >>> nt_xent_loss(a, a, 1.0)
         tensor(0.5514)
     """
-    batch = _Batch("nt_xent_loss", a, b, normalize, group, timeout, temperature=temperature)
-    columns, (temperature,) = batch.gather(torch.cat([batch.a, batch.b]))
-    at_a, at_b, scale = 2 * batch.start, 2 * batch.start + len(a), temperature.reciprocal()
-    share = tiled(RowSoftmax(batch.a, positive=at_b, itself=at_a), batch.a, columns, scale)
-    share = share + tiled(RowSoftmax(batch.b, positive=at_a, itself=at_b), batch.b, columns, scale)
-    return batch.sum(share) / (2 * batch.total)
+    loss = Loss("nt_xent_loss", _nt_xent_kernel, mixes_sides=True, has_temperature=True)
+    scope = Scope(group, timeout, check)
+    return _evaluate(loss, a, b, normalize, dtype, scope, temperature=temperature)
 
 
-class _Batch:
-    """This rank's checked rows and their place in the global batch."""
-
-    def __init__(
-        self,
-        name: str,
-        a: Tensor,
-        b: Tensor,
-        normalize: bool,
-        group: Group,
-        timeout: Timeout,
-        **knobs: Any,
-    ) -> None:
-        try:
-            _check(a, b, knobs)
-        except ArgumentError as error:
-            fail_together(name, error, Scope(group, timeout))
-        dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
-        self.a, self.b = a.to(dtype), b.to(dtype)
-        if normalize:
-            self.a, self.b = (torch.nn.functional.normalize(x, dim=1) for x in (self.a, self.b))
-        # Plain numbers go in the tag, so that ranks which disagree on them are told.
-        self._knobs = {k: v if isinstance(v, Tensor) else float(v) for k, v in knobs.items()}
-        fixed = "".join(f", {k}={v}" for k, v in self._knobs.items() if isinstance(v, float))
-        self.scope = Scope(group, timeout, tag=f"{name}, normalize={bool(normalize)}{fixed}")
-        self.start = self.total = 0
-
-    def gather(self, columns: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """All ranks' columns, and the knobs as 0-d tensors. Sets `start` and `total`."""
-        learnable = {
-            k: v.reshape(()).double() for k, v in self._knobs.items() if isinstance(v, Tensor)
-        }
-        mine = {"b": columns, "rows": len(self.a), **learnable}
-        everyone = _adjoints.all_gather(mine, Site(self.scope))
-        self.start = sum(everyone["rows"][: pin(self.scope.group).rank])
-        self.total = sum(everyone["rows"])
-        if not self.total:
-            raise ArgumentError("No rank has any rows, so there is no loss. Skip this batch.")
-        # Using the mean of the ranks' equal copies gives each copy the whole gradient.
-        knobs = [
-            everyone[k].mean().to(columns) if isinstance(v, Tensor) else columns.new_full((), v)
-            for k, v in self._knobs.items()
-        ]
-        return everyone["b"], knobs
-
-    def sum(self, share: Tensor) -> Tensor:
-        total: Tensor = _adjoints.all_reduce(share, "sum", Site(self.scope))
-        return total
+def _nt_xent_kernel(rows: Tensor, start: int, columns: int, bias: Knob) -> Kernel:
+    n = len(rows) // 2  # the rows of a, then those of b
+    partners = [Diagonal(0, start + n, n), Diagonal(n, start, n)]
+    return RowSoftmax(rows, partners, excluded=[Diagonal(0, start, 2 * n)])
 
 
-def _check(a: Tensor, b: Tensor, knobs: dict[str, Any]) -> None:
+def _evaluate(
+    loss: Loss,
+    a: Tensor,
+    b: Tensor,
+    normalize: bool,
+    dtype: torch.dtype | None,
+    scope: Scope,
+    **knobs: Any,
+) -> Tensor:
+    """`knobs` are the scale or the temperature, and then perhaps the bias."""
+    try:
+        _check(a, b, dtype, knobs)
+    except ArgumentError as error:
+        fail_together(loss.name, error, scope)
+    refuse_tangents(loss.name, [a, b, *knobs.values()], scope)
+    sums = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
+    sums = torch.promote_types(sums, dtype or sums)
+    knobs = {name: _as_knob(knob, a.device, sums) for name, knob in knobs.items()}
+
+    # Whatever decides which calls follow is in the tag, so that ranks which disagree are told.
+    recording = [name for name, knob in knobs.items() if is_recording(knob)]
+    if is_recording(b) or (loss.mixes_sides and is_recording(a)):
+        recording.insert(0, "a, b" if loss.mixes_sides else "b")
+    recording = recording or ["a"] * is_recording(a)
+    tag = f"{loss.name}, normalize={bool(normalize)}"
+    tag += "".join(f", {k}={'...' if isinstance(v, Tensor) else v}" for k, v in knobs.items())
+    tag += f"; requires_grad: {', '.join(recording)}" if recording else ""
+
+    group = pin(scope.group)
+    backward = Backward(loss.name, group, scope) if recording else None
+    settings = Settings(
+        loss, normalize, dtype or sums, sums, scope._replace(tag=tag), group, backward
+    )
+    scale, bias = [*knobs.values(), 0.0][:2]
+    result: Tensor = Contrastive.apply(settings, a, b, scale, bias)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _as_knob(knob: Any, device: torch.device, dtype: torch.dtype) -> Knob:
+    if not isinstance(knob, Tensor):
+        return float(knob)
+    # One on the CPU stays there: a kernel takes it by value, where a copy would wait for the GPU.
+    return knob.reshape(()).to(knob.device if knob.is_cpu else device).to(dtype)
+
+
+def _check(a: Tensor, b: Tensor, dtype: object, knobs: dict[str, Any]) -> None:
     for name, x in (("a", a), ("b", b)):
         if not (isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()):
             found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
@@ -155,6 +170,11 @@ def _check(a: Tensor, b: Tensor, knobs: dict[str, Any]) -> None:
         raise ArgumentError(
             f"a is {list(a.shape)} on {a.device}, but b is {list(b.shape)} on {b.device}. "
             "Pass one row of b for each row of a, on the same device."
+        )
+    if dtype is not None and dtype not in _PRODUCT_DTYPES:
+        raise ArgumentError(
+            f"dtype={dtype!r} cannot hold the products. "
+            "Pass torch.bfloat16, torch.float16, torch.float32, torch.float64 or None."
         )
     for name, knob in knobs.items():
         if isinstance(knob, Tensor):

@@ -78,14 +78,18 @@ def _first_ranks_state(model: nn.Module, group: Group) -> Iterator[None]:
     """Lend the model the first rank's state, as DDP would, and undo whatever a run changes."""
     state = [*model.parameters(), *model.buffers()]
     saved = [(tensor.detach().clone(), tensor.grad) for tensor in state]
-    gpus = {tensor.device.index for tensor in state if tensor.is_cuda}
+    devices = {tensor.device for tensor in state if not tensor.is_cpu}
+    kind = next((device.type for device in devices), "cpu")
     try:
         for tensor, first in zip(
             state, dist_collectives.broadcast(state, group=group), strict=True
         ):
             tensor.data.copy_(first)
             tensor.grad = None
-        with torch.random.fork_rng(gpus), getattr(model, "no_sync", contextlib.nullcontext)():
+        with (
+            torch.random.fork_rng(devices, device_type=kind),
+            getattr(model, "no_sync", contextlib.nullcontext)(),
+        ):
             yield
     finally:
         for tensor, (data, grad) in zip(state, saved, strict=True):

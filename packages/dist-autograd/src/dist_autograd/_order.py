@@ -1,0 +1,50 @@
+"""Make the backwards of collectives run in one order on every rank.
+
+Autograd has a thread for the CPU and one for each device, and which of two collectives they reach
+first depends on timing. On a single thread the order is fixed: the reverse of forward. So while
+two collectives await their backward, the thread that made them keeps backward to itself.
+
+This module has the private torch names that the package needs.
+"""
+
+import threading
+
+import torch
+
+import dist_world
+
+_state = threading.local()
+
+
+class AwaitingBackward:
+    """Exists from a collective's forward until its graph is used up or dropped."""
+
+    def __init__(self) -> None:
+        self._peers: set[int] = _state.__dict__.setdefault("awaiting", set())
+        self._peers.add(id(self))
+        if len(self._peers) > 1 and torch.autograd.is_multithreading_enabled():
+            torch.autograd.set_multithreading_enabled(False)
+            _state.stopped_threads = True
+
+    def after_backward(self) -> "AwaitingBackward | None":
+        """Call this in backward, and hold what it returns instead."""
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            return self
+        # Autograd undoes any change of the setting that is made inside a backward. It drops its
+        # callbacks after that, and this object with them.
+        torch.autograd.Variable._execution_engine.queue_callback(self._hold)
+        return None
+
+    def _hold(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        self._peers.discard(id(self))
+        if _state is None or not getattr(_state, "stopped_threads", False):  # None during exit
+            return
+        # dist_world's marks need the same setting.
+        is_marked = dist_world.is_standalone() or dist_world.active_ranks() is not None
+        in_backward = torch._C._current_graph_task_id() != -1
+        if len(_state.awaiting) < 2 and not (is_marked or in_backward):
+            torch.autograd.set_multithreading_enabled(True)
+            _state.stopped_threads = False
