@@ -1,5 +1,8 @@
 """The choice of GPU and backend: its logic anywhere, and the real thing where there is a GPU."""
 
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -7,17 +10,26 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dist_launch import LaunchError, init, spawn
+from dist_launch import LaunchError, _command, _devices, init, spawn
 from dist_launch._devices import Seat, choose
+from routes import needs_gpus
 
 BOTH = "cpu:gloo,cuda:nccl"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def seats(text):
+def seats(text, **fields):
     """``"a0:xy"`` is local rank 0 on host a, which sees the GPUs x and y."""
+    usual = {
+        "master": None,
+        "kind": "cuda",
+        "own_backend": "nccl",
+        "demanded": False,
+        "index": None,
+    }
     return [
-        Seat(host=s[0], local_rank=None if s[1] == "?" else int(s[1]), gpus=[*s[3:]], master=None)
+        Seat(
+            usual | fields, host=s[0], local_rank=None if s[1] == "?" else int(s[1]), gpus=[*s[3:]]
+        )
         for s in text.split()
     ]
 
@@ -34,7 +46,7 @@ def seats(text):
     ],
 )
 def test_the_default(layout, backend, indices):
-    choices = [choose(seats(layout), rank, None, nccl=True) for rank in range(len(indices))]
+    choices = [choose(seats(layout), rank, None) for rank in range(len(indices))]
     assert choices == [(backend, index) for index in indices]
 
 
@@ -49,15 +61,73 @@ def test_the_default(layout, backend, indices):
 def test_nccl_is_refused_on_every_rank(layout, nccl, obstacle):
     for rank in range(len(seats(layout))):
         with pytest.raises(LaunchError, match=obstacle):
-            choose(seats(layout), rank, "nccl", nccl=nccl)
+            choose(seats(layout, own_backend="nccl" if nccl else None), rank, "nccl")
 
 
 def test_sharing_a_gpu_when_nccl_is_told_to_allow_it():
-    assert choose(seats("a0:x a1:x"), 1, "nccl", nccl=True, may_share=True) == ("nccl", 0)
+    assert choose(seats("a0:x a1:x"), 1, "nccl", may_share=True) == ("nccl", 0)
 
 
+def test_other_accelerators():
+    xpu = {"kind": "xpu", "own_backend": "xccl"}
+    assert choose(seats("a0:xy a1:xy", **xpu), 1, None) == ("cpu:gloo,xpu:xccl", 1)
+    # DDP cannot use Gloo for their tensors, so only a caller who asks gets a shared one.
+    assert choose(seats("a0:x a1:x", **xpu), 1, None) == ("gloo", None)
+    assert choose(seats("a0:x a1:x", **xpu, demanded=True), 1, None) == ("gloo", 0)
+    with pytest.raises(LaunchError, match="Cannot use XCCL"):
+        choose(seats("a0:x a1:x", **xpu), 1, "xccl")
+    mixed = seats("a0:x") + seats("b0:x", **xpu)
+    assert [choose(mixed, rank, None)[0] for rank in (0, 1)] == ["gloo", "gloo"]
+
+
+def test_a_device_that_one_rank_lacks_is_refused_on_all():
+    for rank in (0, 1):
+        with pytest.raises(LaunchError, match="Rank 1 was told to use 'cuda:1', but sees 1"):
+            choose(seats("a0:xy b0:x", demanded=True, index=1), rank, None)
+
+
+def test_bad_devices():
+    for options, kind, message in [
+        ({"device": 0}, TypeError, "not a device"),
+        ({"device": "abacus"}, ValueError, "not a device that torch knows"),
+        ({"device": "cpu", "backend": "nccl"}, ValueError, "Leave out one of them"),
+        ({"device": "meta"}, LaunchError, "sees 0 such devices"),
+    ]:
+        with pytest.raises(kind, match=message):
+            init(**options)
+        assert not dist.is_initialized()
+
+
+def pretend_to_have(kind, backend, count, calls):
+    """Stand-ins for a device module, and for a backend. The patches end with the rank."""
+    devices = SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: count,
+        get_device_properties=lambda index: SimpleNamespace(uuid=index),
+        set_device=calls.append,
+    )
+    if kind == "npu":  # as torch_npu does
+        torch.utils.rename_privateuse1_backend(kind)
+        torch.npu = devices
+        dist.Backend.register_backend(backend, print, devices=[kind])
+    else:
+        mock.patch.multiple(getattr(torch, kind), create=True, **vars(devices)).start()
+        mock.patch.dict(dist.Backend.default_device_backend_map, {kind: backend}).start()
+    mock.patch.object(dist, "is_backend_available", lambda name: name == backend).start()
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend", "asked"),
+    [
+        ("cuda", "nccl", {}),
+        ("xpu", "xccl", {}),
+        ("xpu", "xccl", {"device": "xpu"}),
+        ("xpu", "xccl", {"backend": "cpu:gloo,xpu:xccl"}),
+        ("npu", "hccl", {}),
+    ],
+)
 @pytest.mark.ranks(3, backend="gloo")
-def test_the_device_is_set_before_the_group_is_made_and_given_to_it():
+def test_the_device_is_set_before_the_group_is_made_and_given_to_it(kind, backend, asked):
     rank = dist.get_rank()
     dist.barrier()
     dist.destroy_process_group()
@@ -67,21 +137,26 @@ def test_the_device_is_set_before_the_group_is_made_and_given_to_it():
         calls.append((backend, device_id))
         real("gloo", **options)
 
-    cuda = SimpleNamespace(
-        is_available=lambda: True,
-        device_count=lambda: 4,
-        get_device_properties=lambda index: SimpleNamespace(uuid=index),
-        set_device=calls.append,
-    )
-    patches = {"init_process_group": init_process_group, "is_nccl_available": lambda: True}
-    with mock.patch.multiple(torch.cuda, **vars(cuda)), mock.patch.multiple(dist, **patches):
-        device = init().device
-    assert device == torch.device("cuda", rank)
-    assert calls == [device, (BOTH, device)]
+    pretend_to_have(kind, backend, 4, calls)
+    with mock.patch.object(dist, "init_process_group", init_process_group):
+        device = init(**asked).device
+    assert device == torch.device(kind, rank)
+    assert calls == [device, (f"cpu:gloo,{kind}:{backend}", device)]
+    assert {_command._count_ranks(text) for text in ("auto", "gpu", kind)} == {4}
 
 
-@pytest.mark.cuda
-@needs_gpu
+@pytest.mark.ranks(2, backend="gloo")
+def test_mps_is_used_only_when_asked_for():
+    dist.barrier()
+    dist.destroy_process_group()
+    pretend_to_have("mps", "gloo", 1, [])
+    with init() as job:
+        assert job.device == torch.device("cpu")
+    with init(device="mps") as job:
+        assert (job.device, dist.get_backend()) == (torch.device("mps", 0), "gloo")
+
+
+@needs_gpus(1)
 def test_each_rank_gets_a_gpu_after_the_caller_has_used_cuda():
     def body(given):
         device = init().device
@@ -95,9 +170,74 @@ def test_each_rank_gets_a_gpu_after_the_caller_has_used_cuda():
     assert {x.device.type for tensor, model in results for x in (tensor, model.weight)} == {"cpu"}
 
 
-@pytest.mark.cuda
-@needs_gpu
+@needs_gpus(1)
 def test_more_ranks_than_gpus_share_them_over_gloo():
     count = torch.cuda.device_count()
     results = spawn(lambda: (dist.get_backend(), init().device.index), nprocs=count + 1)
     assert results == [("gloo", rank % count) for rank in range(count + 1)]
+
+
+def leave_the_group():
+    dist.barrier()
+    dist.destroy_process_group()
+    return int(os.environ["RANK"])
+
+
+@needs_gpus(2)
+@pytest.mark.ranks(2, backend="gloo")
+def test_naming_the_device():
+    rank = leave_the_group()
+    with init(device="cpu") as job:
+        assert (job.device.type, dist.get_backend()) == ("cpu", "gloo")
+    with init("gloo", device="cuda") as job:
+        assert (job.device, dist.get_backend()) == (torch.device("cuda", rank), "gloo")
+    with init(device=f"cuda:{1 - rank}") as job:
+        assert job.device.index == torch.cuda.current_device() == 1 - rank
+        assert init(device="cuda") == job
+        with pytest.raises(LaunchError, match="bound to"):
+            init(device=f"cuda:{rank}")
+        total = torch.ones(1, device=job.device)
+        dist.all_reduce(total)
+        assert total.item() == 2
+    with pytest.raises(LaunchError, match=r"ranks \[0, 1\] would share a GPU"):
+        init("nccl", device="cuda:1")
+
+
+@needs_gpus(2)
+@pytest.mark.parametrize("has_variables", [True, False])
+@pytest.mark.parametrize("program", ["does nothing", "moves its model", "chooses in reverse"])
+@pytest.mark.ranks(2, backend="gloo")
+def test_a_group_that_the_program_made(program, has_variables, tmp_path):
+    rank = leave_the_group()
+    if not has_variables:  # as under torch.multiprocessing.spawn
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+            del os.environ[name]
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=rank, world_size=2)
+    own = 1 - rank if program == "chooses in reverse" else rank
+    if program == "moves its model":
+        torch.nn.Linear(1, 1).to(rank)
+    elif program == "chooses in reverse":
+        torch.cuda.set_device(own)
+    assert init().device == init().device == torch.device("cuda", own)
+    assert torch.cuda.current_device() == own
+
+
+@needs_gpus(2)
+@pytest.mark.ranks(2, backend="gloo")
+def test_one_rank_alone_can_ask_for_its_device(tmp_path):
+    rank = leave_the_group()
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=rank, world_size=2)
+    torch.nn.Linear(1, 1).to(rank)
+    if rank == 1:
+        with mock.patch.object(_devices, "_LEADER_PATIENCE", 0.1):
+            assert init().device == torch.device("cuda", 1)
+
+
+@needs_gpus(1)
+def test_the_command_starts_a_rank_on_each_gpu(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import dist_launch; print(dist_launch.init().device)")
+    command = [sys.executable, "-m", "dist_launch", "--nproc-per-node", "gpu", script]
+    printed = subprocess.check_output(command, text=True, timeout=90).split()
+    devices = {word for word in printed if word.startswith("cuda:")}
+    assert devices == {f"cuda:{index}" for index in range(torch.cuda.device_count())}

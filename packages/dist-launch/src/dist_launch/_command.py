@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from . import _devices, _launch, _options, _program
+from . import _accelerators, _launch, _options, _program
 from ._errors import LaunchError
 from ._keeper import STOP_SIGNALS, USER_SIGNALS
 from ._messages import Channel, Failure, Nodes, Plan, Signal
@@ -91,13 +91,21 @@ def _plan(options: argparse.Namespace) -> Plan:
 def _count_ranks(text: str) -> int:
     if text.isdecimal() and int(text) > 0:
         return int(text)
-    if text not in ("auto", "gpu", "cpu"):
+    if text == "cpu":
+        return cpu_count()
+    if text in ("auto", "gpu"):
+        gpus = _accelerators.count_gpus({})
+    elif text in _accelerators.own_backends():
+        gpus = _accelerators.count(text)
+    else:
         raise ValueError(
-            f"--nproc-per-node {text} is not a count. Pass 1 or more, gpu, cpu or auto."
+            f"--nproc-per-node {text} is not a count. "
+            "Pass 1 or more, gpu, cpu, auto, or a type of device such as xpu."
         )
-    gpus = 0 if text == "cpu" else _devices.count_gpus({})
-    if text == "gpu" and not gpus:
-        raise ValueError("--nproc-per-node gpu found no GPU. Pass a number, or auto.")
+    if text != "auto" and not gpus:
+        raise ValueError(
+            f"--nproc-per-node {text} found no {text.upper()}. Pass a number, or auto."
+        )
     return gpus or cpu_count()
 
 

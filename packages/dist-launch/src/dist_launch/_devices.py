@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
-import sys
-from collections.abc import Mapping, Sequence
-from typing import TypedDict
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypedDict
 
-from ._errors import LaunchError
+from dist_world import WorldInfo
+
+from . import _accelerators
+from ._errors import LaunchError, LaunchTimeout
+from ._store import Patience
+
+if TYPE_CHECKING:
+    import torch
+
+_LEADER_PATIENCE = 10.0
 
 
 class Seat(TypedDict):
@@ -16,8 +24,12 @@ class Seat(TypedDict):
 
     host: str
     local_rank: int | None
-    gpus: list[str]  # the identities of those that it can see
     master: str | None  # the master's address, as it resolves it
+    kind: str  # the type of device that it would use
+    gpus: list[str]  # the identities of those that it can see
+    own_backend: str | None  # the backend for that type, if its torch has it
+    demanded: bool  # the caller named the device, so the CPU will not do instead
+    index: int | None  # if the caller named that too
 
 
 def check_backend(backend: str | None) -> None:
@@ -25,61 +37,183 @@ def check_backend(backend: str | None) -> None:
         raise TypeError(f"backend={backend!r} is not a name. Pass 'gloo', 'nccl' or None.")
 
 
-def count_gpus(overrides: Mapping[str, str]) -> int:
-    """How many GPUs a process sees that has these variables too."""
-    if any(name.endswith("_VISIBLE_DEVICES") for name in overrides):
-        command = [
-            sys.executable,
-            "-Wignore",
-            "-c",
-            "import torch;print(torch.cuda.device_count())",
-        ]
-        return int(subprocess.check_output(command, env={**os.environ, **overrides}).split()[-1])
+def parse(device: object) -> torch.device | None:
     import torch
 
-    return torch.cuda.device_count()
+    fix = "Pass a type such as 'cuda', 'xpu' or 'cpu', a device such as 'cuda:1', or None."
+    if not isinstance(device, str | torch.device | None):
+        raise TypeError(f"device={device!r} is not a device. {fix}")
+    try:
+        return None if device is None else torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device={device!r} is not a device that torch knows. {fix}") from None
 
 
-def visible_gpus(backend: str | None) -> list[str]:
-    import torch
+def _kinds_named(backend: str, *, gloo_too: bool) -> list[str]:
+    """The accelerators that a backend such as "nccl" or "cpu:gloo,xpu:xccl" is for."""
+    kinds = []
+    for kind, _, name in (part.rpartition(":") for part in backend.split(",")):
+        if not kind:
+            kinds += [k for k, own in _accelerators.own_backends().items() if own == name]
+        elif kind != "cpu" and (gloo_too or name != "gloo"):
+            kinds.append(kind)
+    return kinds
 
-    wanted = backend is None or "nccl" in backend or "cuda" in backend
-    if not (wanted and torch.cuda.is_available()):
-        return []
-    return [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
+
+def needs_own_devices(backend: str) -> bool:
+    """Whether it includes NCCL, or another accelerator's equivalent."""
+    names = {part.rpartition(":")[2] for part in backend.split(",")}
+    return bool(names.intersection(_accelerators.own_backends().values()))
+
+
+def take_seat(
+    backend: str | None, device: torch.device | None, world: WorldInfo, master: str | None
+) -> Seat:
+    named = _kinds_named(backend, gloo_too=True) if backend else []
+    if device is None:
+        kind = next(iter(named), "cpu") if backend else _accelerators.default_kind()
+    elif (kind := device.type) not in named and backend and needs_own_devices(backend):
+        raise ValueError(
+            f"backend={backend!r} does not go with device={str(device)!r}. Leave out one of them."
+        )
+    return Seat(
+        host=socket.gethostname(),
+        local_rank=world.local_rank,
+        master=master,
+        kind=kind,
+        gpus=_accelerators.identities(kind),
+        own_backend=_accelerators.usable_backend(kind),
+        demanded=device is not None and kind != "cpu",
+        index=None if device is None else device.index,
+    )
 
 
 def choose(
-    seats: Sequence[Seat], rank: int, backend: str | None, *, nccl: bool, may_share: bool = False
+    seats: Sequence[Seat], rank: int, backend: str | None, *, may_share: bool = False
 ) -> tuple[str, int | None]:
     """This rank's backend and GPU index. Every rank sees all seats, so they agree on the backend.
 
     GPUs are compared by identity, as SLURM may show each task a different GPU as number 0.
     """
-    indices: list[int | None] = []
+    indices = _indices(seats)
     users: dict[tuple[str, str], list[int]] = {}
-    counts: dict[str, int] = {}
-    for member, seat in enumerate(seats):
-        host, gpus = seat["host"], seat["gpus"]
-        counts[host] = counts.get(host, 0) + 1
-        local_rank = counts[host] - 1 if seat["local_rank"] is None else seat["local_rank"]
-        indices.append(local_rank % len(gpus) if gpus else None)
-        if gpus:
-            users.setdefault((host, gpus[local_rank % len(gpus)]), []).append(member)
+    for member, (seat, index) in enumerate(zip(seats, indices, strict=True)):
+        if index is not None:
+            users.setdefault((seat["host"], seat["gpus"][index]), []).append(member)
     shared = next((members for members in users.values() if len(members) > 1), None)
 
-    if not nccl:
+    kind, own_backend = seats[rank]["kind"], seats[rank]["own_backend"]
+    if any(seat["kind"] != "cpu" and not seat["own_backend"] for seat in seats):
         obstacle = "this build of torch has none"
     elif None in indices:
         obstacle = f"rank {indices.index(None)} sees no GPU"
+    elif any(seat["kind"] != kind for seat in seats):
+        obstacle = "the ranks have different types of device"
     elif shared and not may_share:
         obstacle = f"ranks {shared} would share a GPU"
     else:
-        # With Gloo beside NCCL, CPU tensors travel too, and without a wait for the device.
-        return backend or "cpu:gloo,cuda:nccl", indices[rank]
-    if backend and "nccl" in backend:
+        # With Gloo beside it, CPU tensors travel too, and without a wait for the device.
+        return backend or f"cpu:gloo,{kind}:{own_backend}", indices[rank]
+    if backend and needs_own_devices(backend):
         raise LaunchError(
-            f"Cannot use NCCL: {obstacle}. Start one rank per GPU on a CUDA build of torch, or "
-            "leave out the backend to fall back on Gloo."
+            f"Cannot use {_accelerators.own_backends().get(kind, backend).upper()}: {obstacle}. "
+            f"Start one rank per GPU on a {kind.upper()} build of torch, or leave out the backend "
+            "to fall back on Gloo."
         )
-    return backend or "gloo", indices[rank]
+    keeps_device = seats[rank]["demanded"] or _accelerators.gloo_serves(kind)
+    return backend or "gloo", indices[rank] if keeps_device else None
+
+
+def _indices(seats: Sequence[Seat]) -> list[int | None]:
+    indices: list[int | None] = []
+    seen: dict[str, int] = {}
+    for member, seat in enumerate(seats):
+        host, kind, count, index = seat["host"], seat["kind"], len(seat["gpus"]), seat["index"]
+        seen[host] = seen.get(host, 0) + 1
+        if seat["demanded"] and (index or 0) >= count:
+            raise _missing(f"Rank {member}", kind, index, count)
+        local_rank = seen[host] - 1 if seat["local_rank"] is None else seat["local_rank"]
+        indices.append((local_rank % count if index is None else index) if count else None)
+    return indices
+
+
+def _missing(who: str, kind: str, index: int | None, count: int) -> LaunchError:
+    device = kind if index is None else f"{kind}:{index}"
+    return LaunchError(
+        f"{who} was told to use {device!r}, but sees {count} such devices. Pass one that it has, "
+        "or leave out device=."
+    )
+
+
+def of_live_group(backend: str, wanted: torch.device | None, world: WorldInfo) -> torch.device:
+    """This rank's device in a group that is up already. It becomes the current device."""
+    import torch
+    import torch.distributed as dist
+
+    bound: torch.device | None = getattr(dist.group.WORLD, "bound_device_id", None)
+    if wanted is None:
+        kinds = _kinds_named(backend, gloo_too=False) if needs_own_devices(backend) else []
+        kind = next(filter(_accelerators.identities, kinds), "cpu")
+    else:
+        kind = wanted.type
+    if kind == "cpu":
+        return torch.device("cpu")
+    index, count = None if wanted is None else wanted.index, _accelerators.count(kind)
+    if (index or 0) >= count:
+        raise _missing("This rank", kind, index, count)
+    if bound is not None and bound.type == kind:
+        if index not in (None, bound.index):
+            raise LaunchError(
+                f"init(device={str(wanted)!r}) found a live group that is bound to {bound}. Leave "
+                "out the device to use that one, or destroy the group first."
+            )
+        index = bound.index
+    elif count > 1:
+        index = _find_index(kind, count, world) if index is None else index
+        _announce(kind, index)
+    _accelerators.select(kind, index or 0)
+    return torch.device(kind, index or 0)
+
+
+def _find_index(kind: str, count: int, world: WorldInfo) -> int:
+    """The current device if the program has chosen one, else that of the local rank."""
+    devices = _accelerators.module(kind)
+    is_used = devices.is_initialized()
+    if current := is_used and int(devices.current_device()):
+        return current
+    knows_place = world.local_rank is not None
+    local_rank = world.rank % count if world.local_rank is None else world.local_rank
+    if local_rank % count == 0 or (knows_place and not is_used):
+        return local_rank % count
+    # Device 0 is current both when the program chose it and when it chose none. If the host's
+    # first rank has it too, nobody chose.
+    leader = _announcement(kind, world.rank - local_rank)
+    if leader is None:
+        return local_rank % count if knows_place else 0
+    host, index = leader
+    is_taken = index == 0 and (knows_place or host == socket.gethostname())
+    return local_rank % count if is_taken else 0
+
+
+def _announce(kind: str, index: int) -> None:
+    import torch.distributed as dist
+
+    from ._torch_private import default_store
+
+    with suppress(RuntimeError):  # the store goes with rank 0, which may have finished
+        default_store().set(
+            f"dist_launch/{kind}/{dist.get_rank()}", f"{socket.gethostname()} {index}"
+        )
+
+
+def _announcement(kind: str, rank: int) -> tuple[str, int] | None:
+    """The host and device of a rank, if it calls `init` soon. Nothing obliges it to."""
+    from ._torch_private import default_store
+
+    store, key, patience = default_store(), f"dist_launch/{kind}/{rank}", Patience(_LEADER_PATIENCE)
+    with suppress(LaunchTimeout, RuntimeError):
+        while not store.check([key]):
+            patience.pause(lambda: f"rank {rank}")
+        host, _, index = store.get(key).decode().rpartition(" ")
+        return host, int(index)
+    return None

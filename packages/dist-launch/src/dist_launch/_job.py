@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-import socket
 import sys
 import weakref
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from dist_world import WorldInfo, detect, get_world_info, timeout_seconds
 
-from . import _devices, _master, _network, _teardown
+from . import _accelerators, _devices, _master, _network, _teardown
 from ._errors import LaunchError
 from ._store import Patience, new_store, wait_for_count
 
@@ -83,7 +82,12 @@ def uncaught() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
-def init(backend: str | None = None, *, timeout: float | timedelta | None = None) -> Job:
+def init(
+    backend: str | None = None,
+    *,
+    timeout: float | timedelta | None = None,
+    device: str | torch.device | None = None,
+) -> Job:
     """Join the job that started this process, or make a world of one.
 
     Initialises the default process group and selects this rank's GPU, under plain ``python``,
@@ -91,10 +95,14 @@ def init(backend: str | None = None, *, timeout: float | timedelta | None = None
     and left alone. A group made here ends with the ``with`` block, or else with the process.
 
     Args:
-        backend: A backend of torch's. The default is NCCL, with Gloo for CPU tensors, if every
-            rank has a GPU of its own, and else Gloo. ``"gloo"`` keeps the job on the CPU.
+        backend: A backend of torch's. The default is the device's own, such as NCCL, with Gloo for
+            CPU tensors, if every rank has a device to itself, and else Gloo. Without ``device``,
+            ``"gloo"`` keeps the job on the CPU.
         timeout: How long to wait for the other ranks, here and in each collective. The default is
             torch's.
+        device: A type such as ``"cuda"``, ``"xpu"``, ``"mps"`` or ``"cpu"``, of which each rank
+            gets that of its local rank, or one device, such as ``"cuda:1"``. The default is this
+            machine's accelerator if torch has a backend for it, which rules out MPS.
 
     Example:
         >>> with init() as job:
@@ -103,13 +111,14 @@ def init(backend: str | None = None, *, timeout: float | timedelta | None = None
     import torch.distributed as dist
 
     _devices.check_backend(backend)
+    wanted = _devices.parse(device)
     seconds = timeout_seconds(timeout)
     if seconds == 0:
         raise ValueError("timeout=0 leaves no time to meet. Pass a longer one, or None.")
     if not dist.is_available():
         raise LaunchError("This build of torch has no torch.distributed. Install one that has.")
     if not dist.is_initialized():
-        return join(backend, seconds)
+        return join(backend, seconds, wanted)
     live = str(dist.get_backend_config()).lower()
     if backend and not all(part.split(":")[-1] in live for part in backend.lower().split(",")):
         raise LaunchError(
@@ -117,11 +126,20 @@ def init(backend: str | None = None, *, timeout: float | timedelta | None = None
             "backend to use that group, or destroy it first."
         )
     if _current and _current[1] == _identity():
-        return Job(_current[0].device, _current[0].world)
-    return _describe(live)
+        own = _current[0].device
+        if wanted is None or (wanted.type == own.type and wanted.index in (None, own.index)):
+            return Job(own, _current[0].world)
+    world = get_world_info()
+    return Job(_devices.of_live_group(live, wanted, world), world)
 
 
-def join(backend: str | None, seconds: float | None, *, at_exit: bool = True) -> Job:
+def join(
+    backend: str | None,
+    seconds: float | None,
+    wanted: torch.device | None = None,
+    *,
+    at_exit: bool = True,
+) -> Job:
     """Create the default group."""
     import torch
     import torch.distributed as dist
@@ -132,24 +150,15 @@ def join(backend: str | None, seconds: float | None, *, at_exit: bool = True) ->
     for part in backend.split(",") if backend else ():
         if part.split(":")[-1] not in dist.Backend.backend_list:
             raise ValueError(f"{part!r} is not a backend. Pass 'gloo', 'nccl' or None.")
-    seat = _devices.Seat(
-        host=socket.gethostname(),
-        local_rank=world.local_rank,
-        gpus=_devices.visible_gpus(backend),
-        master=master_view(world),
-    )
+    seat = _devices.take_seat(backend, wanted, world, master_view(world))
     limit = seconds or JOIN_TIMEOUT
     room, seats = _master.meet(world, "rank", seat, Patience(limit))
-    backend, index = _devices.choose(
-        seats,
-        world.rank,
-        backend,
-        nccl=dist.is_nccl_available(),
-        may_share=os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1",
-    )
-    device = torch.device("cpu") if index is None else torch.device("cuda", index)
+    may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    backend, index = _devices.choose(seats, world.rank, backend, may_share=may_share)
+    device = torch.device("cpu") if index is None else torch.device(seat["kind"], index)
     if index is not None:
-        torch.cuda.set_device(device)
+        _accelerators.select(device.type, index)
+    on_devices = _devices.needs_own_devices(backend)
     added = choose_interface(seat["master"], [other["master"] for other in seats])
     group_timeout = timedelta(seconds=min(seconds, _LONGEST)) if seconds else None
     room.set_timeout(group_timeout or timedelta(seconds=JOIN_TIMEOUT))
@@ -160,7 +169,7 @@ def join(backend: str | None, seconds: float | None, *, at_exit: bool = True) ->
             rank=world.rank,
             world_size=world.world_size,
             timeout=group_timeout,
-            device_id=device if "nccl" in backend else None,
+            device_id=device if on_devices else None,
         )
     except BaseException:
         _unset(added)
@@ -170,9 +179,7 @@ def join(backend: str | None, seconds: float | None, *, at_exit: bool = True) ->
     wait_for_count(room, "joined", world.world_size, limit)
 
     identity = _identity()
-    job = Job(
-        device, world, functools.partial(_leave, identity, room, world, "nccl" in backend, added)
-    )
+    job = Job(device, world, functools.partial(_leave, identity, room, world, on_devices, added))
     _current = job, identity
     atexit.unregister(_at_exit)
     if at_exit:
@@ -215,33 +222,20 @@ def _identity() -> _Identity:
     return os.getpid(), weakref.ref(dist.group.WORLD) if dist.is_initialized() else None
 
 
-def _describe(backend: str) -> Job:
-    """The job of a group that somebody else made."""
-    import torch
-    import torch.distributed as dist
-
-    world = get_world_info()
-    if "nccl" not in backend or not torch.cuda.is_available():
-        return Job(torch.device("cpu"), world)
-    device = getattr(dist.group.WORLD, "bound_device_id", None)
-    if device is None:
-        # Until somebody has chosen, every rank's current device is GPU 0.
-        chosen = torch.cuda.is_initialized() or world.local_rank is None  # type: ignore[no-untyped-call]
-        index = (world.local_rank or 0) % torch.cuda.device_count()
-        device = torch.device("cuda", torch.cuda.current_device() if chosen else index)
-    torch.cuda.set_device(device)
-    return Job(device, world)
-
-
 def _leave(
-    identity: _Identity, room: Store, world: WorldInfo, nccl: bool, added: list[str], failed: bool
+    identity: _Identity,
+    room: Store,
+    world: WorldInfo,
+    on_devices: bool,
+    added: list[str],
+    failed: bool,
 ) -> None:
     global _current
     if not _current or _current[1] is not identity or identity[0] != os.getpid():
         return  # left already, or this is a forked child
     _current = None
     if _identity() == identity:  # else the user has destroyed it, and may have made another
-        _teardown.destroy_groups(failed=failed, nccl=nccl)
+        _teardown.destroy_groups(failed=failed, on_devices=on_devices)
     _unset(added)
     if failed or _master.has_agent():
         return

@@ -56,7 +56,12 @@ def build_parser() -> argparse.ArgumentParser:
             parser.add_argument(f"--{name.replace('-', '_')}", **options)  # type: ignore[arg-type]
 
     switch = {"action": "store_true"}
-    add("nproc-per-node", "ranks here: a number, gpu, cpu or auto (1)", default="1", metavar="N")
+    add(
+        "nproc-per-node",
+        "ranks here: a number, gpu, cpu, auto, xpu, ... (1)",
+        default="1",
+        metavar="N",
+    )
     add("nnodes", "nodes in the job (1)", default="1", metavar="N")
     add("node-rank", "this node's number (0)", type=int, default=0, metavar="N")
     add("master-addr", "node 0's name or address (127.0.0.1)", default="127.0.0.1", metavar="HOST")
@@ -107,10 +112,6 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
         options.master_addr, options.master_port = "127.0.0.1", None
     used = any(vars(options)[name.replace("-", "_")] != idle for name, idle in _ELASTIC.items())
     options.elastic = bool(
-        used
-        or unknown
-        or int(high or low) != int(low)
-        or options.virtual_local_rank
-        or options.nproc_per_node == "xpu"
+        used or unknown or int(high or low) != int(low) or options.virtual_local_rank
     )
     return options

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from . import _accelerators
 from ._imports import find_by_location
 
 if TYPE_CHECKING:
@@ -197,13 +198,14 @@ class _Bytes:
         if data:
             source = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
             torch.frombuffer(data, dtype=torch.uint8).copy_(source.set_(self.storage))
-        return _rebuild_storage, (data, self.storage.device.type == "cuda" and not self.to_cpu)
+        return _rebuild_storage, (data, "cpu" if self.to_cpu else self.storage.device.type)
 
 
-def _rebuild_storage(data: bytearray, on_gpu: bool) -> torch.UntypedStorage:
+def _rebuild_storage(data: bytearray, kind: str) -> torch.UntypedStorage:
     import torch
 
-    device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"  # the current GPU
+    is_ours = kind != "cpu" and kind == _accelerators.default_kind()
+    device = kind if is_ours and _accelerators.module(kind).is_available() else "cpu"  # no index
     tensor = torch.empty(len(data), dtype=torch.uint8, device=device)
     if data:
         tensor.copy_(torch.frombuffer(data, dtype=torch.uint8))

@@ -17,6 +17,7 @@ from multiprocessing.connection import wait
 from types import TracebackType
 
 from . import _processes
+from ._accelerators import count_gpus
 from ._imports import refresh_imports
 from ._messages import Channel, Failure, Plan, Returned, Start
 from ._teardown import abandon_groups
@@ -120,12 +121,10 @@ def cpu_count() -> int:
 def _slow_imports() -> tuple[str, ...]:
     if "torch" not in sys.modules:
         return ()
-    import torch
-
     from ._torch_private import SLOW_IMPORT
 
     # Where there are GPUs the import may ask about them, which would spoil the server for forking.
-    return (SLOW_IMPORT,) if SLOW_IMPORT in sys.modules and not torch.cuda.device_count() else ()
+    return (SLOW_IMPORT,) if SLOW_IMPORT in sys.modules and not count_gpus({}) else ()
 
 
 def _describe(error: BaseException, pickles: tuple[bytes, ...], rank: int) -> Failure:

@@ -122,9 +122,9 @@ def serve(fd: int) -> None:
     caller, requests = os.getppid(), socket.socket(fileno=fd)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Failed to initialize NumPy")
-        import torch
+        importlib.import_module("torch")
 
-    from . import _keeper
+    from . import _accelerators, _keeper
 
     os.dup2(1, 2)  # errors of start-up have been seen; now let go of the caller's stream
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
@@ -141,8 +141,7 @@ def serve(fd: int) -> None:
                 warnings.simplefilter("ignore")
                 importlib.import_module(name)
         # Only something like a sitecustomize module can have spoilt this process for forking.
-        used_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        forkable = threading.active_count() == 1 and not used_cuda
+        forkable = threading.active_count() == 1 and not _accelerators.any_initialised()
         flush()
         gc.freeze()  # a collection in a fork would copy every page
         if os.fork() == 0:

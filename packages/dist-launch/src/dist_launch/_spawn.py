@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from dist_world import timeout_seconds
 
-from . import _devices, _job, _launch, _pickling
+from . import _accelerators, _devices, _job, _launch, _pickling
 from ._errors import LaunchError
 from ._launch import StartMethod
 from ._messages import Failure, Nodes, Plan
@@ -77,7 +77,7 @@ def spawn(
     _devices.check_backend(backend)
     overrides = _check_env(env)
     if nprocs is None:
-        nprocs = _devices.count_gpus(overrides) or 1
+        nprocs = _accelerators.count_gpus(overrides) or 1
     return run_on_ranks(
         functools.partial(fn, *args, **kwargs or {}),
         Nodes(nprocs, nnodes, node_rank, master_addr, master_port),

@@ -23,7 +23,7 @@ def abandon_groups() -> None:
     _destroyed.clear()
 
 
-def destroy_groups(*, failed: bool, nccl: bool) -> None:
+def destroy_groups(*, failed: bool, on_devices: bool) -> None:
     """Destroy the default group and its subgroups, in a thread that is not waited for long."""
     import torch.distributed as dist
 
@@ -31,7 +31,7 @@ def destroy_groups(*, failed: bool, nccl: bool) -> None:
 
     def destroy() -> None:
         groups = process_groups()
-        if failed and nccl:
+        if failed and on_devices:
             with suppress(Exception):  # it must not hide the failure that is being handled
                 abort_groups()
         if dist.is_initialized():

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from . import _devices
+from . import _accelerators
 from ._messages import Nodes
 from ._network import INTERFACE_VARIABLES
 from ._spawn import run_on_ranks
@@ -29,7 +29,7 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
     if from_env and args.world_size == -1:
         args.world_size = _variable("WORLD_SIZE", "--world-size")
     args.distributed = bool(args.world_size > 1 or args.multiprocessing_distributed)
-    n = _devices.count_gpus({}) or getattr(args, "nprocs", None) or 1
+    n = _accelerators.count_gpus({}) or getattr(args, "nprocs", None) or 1
     if not args.multiprocessing_distributed:
         main_worker(args.gpu, n, config, args)
         return

@@ -1,0 +1,85 @@
+"""What this build of torch knows about accelerators. "GPU" stands for any kind of them."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+# Variables that hide devices from a process.
+_MASKS = ("_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
+
+
+def module(kind: str) -> Any:
+    """Such as ``torch.cuda``, or None."""
+    import torch
+
+    return getattr(torch, kind, None) if kind != "cpu" else None
+
+
+def count(kind: str) -> int:
+    """Unlike ``is_available``, this leaves CUDA usable in a fork."""
+    return int(getattr(module(kind), "device_count", int)())
+
+
+def own_backends() -> dict[str, str]:
+    """By device type, the backend that is made for it, whether or not this build has that."""
+    import torch.distributed as dist
+
+    known = dist.Backend.default_device_backend_map if dist.is_available() else {"cuda": "nccl"}
+    return {kind: name for kind, name in known.items() if name not in ("gloo", "fake")}
+
+
+def usable_backend(kind: str) -> str | None:
+    import torch.distributed as dist
+
+    name = own_backends().get(kind)
+    return name if name and dist.is_available() and dist.is_backend_available(name) else None
+
+
+def gloo_serves(kind: str) -> bool:
+    """Whether torch's own collectives, and so DDP, take such tensors on a Gloo group."""
+    import torch.distributed as dist
+
+    return not dist.is_available() or kind in dist.Backend.backend_capability["gloo"]
+
+
+def default_kind() -> str:
+    """The type of this machine's accelerator if torch has a backend for it, else "cpu"."""
+    served = (kind for kind in own_backends() if usable_backend(kind) or gloo_serves(kind))
+    return next((kind for kind in served if count(kind)), "cpu")
+
+
+def count_gpus(overrides: Mapping[str, str]) -> int:
+    """How many devices of the default type a process sees that has these variables too."""
+    if not any(name.endswith(_MASKS) for name in overrides):
+        return count(default_kind())
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import count_gpus"
+    code += "; print(count_gpus({}))"
+    command = [sys.executable, "-Wignore", "-c", code, *map(str, sys.path)]
+    return int(subprocess.check_output(command, env={**os.environ, **overrides}).split()[-1])
+
+
+def identities(kind: str) -> list[str]:
+    """A name for each visible device, which is the same in every process of this host."""
+    devices = module(kind)
+    if not (count(kind) and devices.is_available()):
+        return []
+    describe = getattr(devices, "get_device_properties", lambda index: None)
+    masks = sorted(item for item in os.environ.items() if item[0].endswith(_MASKS))
+    return [str(getattr(describe(i), "uuid", (masks, i))) for i in range(count(kind))]
+
+
+def select(kind: str, index: int) -> None:
+    """Make it the current device. MPS has only one, and no such function."""
+    import torch
+
+    if hasattr(module(kind), "set_device"):
+        module(kind).set_device(torch.device(kind, index))
+
+
+def any_initialised() -> bool:
+    """Whether this process has used an accelerator, which its forks then cannot."""
+    return any(getattr(module(kind), "is_initialized", bool)() for kind in own_backends())
