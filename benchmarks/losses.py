@@ -31,25 +31,21 @@ def _step(loss_of, batch):
     return step
 
 
-def _open_clip_loss():
+def open_clip_loss(rank: int, size: int):
     """Its loss module, unchanged, without the models and torchvision that its package loads."""
     package = sys.modules["open_clip"] = types.ModuleType("open_clip")
     folder = importlib.metadata.distribution("open_clip_torch").locate_file("open_clip")
     package.__path__ = [str(folder)]
     sys.modules["torchvision.ops.misc"] = mock.Mock(FrozenBatchNorm2d=torch.nn.Module)
-    return importlib.import_module("open_clip.loss").ClipLoss
+    return importlib.import_module("open_clip.loss").ClipLoss(
+        local_loss=True, gather_with_grad=True, cache_labels=True, rank=rank, world_size=size
+    )
 
 
 def beside_open_clip(batch: int, rounds: int) -> dict[str, tuple[list[float], float]]:
     """Samples and extra megabytes by contender, after checking that the results agree."""
     warnings.simplefilter("ignore")  # it uses a deprecated gather
-    peer = _open_clip_loss()(
-        local_loss=True,
-        gather_with_grad=True,
-        cache_labels=True,
-        rank=dist.get_rank(),
-        world_size=dist.get_world_size(),
-    )
+    peer = open_clip_loss(dist.get_rank(), dist.get_world_size())
     contenders = {
         "clip_loss": _step(clip_loss, batch),
         "open_clip": _step(lambda a, b, scale: peer(F.normalize(a), F.normalize(b), scale), batch),

@@ -10,6 +10,7 @@ import collectives
 import imports
 import launch
 import losses
+import roofline
 import torch
 from matplotlib.figure import Figure
 from measuring import on_ranks
@@ -87,6 +88,19 @@ def large_loss() -> None:
     show_with_memory("CLIP loss, batch 65,536", on_ranks(2, losses.alone, 65_536)[0], ours=1)
 
 
+def gpu_estimate() -> None:
+    for rows, batch in [(4096, 32_768), (512, 32_768)]:
+        estimates = roofline.beside_open_clip(rows, batch)
+        peer = estimates["open_clip, autocast"]
+        tqdm.write(f"CLIP loss, {rows:,} of {batch:,} rows: estimated for an H100, not measured")
+        for name, estimate in estimates.items():
+            tqdm.write(
+                f"  {name:24}{duration(estimate.seconds):>10}  ({duration(estimate.work)} and "
+                f"{estimate.launches} launches)"
+                f"  {estimate.seconds / peer.seconds:.2f} of open_clip's"
+            )
+
+
 def launches() -> None:
     for row, samples in launch.measure().items():
         show(row, samples, ours=1)
@@ -104,6 +118,7 @@ BENCHMARKS = {
     "scaling": scaling,
     "loss": loss,
     "large-loss": large_loss,
+    "gpu-estimate": gpu_estimate,
     "launch": launches,
     "imports": import_costs,
 }

@@ -29,7 +29,7 @@ if simulated_gpus.ACTIVE or not torch.cuda.device_count():
 HOST = ("shm", "gloo_only")
 CUDA = ("cuda_nccl", "cuda_mixed", "cuda_gloo")
 NCCL = CUDA[:2]
-_BACKENDS = {"cuda_nccl": "nccl", "cuda_mixed": "cpu:gloo,cuda:nccl"}
+_BACKENDS = {"cuda_nccl": "nccl", "cuda_shm": "nccl", "cuda_mixed": "cpu:gloo,cuda:nccl"}
 
 needs_simulator = pytest.mark.skipif(
     not simulated_gpus.ACTIVE, reason="only the simulated GPUs can count or refuse this"
@@ -66,14 +66,14 @@ def on_ranks(*sizes, routes=HOST + CUDA, lacking=None):
 def _sizes(route, sizes):
     if route == "cuda_gloo":  # two ranks share one GPU
         return [size for size in sizes if size == 2] or sizes[:1]
-    if route in CUDA:  # a body that takes one rank takes any number
+    if route.startswith("cuda"):  # a body that takes one rank takes any number
         return sorted({torch.cuda.device_count() or 1, *sizes[1:2]}) if 1 in sizes else sizes
     return [size for size in sizes if size > 1 or route == "shm"]
 
 
 def _case(name, route, size, lacking):
     marks = [pytest.mark.ranks(size, backend=_BACKENDS.get(route, "gloo"))]
-    if route in CUDA:
+    if route.startswith("cuda"):
         needed = 1 if route == "cuda_gloo" else size
         missing = torch.cuda.device_count() < needed
         marks += [pytest.mark.cuda, pytest.mark.skipif(missing, reason="needs more GPUs")]
@@ -84,10 +84,10 @@ def _case(name, route, size, lacking):
 
 @contextlib.contextmanager
 def _use(route):
-    shared = route in ("shm", "cuda_mixed", "cuda_gloo")
+    shared = route in ("shm", "cuda_shm", "cuda_mixed", "cuda_gloo")
     os.environ["DIST_COLLECTIVES_SHM"] = "1" if shared else "0"
     with contextlib.ExitStack() as stack:
-        if route in CUDA:
+        if route.startswith("cuda"):
             stack.enter_context(torch.device("cuda", torch.cuda.current_device()))
         if route == "nccl_rules":  # the simulator needs one version of torch, and this takes any
             stack.enter_context(mock.patch.object(_channel, "Gloo", DeviceBackend))
@@ -99,6 +99,22 @@ def _floats_on_a_device(leaf, to_tensor=_leaves.to_tensor):
     """Send float tensors the way device tensors go: apart, and never in the handshake."""
     tensor, (kind, dtype, place) = to_tensor(leaf)
     return tensor, (kind, dtype, "cpu:0" if kind == "tensor" and dtype.is_floating_point else place)
+
+
+def needs_gpus(count):
+    """Marks a test that sets up its GPUs itself."""
+    skip = pytest.mark.skipif(torch.cuda.device_count() < count, reason="needs more GPUs")
+    return lambda test: pytest.mark.cuda(skip(test))
+
+
+def make_group_again(backend, folder, shm=True):
+    """Replace the rank's group as a plain script would make it, without choosing a device."""
+    rank, size = place()
+    dist.barrier()
+    dist.destroy_process_group()
+    os.environ["DIST_COLLECTIVES_SHM"] = str(int(shm))
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
+    return rank, size
 
 
 class BackendCalls(TorchDispatchMode):

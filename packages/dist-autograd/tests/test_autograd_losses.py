@@ -1,5 +1,6 @@
 """The tiled losses against their textbook formulas on one process."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -105,20 +106,60 @@ def test_no_tensor_is_larger_than_a_tile_and_none_is_kept(ours, knobs):
     assert sum(x.numel() for x in saved) < 20 * a.numel()
 
 
-def test_one_frozen_tower():
-    a, b = torch.randn(6, 3), torch.randn(6, 3, requires_grad=True)
-    for x, y in [(a, b), (b, a)]:
-        got = torch.autograd.grad(losses.clip_loss(x, y, 2.0, normalize=False), b)
-        assert_close(got, torch.autograd.grad(clip(x, y, 2.0), b))
+@pytest.mark.parametrize(("ours", "textbook", "knobs"), [row[:3] for row in LOSSES])
+def test_any_input_alone_gets_its_gradient(ours, textbook, knobs):
+    torch.manual_seed(0)
+    values = [*torch.randn(2, 6, 3).double(), *torch.tensor(knobs).double()]
+    values[0][1], values[1][2] = 0, 1e-14  # too short to be normalised
+    for wanted in range(len(values)):
+        inputs = [x.clone().requires_grad_(i == wanted) for i, x in enumerate(values)]
+        expected = textbook(*map(F.normalize, inputs[:2]), *inputs[2:])
+        expected, got = torch.autograd.grad(3 * expected, inputs[wanted]), 3 * ours(*inputs)
+        for _ in range(2):  # the kept tile must survive a backward
+            assert_close(torch.autograd.grad(got, inputs[wanted], retain_graph=True), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@on_ranks(3, routes=["shm", "cuda_mixed"])
+def test_half_precision_products(dtype):
+    rank, _ = place()
+    torch.manual_seed(0)
+    a, noise = torch.randn(2, 60, 32)
+    for ours, _, knobs, large in LOSSES:
+        # Close pairs have probabilities near 1, whose gradients half precision would round away.
+        for b, settings, side in [
+            (noise, knobs, 6144),
+            (a + 0.1 * noise, [3 * knobs[0], *large[1:]], 8),
+        ]:
+            inputs = [x.split([25, 0, 35])[rank].clone() for x in (a, b)]
+            inputs = [x.requires_grad_() for x in (*inputs, *map(torch.tensor, settings))]
+            results = []
+            for products in (None, dtype):
+                with mock.patch.multiple(_tiles, _CPU_SIDE=side, _DEVICE_SIDE=side):
+                    loss = ours(*inputs, dtype=products)
+                    results.append([loss, *torch.autograd.grad(loss, inputs)])
+            assert results[1][0].dtype == torch.float32
+            assert results[1][0] != results[0][0]
+            for exact, got in zip(*results, strict=True):
+                assert (got - exact).norm() <= 8 * torch.finfo(dtype).eps * exact.norm()
 
 
 @on_ranks(2)
 def test_refusals():
     rank, _ = place()
     x = torch.randn(3, 2, requires_grad=True)
+    halves = [torch.float16, torch.bfloat16]
     for call, kind, message in [
         (lambda: losses.clip_loss(x, x[:2], 1.0), da.ArgumentError, "one row of b"),
         (lambda: losses.clip_loss(x[0], x[0], 1.0), da.ArgumentError, r"\(rows, features\)"),
+        (lambda: losses.clip_loss(x, x, 1.0, dtype=torch.int8), da.ArgumentError, "torch.bfloat16"),
+        (lambda: losses.clip_loss(x, x, 1.0, dtype=halves[rank]), da.MismatchError, "bfloat16"),
+        (
+            lambda: losses.clip_loss(x, [x, x.detach()][rank], 1.0),
+            da.MismatchError,
+            "requires_grad",
+        ),
+        (lambda: losses.clip_loss(x, x, [1.0, x[0, 0]][rank]), da.MismatchError, "scale=1.0"),
         (lambda: losses.nt_xent_loss(x, x, 0), da.ArgumentError, "positive"),
         (lambda: losses.clip_loss(x[:0], x[:0], 1.0), da.ArgumentError, "No rank has any rows"),
         (lambda: losses.clip_loss(x, x[rank:], 1.0), da.MismatchError, "one row of b"),
@@ -132,3 +173,18 @@ def test_refusals():
         with pytest.raises(kind, match=message):
             call()
     assert losses.clip_loss(x, x, 1.0).isfinite()
+
+
+@on_ranks(3, routes=["shm", "cuda_mixed"])
+def test_extreme_logits():
+    rank, _ = place()
+    mine = torch.eye(5).split([2, 0, 3])[rank].requires_grad_()
+    for scale in (99.7, 12345.6, 1e12):
+        loss = losses.clip_loss(mine, mine, scale)
+        assert 0 <= loss < 1e-6
+        assert torch.autograd.grad(loss, mine)[0].abs().sum() < 1e-6
+        assert_close(losses.clip_loss(mine, -mine, scale), torch.tensor(scale + math.log(4)))
+    for ours, _, knobs, _ in LOSSES:
+        for bad in (torch.nan, torch.inf):  # a GradScaler must see it on every rank
+            broken = mine * (bad if rank == 2 else 1)
+            assert not ours(broken, mine, *knobs, normalize=False).isfinite()

@@ -161,6 +161,14 @@ def clone(storage):
     return _as_tensor(storage).clone().untyped_storage()
 
 
+@_replaces(torch.UntypedStorage)
+def resize_(storage, size, on_host=torch.UntypedStorage.resize_):
+    if not storage.is_cuda:
+        return on_host(storage, size)
+    torch.ops.simulated_gpus.resize_storage(_as_tensor(storage), size)
+    return storage
+
+
 def install():
     native().register_devices()
     torch.cuda.Stream, torch.cuda.Event = torch.Stream, torch.Event

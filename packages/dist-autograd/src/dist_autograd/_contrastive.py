@@ -15,7 +15,7 @@ from dist_collectives import ArgumentError, lowlevel
 from dist_collectives.lowlevel import Pinned, Scope
 
 from ._graph import Backward
-from ._kernels import Kernel
+from ._kernels import Kernel, reduce_in_place
 from ._tiles import Tile, backpropagate, is_one_tile, tiles
 
 _SHORTEST_ROW = 1e-12  # as in torch.nn.functional.normalize
@@ -110,7 +110,7 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     # Every rank returned the loss, so its gradient is the sum of theirs.
     shares = [grad, (d_rows * rows).sum() if for_scale else grad]
     shares += [grad if d_bias is None else d_bias.sum()]
-    totals = lowlevel.all_reduce(torch.stack(shares), "sum", scope)
+    totals = reduce_in_place(torch.stack(shares), "sum", scope)
     if d_columns is not None:
         received = lowlevel.reduce_scatter(d_columns, "sum", scope, splits=ctx.splits)[0]
         (d_own_columns.add_ if loss.mixes_sides else d_own_columns.copy_)(received)

@@ -1,7 +1,7 @@
 """What each loss computes from the tiles of its matrix.
 
-Tiles arrive in the dtype of the products, and their gradients leave in it. Everything between is
-in the dtype of `rows`, which is float32 or better.
+Tiles arrive in the dtype of the products, and their probabilities and gradients are stored in it.
+All arithmetic and every sum is in the dtype of `rows`, which is float32 or better.
 """
 
 from abc import ABC, abstractmethod
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from dist_collectives import lowlevel
-from dist_collectives.lowlevel import Scope
+from dist_collectives import all_reduce_, lowlevel
+from dist_collectives.lowlevel import Op, Scope
 
 from ._tiles import Diagonal, Tile
 
@@ -90,7 +90,7 @@ class TwoWaySoftmax(RowSoftmax):
         self._own_columns = slice(positive.column, positive.column + positive.length)
         self._column_sums = rows.new_empty(columns)
         if not len(rows):
-            self._column_sums.fill_(-torch.inf)
+            self._column_sums.fill_(-(2.0**62))  # the log of nothing, within int64
 
     def add(self, logits: Tile) -> None:
         super().add(logits)
@@ -99,17 +99,17 @@ class TwoWaySoftmax(RowSoftmax):
     def total(self, scope: Scope) -> Tensor:
         # Each rank has seen only its own rows of every column, so a column's term has two parts:
         # from the positive logit up to the ranks' largest sum, and from there to the whole sum.
-        peaks = lowlevel.all_reduce(self._column_sums, "max", scope)
+        # That peak need not be exact, and a maximum of integers needs no kernels for NaNs.
+        peaks = reduce_in_place(self._column_sums.long(), "max", scope).to(self._dtype)
         terms = torch.stack([self._row_sums, peaks[self._own_columns]]).sub_(self._positive_logits)
         mine = peaks.new_empty(len(peaks) + 1)  # the terms ride along, to save a call
         torch.sub(self._column_sums, peaks, out=mine[:-1]).exp_()
         torch.sum(terms, (0, 1), out=mine[-1])
-        everyone: Tensor = lowlevel.all_reduce(mine, "sum", scope)
-        remainders = everyone[:-1].log_()
-        self._column_sums = peaks.add_(remainders)
-        terms[1].add_(remainders[self._own_columns])
+        everyone = reduce_in_place(mine, "sum", scope)
+        self._column_sums = peaks.add_(everyone[:-1].log_())
+        torch.sub(self._column_sums[self._own_columns], self._positive_logits, out=terms[1])
         self._positive_gradients = terms.neg_().expm1_().sum(0)
-        return everyone.sum()
+        return everyone.sum().clamp_min_(0)  # the two parts of a term of 0 may round below it
 
     def _probabilities(self, logits: Tile, dtype: torch.dtype) -> Tensor:
         by_columns = _exp_of_difference(logits.values, self._column_sums[logits.columns], dtype)
@@ -145,10 +145,15 @@ class Sigmoid(Kernel):
         return tile
 
 
+def reduce_in_place(x: Tensor, op: Op, scope: Scope) -> Tensor:
+    return all_reduce_(x, op, **scope._asdict())
+
+
 def _add_log_sums(sums: Tensor, logits: Tensor, dim: int, is_first: bool) -> None:
     """`logsumexp` in the dtype of `sums`, in fewer kernels and without a converted copy."""
     peaks = logits.amax(dim).to(sums.dtype)
-    above_peaks = (logits - peaks.unsqueeze(dim)).exp_().sum(dim).log_()
+    shares = _exp_of_difference(logits, peaks.unsqueeze(dim), logits.dtype)
+    above_peaks = shares.sum(dim, dtype=sums.dtype).log_()
     if is_first:
         torch.add(peaks, above_peaks, out=sums)
     else:

@@ -13,6 +13,7 @@ C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, simulated::NoTimer)
 
 TORCH_LIBRARY(simulated_gpus, library) {
   library.def("host_alias", simulated::host_alias);
+  library.def("resize_storage", simulated::resize_storage);
 }
 
 using namespace simulated;

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
@@ -76,6 +77,17 @@ inline at::Tensor tensor_in(c10::Storage storage, const at::Tensor& model) {
   const c10::DispatchKeySet keys(on_host ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA);
   return with_layout_of(
       model, at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype()));
+}
+
+// Gives a device tensor's storage another size, as FSDP does to free and restore parameters.
+inline void resize_storage(const at::Tensor& on_device, int64_t bytes) {
+  const c10::Storage& storage = on_device.storage();
+  const c10::Storage host({}, bytes, c10::GetCPUAllocator(), /*resizable=*/true);
+  std::copy_n(
+      static_cast<const char*>(Backing::of(storage).data()),
+      std::min<size_t>(bytes, storage.nbytes()), static_cast<char*>(host.mutable_data()));
+  storage.set_data_ptr_noswap(Backing::device_pointer(host, on_device.get_device()));
+  storage.set_nbytes(bytes);
 }
 
 // A CPU tensor that shares a device tensor's memory.
