@@ -93,7 +93,7 @@ def evaluate(model: Clip, data: TensorDataset, when: str) -> None:
         positions.append(position)
     # The sampler repeats images to even out the ranks; this drops the repeats.
     everyone = dist_collectives.all_gather_samples(torch.cat(correct), torch.cat(positions))
-    accuracy = 100 * everyone.double().mean()
+    accuracy = 100 * everyone.float().mean()
     log.info("held-out accuracy %s training: %.1f%% of %d images", when, accuracy, len(everyone))
 
 

@@ -12,6 +12,7 @@ import torch
 
 import dist_launch
 from dist_autograd import _adjoints
+from routes import gpu_marks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -56,7 +57,14 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
-@pytest.mark.parametrize(("launcher", "ranks"), [([], 3), (TORCHRUN, 2)], ids=["plain", "torchrun"])
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    [
+        pytest.param([], 3, id="plain"),
+        pytest.param(TORCHRUN, 2, id="torchrun"),
+        pytest.param([], 3, id="gpus", marks=gpu_marks(1)),
+    ],
+)
 def test_the_demo(launcher, ranks, tmp_path):
     output = run(*launcher, EXAMPLES / "train_digits.py", "--steps=60", cwd=tmp_path)
     assert output.count("ranks share batches") == output.count(f"{ranks} ranks share") == 1

@@ -74,9 +74,7 @@ def _sizes(route, sizes):
 def _case(name, route, size, lacking):
     marks = [pytest.mark.ranks(size, backend=_BACKENDS.get(route, "gloo"))]
     if route.startswith("cuda"):
-        needed = 1 if route == "cuda_gloo" else size
-        missing = torch.cuda.device_count() < needed
-        marks += [pytest.mark.cuda, pytest.mark.skipif(missing, reason="needs more GPUs")]
+        marks += gpu_marks(1 if route == "cuda_gloo" else size)
         if lacking and simulated_gpus.ACTIVE:
             marks.append(pytest.mark.skip(f"{name}: the simulated GPUs have no {lacking}"))
     return pytest.param(route, marks=marks, id=f"{route}-{size}")
@@ -101,10 +99,15 @@ def _floats_on_a_device(leaf, to_tensor=_leaves.to_tensor):
     return tensor, (kind, dtype, "cpu:0" if kind == "tensor" and dtype.is_floating_point else place)
 
 
+def gpu_marks(count):
+    missing = torch.cuda.device_count() < count
+    return [pytest.mark.cuda, pytest.mark.skipif(missing, reason="needs more GPUs")]
+
+
 def needs_gpus(count):
     """Marks a test that sets up its GPUs itself."""
-    skip = pytest.mark.skipif(torch.cuda.device_count() < count, reason="needs more GPUs")
-    return lambda test: pytest.mark.cuda(skip(test))
+    cuda, skip = gpu_marks(count)
+    return lambda test: cuda(skip(test))
 
 
 def make_group_again(backend, folder, shm=True):

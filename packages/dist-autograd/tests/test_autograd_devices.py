@@ -84,6 +84,12 @@ def test_a_rank_zero_guard_holds_in_backward():
     assert x.grad.tolist() == [2, 2]
 
 
+@on_ranks(3, routes=NCCL)
+def test_a_tensor_from_rank_zero_lands_on_each_ranks_gpu():
+    got = dist_rankzero.rank_zero_broadcast(lambda: torch.tensor([7]))()
+    assert (got.device.index, got.item()) == (place()[0], 7)
+
+
 @pytest.mark.parametrize("check", [True, False])
 @on_ranks(2, routes=CUDA)
 def test_collectives_on_the_cpu_and_the_gpu_in_one_graph(check):

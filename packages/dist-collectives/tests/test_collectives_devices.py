@@ -11,7 +11,7 @@ import dist_world
 import simulated_gpus
 from dist_collectives._transport.base import Stalled
 from dist_collectives._transport.store import StoreMeetings
-from routes import NCCL, make_group_again, needs_gpus, needs_simulator, on_ranks, place
+from routes import NCCL, gpu_marks, make_group_again, needs_gpus, needs_simulator, on_ranks, place
 
 BACKENDS = ["nccl", "cpu:gloo,cuda:nccl"]
 
@@ -75,6 +75,16 @@ def test_a_guess_is_refused_even_if_no_other_rank_has_that_device(tmp_path):
             dc.broadcast(mine if rank == 1 else None, src=1, group=pair)
 
 
+@needs_gpus(3)
+@pytest.mark.ranks(2, backend="gloo")
+def test_a_guess_is_refused_where_the_model_is_on_another_device(tmp_path):
+    rank, _ = make_group_again("nccl", tmp_path)
+    model = torch.ones(1, device=2 - rank)
+    dist.all_reduce(model)
+    with pytest.raises(dc.GroupError, match=r"device of rank 0 is unknown.*set_device"):
+        dc.broadcast(model if rank else None, src=1)
+
+
 @needs_gpus(2)
 @pytest.mark.parametrize("chosen", ["in reverse", "by rank 0's default"])
 @pytest.mark.ranks(2, backend="gloo")
@@ -99,11 +109,9 @@ def test_two_ranks_on_one_gpu(backend, shm, tmp_path):
 
 
 @pytest.mark.parametrize("shm", [True, False])
-@pytest.mark.parametrize("kind", ["mps", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("kind", ["mps", pytest.param("cuda", marks=gpu_marks(1))])
 @pytest.mark.ranks(3, backend="gloo")
 def test_gloo_named_for_an_accelerator_only(kind, shm, tmp_path):
-    if kind == "cuda" and not torch.cuda.device_count():
-        pytest.skip("needs a GPU")
     rank, _ = make_group_again(f"{kind}:gloo", tmp_path, shm)
     assert dc.all_reduce(1 + rank) == 6
     x = torch.full((400_000,), 1.0 + rank, device="cuda" if kind == "cuda" else "cpu")

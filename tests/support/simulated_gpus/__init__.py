@@ -24,7 +24,8 @@ def native():
     library = ctypes.CDLL(_LIBRARY)
     library.is_capturing.restype = ctypes.c_bool
     library.take_events.restype = ctypes.c_char_p
-    library.get_bytes_in_use.restype = library.get_peak_bytes.restype = ctypes.c_int64
+    for count in (library.get_bytes_in_use, library.get_bytes_on_device, library.get_peak_bytes):
+        count.restype = ctypes.c_int64
     return library
 
 

@@ -122,6 +122,11 @@ def set_sync_debug_mode(debug_mode):
 
 
 @_in_cuda
+def memory_reserved(device=None):
+    return native().get_bytes_on_device(torch.cuda._get_device_index(device, optional=True))
+
+
+@_in_cuda
 def empty_cache():
     pass
 

@@ -94,41 +94,49 @@ class Contrastive(Function):
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """Of `a`, `b`, the scale and the bias."""
     pair, norms, columns, kept = ctx.saved_tensors
-    loss, scale, scope = ctx.settings.loss, ctx.scale, ctx.settings.backward.begin()
+    loss, scale, wanted = ctx.settings.loss, ctx.scale, ctx.needs_input_grad[1:]
+    d_pair, totals = _gradients_of_total(ctx, grad, pair, columns, kept)
+    factor = totals[0] / (loss.terms_per_column * len(columns))
+    d_pair.mul_(factor * scale)
+    if norms is not None:
+        # A row that is too short was divided by a constant.
+        radial = (d_pair * pair).sum(2, keepdim=True).mul_(norms > _SHORTEST_ROW)
+        d_pair.addcmul_(pair, radial, value=-1).div_(norms)
+    d_scale = d_bias = None
+    if any(wanted[2:]):
+        # Each rank's copy is one of those in the mean. Equal copies get the whole gradient each.
+        d_scale, d_bias = totals[1:] * (factor / ctx.settings.group.size)
+        if loss.has_temperature:
+            d_scale = -d_scale * scale * scale
+    gradients = [*d_pair, d_scale, d_bias]
+    return [gradient if want else None for gradient, want in zip(gradients, wanted, strict=True)]
+
+
+def _gradients_of_total(
+    ctx: Any, grad: Tensor, pair: Tensor, columns: Tensor, kept: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The pair's, without the scale; and the ranks' sums of `grad`, the scale's and the bias's."""
+    loss, scope = ctx.settings.loss, ctx.settings.backward.begin()
     _, for_a, for_b, for_scale, for_bias = ctx.needs_input_grad
     for_columns = for_b or (for_a and loss.mixes_sides)
     for_rows = for_a or for_scale or (for_b and loss.mixes_sides)
 
-    # First the gradients of the ranks' total by the unscaled products.
     rows = _sides(pair, loss)[0]
     d_pair = torch.empty_like(pair) if for_rows and for_columns else torch.zeros_like(pair)
     d_rows, d_own_columns = _sides(d_pair, loss)
     d_columns = torch.empty_like(columns, dtype=pair.dtype) if for_columns else None
     d_bias = rows.new_zeros(len(rows)) if for_bias else None
-    d_tiles = _tile_gradients(ctx.kernel, rows, columns, scale, kept, d_bias)
+    d_tiles = _tile_gradients(ctx.kernel, rows, columns, ctx.scale, kept, d_bias)
     backpropagate(d_tiles, rows, columns, d_rows if for_rows else None, d_columns)
-    # Every rank returned the loss, so its gradient is the sum of theirs.
+
+    # Every rank returned the loss, so its gradient is the sum of theirs. `grad` fills any gaps.
     shares = [grad, (d_rows * rows).sum() if for_scale else grad]
     shares += [grad if d_bias is None else d_bias.sum()]
     totals = reduce_in_place(torch.stack(shares), "sum", scope)
     if d_columns is not None:
         received = lowlevel.reduce_scatter(d_columns, "sum", scope, splits=ctx.splits)[0]
         (d_own_columns.add_ if loss.mixes_sides else d_own_columns.copy_)(received)
-
-    factor = totals[0] / (loss.terms_per_column * len(columns))
-    d_pair.mul_(factor * scale)
-    if norms is not None:
-        # A row that is too short was divided by a constant.
-        along = (d_pair * pair).sum(2, keepdim=True).mul_(norms > _SHORTEST_ROW)
-        d_pair.addcmul_(pair, along, value=-1).div_(norms)
-    d_knobs = [None, None]
-    if for_scale or for_bias:
-        # Each rank's copy is one of those in the mean. Equal copies get the whole gradient each.
-        d_knobs = list(totals[1:] * (factor / ctx.settings.group.size))
-        if loss.has_temperature:
-            d_knobs[0] = -d_knobs[0] * scale * scale  # type: ignore[operator]
-    wanted = ctx.needs_input_grad[1:]
-    return [d if want else None for d, want in zip([*d_pair, *d_knobs], wanted, strict=True)]
+    return d_pair, totals
 
 
 def _tile_gradients(

@@ -10,7 +10,7 @@ import os
 import socket
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,7 +29,7 @@ class Claim(NamedTuple):
     identity: bytes  # equal on ranks that mean the same physical device
     number: int  # the device's index in the rank's process
     is_guess: bool  # it is the current device only as any untouched process's is
-    is_current: bool
+    is_current: bool  # the program works on its current device
     follows_local_rank: bool
 
 
@@ -42,8 +42,20 @@ def claim(device: torch.device) -> bytes:
         world = dist_world.get_world_info()
     local_rank = world.rank if world.local_rank is None else world.local_rank
     is_guess = device.index is None and current == 0 and count > 1
+    is_current, follows_local_rank = number == current, number == local_rank % count
+    if is_guess and _has_memory_only_elsewhere(module, count):
+        is_current = follows_local_rank = False
     identity = _identity(torch.device(device.type, number))
-    return _CLAIM.pack(identity, number, is_guess, number == current, number == local_rank % count)
+    return _CLAIM.pack(identity, number, is_guess, is_current, follows_local_rank)
+
+
+def _has_memory_only_elsewhere(module: Any, count: int) -> bool:
+    """Whether the program has put its tensors on other devices than 0."""
+    try:
+        first, *others = [module.memory_reserved(index) for index in range(count)]
+    except (AttributeError, RuntimeError):  # not every accelerator counts its memory
+        return False
+    return not first and any(others)
 
 
 def _identity(device: torch.device) -> bytes:

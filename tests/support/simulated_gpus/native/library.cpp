@@ -59,6 +59,7 @@ const char* take_events() {
 }
 
 int64_t get_bytes_in_use() { return bytes_in_use; }
+int64_t get_bytes_on_device(int index) { return bytes_on_device[index]; }
 int64_t get_peak_bytes() { return peak_bytes; }
 void reset_peak_bytes() { peak_bytes = bytes_in_use.load(); }
 }

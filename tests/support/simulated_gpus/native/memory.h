@@ -15,17 +15,24 @@ inline thread_local c10::DeviceIndex current_device = 0;
 // Over all devices of this process.
 inline std::atomic<int64_t> bytes_in_use{0};
 inline std::atomic<int64_t> peak_bytes{0};
+// By device index.
+inline std::atomic<int64_t> bytes_on_device[128];
 
 // The host memory behind one device allocation.
 class Backing {
  public:
-  explicit Backing(c10::Storage host) : host_(std::move(host)), bytes_(host_.nbytes()) {
+  Backing(c10::Storage host, c10::DeviceIndex index)
+      : host_(std::move(host)), bytes_(host_.nbytes()), index_(index) {
+    bytes_on_device[index_] += bytes_;
     const int64_t now = bytes_in_use += bytes_;
     if (now > peak_bytes) {
       peak_bytes = now;
     }
   }
-  ~Backing() { bytes_in_use -= bytes_; }
+  ~Backing() {
+    bytes_on_device[index_] -= bytes_;
+    bytes_in_use -= bytes_;
+  }
 
   static const c10::Storage& of(const c10::Storage& on_device) {
     return static_cast<Backing*>(on_device.data_ptr().get_context())->host_;
@@ -37,12 +44,13 @@ class Backing {
     const auto address = reinterpret_cast<uintptr_t>(host.data());
     void* shown = address == 0 ? nullptr : reinterpret_cast<void*>(address | kUnmapped);
     auto release = [](void* backing) { delete static_cast<Backing*>(backing); };
-    return c10::DataPtr(shown, new Backing(host), release, c10::Device(c10::kCUDA, index));
+    return c10::DataPtr(shown, new Backing(host, index), release, {c10::kCUDA, index});
   }
 
  private:
   c10::Storage host_;
   int64_t bytes_;
+  c10::DeviceIndex index_;
 };
 
 class DeviceAllocator : public c10::Allocator {
