@@ -18,8 +18,9 @@ from torch.utils._pytree import tree_leaves
 
 import dist_world
 import simulated_gpus
-from dist_collectives import _channel, _leaves
+from dist_collectives._protocol import routes as _routes
 from dist_collectives._transport.device import DeviceBackend
+from dist_collectives._values import value as _value
 from dist_launch import _launch
 
 # DDP, dispatch modes and assert_close would import these again in every rank, for seconds.
@@ -88,12 +89,12 @@ def _use(route):
         if route.startswith("cuda"):
             stack.enter_context(torch.device("cuda", torch.cuda.current_device()))
         if route == "nccl_rules":  # the simulator needs one version of torch, and this takes any
-            stack.enter_context(mock.patch.object(_channel, "Gloo", DeviceBackend))
-            stack.enter_context(mock.patch.object(_leaves, "to_tensor", _floats_on_a_device))
+            stack.enter_context(mock.patch.object(_routes, "Gloo", DeviceBackend))
+            stack.enter_context(mock.patch.object(_value, "to_tensor", _floats_on_a_device))
         yield
 
 
-def _floats_on_a_device(leaf, to_tensor=_leaves.to_tensor):
+def _floats_on_a_device(leaf, to_tensor=_value.to_tensor):
     """Send float tensors the way device tensors go: apart, and never in the handshake."""
     tensor, (kind, dtype, place) = to_tensor(leaf)
     return tensor, (kind, dtype, "cpu:0" if kind == "tensor" and dtype.is_floating_point else place)

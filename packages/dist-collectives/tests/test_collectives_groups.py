@@ -138,7 +138,7 @@ def test_threads_take_turns():
 def test_a_call_from_a_signal_handler_is_refused_while_another_waits():
     dc.barrier()
     store = dist.distributed_c10d._get_default_store()
-    channel = dc._channel.channel_for(None)
+    state = dc._protocol.state.state_for(None)
 
     def handler(*_):
         with pytest.raises(dc.GroupError, match="signal"):
@@ -146,7 +146,7 @@ def test_a_call_from_a_signal_handler_is_refused_while_another_waits():
         store.set("refused", "")
 
     def interrupt():
-        while channel._caller is None:
+        while state._caller is None:
             time.sleep(0.01)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
 

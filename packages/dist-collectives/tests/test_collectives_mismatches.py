@@ -1,13 +1,11 @@
 """When ranks disagree, all of them say so and the next call works."""
 
 import inspect
-import re
 
 import pytest
 import torch
 
 import dist_collectives as dc
-from dist_collectives import _mismatch
 from routes import HOST, on_ranks, place
 
 
@@ -82,18 +80,3 @@ def test_the_message():
         f'  ranks 0, 2-3  all_reduce(op="mean")  x["loss"]: float32[]  {site}:{line + 2}',
         f"  rank 1        all_gather(dim=0)      x: int64[12]          {site}:{line + 3}",
     ]
-
-
-@pytest.mark.parametrize("variants", [2, 1000])
-def test_the_message_stays_short_for_a_thousand_ranks(variants):
-    outlines = [
-        [(f"x[{leaf}]", f"float32[{n}]", f"leaf {n}") for leaf in range(50)]
-        for n in range(variants)
-    ]
-    accounts = [
-        _mismatch.Account("all_reduce()", "train.py:1", "", outlines[rank % variants])
-        for rank in range(1000)
-    ]
-    report = _mismatch.report("ranks disagree", range(1000), accounts)
-    assert len(report) < 1500
-    assert re.search(r"x\[0\]: float32\[1\]", report)

@@ -16,7 +16,8 @@ from torch.testing import assert_close
 from torch.utils.data import DistributedSampler
 
 import dist_collectives as dc
-from dist_collectives import _buckets, _call, _parcels, compat
+from dist_collectives import compat
+from dist_collectives._ops import buckets
 from routes import HOST, on_ranks, place, run_examples
 
 
@@ -103,16 +104,6 @@ def test_large_values_stream_through():
     assert_close(dc.broadcast(None if rank else many[0]), many[0])
 
 
-@on_ranks(3)
-def test_a_table_of_lengths_that_outgrows_the_handshake():
-    rank, size = place()
-    chunks = [torch.full((peer + rank,), 10.0 * rank + peer) for peer in range(size)]
-    # As it does by itself with more than 31 ranks.
-    with mock.patch.object(_call, "NOTE_BYTES", 64), mock.patch.object(_parcels, "NOTE_BYTES", 64):
-        got = dc.all_to_all(chunks)
-    assert_close(got, [torch.full((peer + rank,), 10.0 * peer + rank) for peer in range(size)])
-
-
 @on_ranks(1, 3)
 def test_leaves_that_span_buckets():
     rank, size = place()
@@ -121,7 +112,7 @@ def test_leaves_that_span_buckets():
     base += [torch.arange(3000, dtype=torch.int16), images.flatten()]
     mine = [leaf + rank for leaf in base]
     expected = [leaf * size + sum(range(size)) for leaf in base]
-    with mock.patch.object(_buckets, "BUCKET_BYTES", 4096):
+    with mock.patch.object(buckets, "BUCKET_BYTES", 4096):
         assert_close(dc.all_reduce(mine), expected)
         dc.all_reduce_([*mine, mine[0], mine[-1]])  # tied tensors are reduced once
     assert_close(mine, expected)

@@ -2,9 +2,10 @@
 
 Backward is the exact adjoint of the sum of all ranks' losses, to any order. DDP divides by the
 world size, so a loss of the global batch gets the parameter gradients that one process would.
-Every rank must run the same collectives in backward; see `attach`.
+Every rank must run the same collectives in backward; see `attach`. The collectives also work in
+forward mode and under torch.func's transforms.
 
-`x` is a tensor or a nesting of tensors. `group`, `timeout` and `check` are as in
+`x` is a tensor or a nesting of tensors. `group`, `timeout`, `check` and `tag` are as in
 `dist_collectives`. In the examples, `rank` is this process's rank.
 """
 
@@ -18,14 +19,17 @@ from dist_collectives import (
 )
 
 from . import losses, testing
+from ._attach import attach
 from ._collectives import (
     all_gather,
     all_reduce,
     all_to_all,
-    attach,
     broadcast,
+    gather,
+    reduce,
     reduce_scatter,
     ring_shift,
+    scatter,
 )
 
 __all__ = [
@@ -40,8 +44,11 @@ __all__ = [
     "attach",
     "batch_span",
     "broadcast",
+    "gather",
     "losses",
+    "reduce",
     "reduce_scatter",
     "ring_shift",
+    "scatter",
     "testing",
 ]

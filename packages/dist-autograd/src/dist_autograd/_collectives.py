@@ -1,43 +1,51 @@
 """The public differentiable collectives: their arguments are checked here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.distributed import ReduceOp
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import (
-    Group,
-    Scope,
-    Timeout,
-    eager,
-    fail_together,
-    flatten,
-    op_name,
-    weight_for,
+from dist_collectives.lowlevel import Group, Scope, Timeout, eager, op_name
+from dist_collectives.operations import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Broadcast,
+    Gather,
+    Operation,
+    Reduce,
+    ReduceScatter,
+    RingShift,
+    Scatter,
+    together,
 )
 
-from . import _adjoints
-from ._graph import Site
+from . import _composites
+from ._graph import apply
 
 T = TypeVar("T")
 Grad = Literal["sum", "local"]
+Tag = str | int | None
+
+_REDUCTIONS = ("sum", "mean", "min", "max")
+_uncompiled = eager(together)
 
 
-@eager
-def _uncompiled(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
+def _call(name: str, scope: Scope, body: Callable[..., Any], *args: Any) -> Any:
+    """`body(scope, *args)`. A checked call stays out of a compiled graph as a whole."""
+    if not scope.check and torch.compiler.is_compiling():
+        return body(scope, *args)
+    return _uncompiled(name, scope, body, scope, *args)
 
 
-def _run(function: Callable[..., Any], check: bool, *args: Any) -> Any:
-    """Checked calls stay out of a compiled graph as a whole, together with their node."""
-    return _uncompiled(function, *args) if check else function(*args)
+def _linear(scope: Scope, operation: Operation, x: Any) -> Any:
+    return apply(operation, x, scope).result
 
 
-def _require(name: str, scope: Scope, option: str, given: Any, allowed: Sequence[str]) -> str:
+def _choice(name: str, option: str, given: Any, allowed: Sequence[str]) -> Any:
     try:
         choice = given if isinstance(given, str) or option != "op" else op_name(given)
     except ArgumentError:
@@ -45,7 +53,7 @@ def _require(name: str, scope: Scope, option: str, given: Any, allowed: Sequence
     if not isinstance(choice, str) or choice not in allowed:
         fix = f"Use one of {', '.join(allowed)}"
         fix += ", or dist_collectives for a result without gradients." if option == "op" else "."
-        fail_together(name, ArgumentError(f"{name} has no {option}={given!r}. {fix}"), scope)
+        raise ArgumentError(f"{name} has no {option}={given!r}. {fix}")
     return choice
 
 
@@ -54,17 +62,20 @@ def all_gather(
     *,
     dim: int = 0,
     stack: bool = False,
+    pad: complex | None = None,
     sizes: Sequence[int] | None = None,
     grad: Grad = "sum",
     group: Group = None,
     timeout: Timeout = None,
     check: bool = True,
+    tag: Tag = None,
 ) -> T:
     """Concatenate each tensor over the ranks along `dim`, whose lengths may differ or be 0.
 
     Backward gives each rank the sum of all ranks' gradients for its own part. `grad="local"` keeps
     only this rank's and communicates nothing. `stack=True` joins along a new dim, and a 0-d tensor
-    gives shape `(world_size,)`. With `check=False`, `sizes` gives the lengths if they differ.
+    gives shape `(world_size,)`. `pad=VALUE` lets the other dims differ, and fills their ends. With
+    `check=False`, `sizes` gives the lengths if they differ.
 
     Examples:
         >>> x = torch.ones(rank + 1, requires_grad=True)  # on 2 ranks
@@ -72,9 +83,41 @@ def all_gather(
         >>> x.grad.tolist() == [2.0] * (rank + 1)  # both ranks' losses used each element
         True
     """
-    site = Site(Scope(group, timeout, check))
-    _require("all_gather", site.scope, "grad", grad, ("sum", "local"))
-    result: T = _run(_adjoints.all_gather, check, x, site, dim, stack, sizes, grad)
+    scope, operation = Scope(group, timeout, check, tag), AllGather(dim, stack, pad, sizes)
+    result: T = _call("all_gather", scope, _all_gather, operation, x, grad)
+    return result
+
+
+def _all_gather(scope: Scope, operation: AllGather, x: Any, grad: Any) -> Any:
+    if _choice("all_gather", "grad", grad, ("sum", "local")) == "local":
+        return _composites.local_gather(operation, x, scope)
+    return apply(operation, x, scope).result
+
+
+def gather(
+    x: T,
+    dst: int | None = None,
+    *,
+    group_dst: int | None = None,
+    dim: int = 0,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> T:
+    """`all_gather` to one rank, by default the group's first. Backward scatters its gradient.
+
+    The other ranks get tensors of length 0 along `dim`. They must join backward, by `attach`.
+
+    Examples:
+        >>> x = torch.ones(rank + 1, requires_grad=True)  # on 2 ranks
+        >>> rows = gather(x)
+        >>> attach(3 * rows.sum() if rank == 0 else torch.zeros(()), rows).backward()
+        >>> (len(rows), x.grad.tolist()) == [(3, [3.0]), (0, [3.0, 3.0])][rank]
+        True
+    """
+    scope = Scope(group, timeout, check, tag)
+    result: T = _call("gather", scope, _linear, Gather(dst, group_dst, dim), x)
     return result
 
 
@@ -87,6 +130,7 @@ def reduce_scatter(
     group: Group = None,
     timeout: Timeout = None,
     check: bool = True,
+    tag: Tag = None,
 ) -> T:
     """Sum or average each tensor over the ranks, and give each rank its part along `dim`.
 
@@ -98,10 +142,14 @@ def reduce_scatter(
         >>> x.grad
         tensor([1., 1., 2.])
     """
-    site = Site(Scope(group, timeout, check))
-    name = _require("reduce_scatter", site.scope, "op", op, ("sum", "mean"))
-    result: T = _run(_adjoints.reduce_scatter, check, x, name, site, dim, sizes)
+    scope = Scope(group, timeout, check, tag)
+    result: T = _call("reduce_scatter", scope, _reduce_scatter, x, op, dim, sizes)
     return result
+
+
+def _reduce_scatter(scope: Scope, x: Any, op: Any, dim: int, sizes: Sequence[int] | None) -> Any:
+    op = _choice("reduce_scatter", "op", op, ("sum", "mean"))
+    return apply(ReduceScatter(op, dim, sizes), x, scope).result
 
 
 def all_reduce(
@@ -113,6 +161,7 @@ def all_reduce(
     group: Group = None,
     timeout: Timeout = None,
     check: bool = True,
+    tag: Tag = None,
 ) -> T:
     """The sum, mean, min or max of each tensor over the ranks. Ranks that tie share the gradient.
 
@@ -126,32 +175,57 @@ def all_reduce(
         >>> mean.item(), x.grad.item() == [1.5, 0.5][rank]
         (2.0, True)
     """
-    site = Site(Scope(group, timeout, check))
-    name = _require("all_reduce", site.scope, "op", op, ("sum", "mean", "min", "max"))
-    _require("all_reduce", site.scope, "grad", grad, ("sum", "local"))
-    if weight is None:
-        result: T = _run(_adjoints.all_reduce, check, x, name, site, grad)
-    else:
-        result = _run(_weighted, check, x, name, weight, site, grad)
+    scope = Scope(group, timeout, check, tag)
+    result: T = _call("all_reduce", scope, _all_reduce, x, op, weight, grad)
     return result
 
 
-def _weighted(x: Any, op: str, weight: Any, site: Site, grad: Grad) -> Any:
-    leaves = flatten(x)
-    try:
-        if not all(isinstance(leaf, Tensor) for leaf in leaves):
-            raise ArgumentError("x holds more than tensors. Use dist_collectives for the others.")
-        by_place: dict[str, list[Tensor]] = {} if leaves else {"cpu": []}
-        for leaf in leaves:
-            by_place.setdefault(leaf.device.type, []).append(leaf)
-        weights = {place: weight_for(weight, op, group) for place, group in by_place.items()}
-    except ArgumentError as error:
-        fail_together("all_reduce", error, site.scope)
-    return _adjoints.weighted_mean(x, weights, site, grad)
+def _all_reduce(scope: Scope, x: Any, op: Any, weight: Any, grad: Any) -> Any:
+    op = _choice("all_reduce", "op", op, _REDUCTIONS)
+    grad = _choice("all_reduce", "grad", grad, ("sum", "local"))
+    if weight is None:
+        return _composites.reduction(AllReduce(op), x, scope, grad)
+    return _composites.weighted_mean(x, op, weight, scope, grad)
+
+
+def reduce(
+    x: T,
+    op: "Literal['sum', 'mean', 'min', 'max'] | ReduceOp | ReduceOp.RedOpType" = "sum",
+    dst: int | None = None,
+    *,
+    group_dst: int | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> T:
+    """`all_reduce` to one rank, by default the group's first. Backward broadcasts its gradient.
+
+    The other ranks get tensors of shape `(0, *shape)`. They must join backward, by `attach`.
+
+    Examples:
+        >>> x = torch.tensor(1.0 + rank, requires_grad=True)  # on 2 ranks
+        >>> total = reduce(x)
+        >>> attach(total**2 if rank == 0 else torch.zeros(()), total).backward()
+        >>> x.grad
+        tensor(6.)
+    """
+    result: T = _call("reduce", Scope(group, timeout, check, tag), _reduce, x, op, dst, group_dst)
+    return result
+
+
+def _reduce(scope: Scope, x: Any, op: Any, dst: int | None, group_dst: int | None) -> Any:
+    operation = Reduce(_choice("reduce", "op", op, _REDUCTIONS), dst, group_dst)
+    return _composites.reduction(operation, x, scope, "sum")
 
 
 def all_to_all(
-    chunks: Sequence[T], *, group: Group = None, timeout: Timeout = None, check: bool = True
+    chunks: Sequence[T],
+    *,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
 ) -> list[T]:
     """Send `chunks[r]` to rank r, and return one chunk from each rank. Shapes may differ.
 
@@ -163,11 +237,11 @@ def all_to_all(
         >>> x.grad
         tensor([1., 2.])
     """
-    result: list[T] = _run(_adjoints.all_to_all, check, chunks, Site(Scope(group, timeout, check)))
+    scope = Scope(group, timeout, check, tag)
+    result: list[T] = _call("all_to_all", scope, _linear, AllToAll(), chunks)
     return result
 
 
-@eager
 def broadcast(
     x: T | None,
     src: int | None = None,
@@ -176,11 +250,13 @@ def broadcast(
     group: Group = None,
     timeout: Timeout = None,
     check: bool = True,
+    tag: Tag = None,
 ) -> T:
     """The `x` of one rank, by default the group's first, which gets the sum of all gradients.
 
     Other ranks pass None, or a value of the same form whose gradient is zero. They must pass one
-    that requires gradients to take part in `torch.autograd.grad` or a second derivative.
+    that has the source's derivatives to take part in anything but `backward()`, such as
+    `torch.autograd.grad`, a second derivative, forward mode or torch.func.
 
     Examples:
         >>> x = torch.tensor(3.0, requires_grad=True)  # on 2 ranks
@@ -188,13 +264,44 @@ def broadcast(
         >>> x.grad.item() == [2.0, 0.0][rank]
         True
     """
-    result: T = _adjoints.broadcast(x, src, group_src, Site(Scope(group, timeout, check)))
+    scope = Scope(group, timeout, check, tag)
+    result: T = _call("broadcast", scope, _linear, Broadcast(src, group_src), x)
     return result
 
 
-@eager
+def scatter(
+    chunks: Sequence[T] | None,
+    src: int | None = None,
+    *,
+    group_src: int | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> T:
+    """Give rank r `chunks[r]` of one rank, by default the group's first, which gets the gradients.
+
+    The other ranks pass None or chunks of the same form, by the rules of `broadcast`.
+
+    Examples:
+        >>> x = torch.ones(3, requires_grad=True)  # on 2 ranks
+        >>> (scatter(x.split([1, 2]) if rank == 0 else None).sum() * (rank + 1)).backward()
+        >>> x.grad is None if rank else x.grad.tolist() == [1.0, 2.0, 2.0]
+        True
+    """
+    scope = Scope(group, timeout, check, tag)
+    result: T = _call("scatter", scope, _linear, Scatter(src, group_src), chunks)
+    return result
+
+
 def ring_shift(
-    x: T, shift: int = 1, *, group: Group = None, timeout: Timeout = None, check: bool = True
+    x: T,
+    shift: int = 1,
+    *,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
 ) -> T:
     """The `x` of rank `rank - shift`, round a ring. Backward shifts the other way.
 
@@ -204,46 +311,5 @@ def ring_shift(
         >>> x.grad.tolist() == [[1.0], [0.0, 0.0]][rank]
         True
     """
-    result: T = _adjoints.ring_shift(x, shift, Site(Scope(group, timeout, check)))
+    result: T = _call("ring_shift", Scope(group, timeout, check, tag), _linear, RingShift(shift), x)
     return result
-
-
-def attach(loss: Tensor, *tensors: Tensor | Sequence[Any] | Mapping[Any, Any] | None) -> Tensor:
-    """`loss` unchanged, but its backward also reaches `tensors`, with a gradient of zero.
-
-    A rank that does not use a collective's result must still join its backward: attach it.
-
-    Examples:
-        >>> x = torch.ones(1, requires_grad=True)  # on 2 ranks
-        >>> gathered = all_gather(x)
-        >>> loss = gathered.sum() if rank == 0 else torch.zeros(())
-        >>> attach(loss, gathered).backward()
-        >>> x.grad
-        tensor([1.])
-    """
-    if not isinstance(loss, Tensor):
-        raise ArgumentError(
-            f"loss is a {type(loss).__name__}. Pass a tensor, such as torch.zeros(())."
-        )
-    result = loss.clone()
-    for leaf in flatten(tensors):
-        if isinstance(leaf, Tensor) and leaf.requires_grad:
-            # The sum of no elements is zero even if the tensor holds inf or NaN.
-            nothing = leaf.unsqueeze(0)[:0].sum().real
-            if nothing.device != loss.device:
-                nothing = _ZeroOn.apply(nothing, loss.device)  # type: ignore[no-untyped-call]
-            result = result + (nothing.to(loss.dtype) if loss.is_floating_point() else nothing)
-    return result
-
-
-class _ZeroOn(Function):
-    """A zero on another device. Copying it there, or its gradient back, would wait for a GPU."""
-
-    @staticmethod
-    def forward(ctx: Any, zero: Tensor, device: torch.device) -> Tensor:
-        ctx.dtype, ctx.device = zero.dtype, zero.device
-        return torch.zeros((), dtype=torch.float32, device=device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return torch.zeros((), dtype=ctx.dtype, device=ctx.device), None

@@ -4,15 +4,16 @@ It is one node, from the raw features to the loss, so that a GPU gets few kernel
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from dist_collectives import ArgumentError, lowlevel
+from dist_collectives import ArgumentError
 from dist_collectives.lowlevel import Pinned, Scope
+from dist_collectives.operations import AllGather, AllReduce, Term, run, together
 
 from ._graph import Backward
 from ._kernels import Kernel, reduce_in_place
@@ -43,7 +44,7 @@ class Settings(NamedTuple):
     sums: torch.dtype
     scope: Scope
     group: Pinned
-    backward: Backward | None
+    terms: Sequence[Term]
 
 
 class Contrastive(Function):
@@ -63,36 +64,48 @@ class Contrastive(Function):
                 norms = torch.linalg.vector_norm(pair, dim=2, keepdim=True)
                 pair.div_(norms.clamp_min_(_SHORTEST_ROW))
             rows, own_columns = _sides(pair, loss)
-            columns, splits = lowlevel.all_gather(own_columns.to(settings.products), scope)
+            gathered = run(AllGather(), own_columns.to(settings.products), scope, settings.terms)
+            columns = gathered.result
             if not len(columns):
                 raise ArgumentError("No rank has any rows, so there is no loss. Skip this batch.")
             if isinstance(scale, Tensor) or isinstance(bias, Tensor):
                 scale, bias = _mean_of_copies([scale, bias], scope)
             scale = 1 / scale if loss.has_temperature else scale
 
-            start = sum(splits[0].sizes[: settings.group.rank])
+            start = sum(gathered.axes[0].sizes[: settings.group.rank])
             kernel = loss.kernel(rows, start, len(columns), bias)
-            kept = None
-            for logits in map(kernel.prepare, tiles(rows, columns, scale)):
-                kernel.add(logits)
-                kept = logits.values if is_one_tile(rows, columns) else None
-            ctx.settings, ctx.kernel, ctx.scale, ctx.splits = settings, kernel, scale, splits
+            # The ranks meet again for the total, so running out of memory need not end the group.
+            total, kept = together(loss.name, scope, _total, kernel, rows, columns, scale, scope)
+            ctx.settings, ctx.kernel, ctx.scale = settings, kernel, scale
+            ctx.scatter = AllGather(axes=gathered.axes).transpose()
+            ctx.calls = Backward(loss.name, gathered.number, settings.group, scope)
             ctx.save_for_backward(pair, norms, columns, kept)
-            return kernel.total(scope) / (loss.terms_per_column * len(columns))
+            return total / (loss.terms_per_column * len(columns))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise ArgumentError(
-                "The tiled losses have no second derivative, so they refuse create_graph=True. "
-                "Write the loss in plain torch over dist_autograd.all_gather, which has one."
-            )
         with _no_autocast(grad):
-            return None, *_gradients(ctx, grad)
+            return None, *together(ctx.calls.name, ctx.calls.scope, _gradients, ctx, grad)
+
+
+def _total(
+    kernel: Kernel, rows: Tensor, columns: Tensor, scale: Knob, scope: Scope
+) -> tuple[Tensor, Tensor | None]:
+    """The sum of all ranks' terms, and the logits if they are only one tile."""
+    kept = None
+    for logits in map(kernel.prepare, tiles(rows, columns, scale)):
+        kernel.add(logits)
+        kept = logits.values if is_one_tile(rows, columns) else None
+    return kernel.total(scope), kept
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """Of `a`, `b`, the scale and the bias."""
+    if torch.is_grad_enabled():
+        raise ArgumentError(
+            "The tiled losses have no second derivative, so they refuse create_graph=True. "
+            "Write the loss in plain torch over dist_autograd.all_gather, which has one."
+        )
     pair, norms, columns, kept = ctx.saved_tensors
     loss, scale, wanted = ctx.settings.loss, ctx.scale, ctx.needs_input_grad[1:]
     d_pair, totals = _gradients_of_total(ctx, grad, pair, columns, kept)
@@ -116,7 +129,7 @@ def _gradients_of_total(
     ctx: Any, grad: Tensor, pair: Tensor, columns: Tensor, kept: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The pair's, without the scale; and the ranks' sums of `grad`, the scale's and the bias's."""
-    loss, scope = ctx.settings.loss, ctx.settings.backward.begin()
+    loss, scope = ctx.settings.loss, ctx.calls.begin()
     _, for_a, for_b, for_scale, for_bias = ctx.needs_input_grad
     for_columns = for_b or (for_a and loss.mixes_sides)
     for_rows = for_a or for_scale or (for_b and loss.mixes_sides)
@@ -134,7 +147,7 @@ def _gradients_of_total(
     shares += [grad if d_bias is None else d_bias.sum()]
     totals = reduce_in_place(torch.stack(shares), "sum", scope)
     if d_columns is not None:
-        received = lowlevel.reduce_scatter(d_columns, "sum", scope, splits=ctx.splits)[0]
+        received = run(ctx.scatter, d_columns, scope).result
         (d_own_columns.add_ if loss.mixes_sides else d_own_columns.copy_)(received)
     return d_pair, totals
 
@@ -163,10 +176,8 @@ def _sides(pair: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
 
 
 def _mean_of_copies(knobs: list[Knob], scope: Scope) -> list[Knob]:
-    """Tensors averaged over the ranks, so that all compute one loss. Numbers are in the tag."""
-    means = lowlevel.all_reduce(
-        [k if isinstance(k, Tensor) else None for k in knobs], "mean", scope
-    )
+    """Tensors averaged over the ranks, so that all compute one loss. Numbers are terms."""
+    means = run(AllReduce("mean"), [k if isinstance(k, Tensor) else None for k in knobs], scope)[0]
     return [knob if mean is None else mean for knob, mean in zip(knobs, means, strict=True)]
 
 

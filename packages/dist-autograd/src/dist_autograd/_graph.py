@@ -1,153 +1,219 @@
-"""Put a finished collective into the autograd graph, as one node."""
+"""Put an operation into the autograd graph, as one node that runs it.
 
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+    backward   operation.linear().transpose()   on the gradients
+    jvp        operation.linear()               on the tangents
+    vmap       operation.batched()              with the mapped dim last
+
+Each rule is such a node again, so they compose to any order. Every node has one more output, an
+empty anchor, which the nodes of its derivatives take as an input. So a higher derivative runs them
+all on every rank, even on a rank whose gradients or tangents happen to be constants.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import (
-    Pinned,
-    Scope,
-    fail_together,
-    flatten,
-    leaf_paths,
-    pin,
-    unflatten,
+from dist_collectives.lowlevel import Pinned, Scope, eager, flatten
+from dist_collectives.operations import (
+    Broadcast,
+    Operation,
+    Outcome,
+    Scatter,
+    Template,
+    Term,
+    can_trace,
+    together,
+    trace,
 )
 
-from ._compiled import Memo, link
+from ._derivatives import levels
+from ._internals import in_forward_mode, transforms_active
 from ._order import AwaitingBackward
+from ._step import Step, UserStep, with_tensors
+
+SAME_LEAVES = {
+    "requires_grad": "Make the same leaves require gradients on every rank, even on one without "
+    "rows.",
+    "tangents": "Give the same leaves a tangent on every rank, even on one that only receives.",
+}
 
 
-class Site(NamedTuple):
-    """Where a collective runs. In a backward that is itself recorded, `anchor` is set.
-
-    The anchor ties the new node to the one whose backward this is. So a second derivative runs both
-    on every rank, even on a rank whose incoming gradients happen to be constants.
-    """
-
-    scope: Scope
-    anchor: Tensor | None = None
+def apply(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) -> Outcome:
+    """Make a call whose result has the derivatives of `x`."""
+    if can_trace(operation, x, scope):
+        return trace(operation, x, scope)
+    return _apply_eagerly(operation, x, scope, terms)
 
 
-Adjoint = Callable[[list[Tensor], Site, Memo], Sequence[Tensor | None]]
+@eager
+def _apply_eagerly(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term]) -> Outcome:
+    step, transformed = UserStep(operation, scope, x), transforms_active()
+    step.terms += terms
+    has_source = isinstance(operation, (Broadcast, Scatter))
+    columns = step.columns(len(step.tensors), is_input=True)
+    for kind, tensors in levels(step.tensors):
+        followed = {columns[index] for index in tensors}
+        step.active_columns = {*step.active_columns, *followed}
+        # Plain backward follows the source. Anything else needs an input on every rank.
+        if transformed or not (has_source and kind == "requires_grad"):
+            step.name_columns(kind, followed, SAME_LEAVES[kind])
+    if operation.takes_chunks and (step.active_columns or transformed):
+        _require_one_form(x)
+    anchor = None
+    if isinstance(operation, (Broadcast, Scatter)):
+        step.operation = dataclasses.replace(operation, recording=sorted(step.active_columns))
+        if not torch.is_grad_enabled():
+            step.terms.append(Term("no_grad", None, "Use the same grad mode on every rank."))
+        elif not transformed:  # autograd makes no node without an input that requires gradients
+            anchor = torch.empty(0, requires_grad=True)
+    if not (step.active_columns or transformed or anchor is not None):
+        step.run(step.tensors)
+        return step.outcome
+    results = _apply(step, anchor, step.tensors)[:-1]
+    return step.outcome._replace(result=with_tensors(step.outcome.result, results))
 
-# How many checked calls each group has recorded. Ranks count alike, as they agree on what records.
-_recorded: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+def _require_one_form(chunks: Any) -> None:
+    if isinstance(chunks, (list, tuple)):
+        forms = {tuple([getattr(leaf, "dtype", None) for leaf in flatten(c)]) for c in chunks}
+        if len(forms) > 1:
+            raise ArgumentError(
+                "chunks differ in nesting or dtype. Give them all one form, "
+                "with tensors of length 0 where there is nothing to send."
+            )
 
 
-def is_recording(leaf: object) -> bool:
-    return torch.is_grad_enabled() and isinstance(leaf, Tensor) and leaf.requires_grad
-
-
-def _has_tangent(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and forward_ad.unpack_dual(leaf).tangent is not None  # type: ignore[no-untyped-call]
-
-
-def refuse_tangents(name: str, leaves: Sequence[object], scope: Scope) -> None:
-    if not torch.compiler.is_compiling() and any(map(_has_tangent, leaves)):
-        error = ArgumentError(f"{name} has no forward-mode derivative. Use backward mode.")
-        fail_together(name, error, scope)
+def _apply(step: Step, anchor: Tensor | None, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    node = _Node if transforms_active() else _PlainNode
+    outputs: tuple[Tensor, ...] = node.apply(step, anchor, *tensors)  # type: ignore[no-untyped-call]
+    return outputs
 
 
 class Backward:
     """What the node of one call holds in order to communicate in backward."""
 
-    def __init__(self, name: str, group: Pinned, scope: Scope) -> None:
-        tag = None
-        if scope.check and group.group is not None:
-            # Unique to this call, so that the backwards of two calls cannot be confused.
-            number = _recorded[group.group] = _recorded.get(group.group, 0) + 1
-            tag = f"backward of {name} {number}"
-        self._scope = Scope(group, scope.timeout, scope.check, tag)
+    def __init__(self, name: str, number: int, group: Pinned, scope: Scope) -> None:
+        # The number is the forward's, so the backwards of two calls cannot be confused.
+        self.name = name
+        self.scope = Scope(group, scope.timeout, scope.check, f"backward of {name} {number}")
         self._awaiting = AwaitingBackward() if group.size > 1 else None
 
     def begin(self) -> Scope:
         """The scope of the backward's collectives."""
         if self._awaiting:
             self._awaiting = self._awaiting.after_backward()
-        return self._scope
+        return self.scope
 
 
-def _tensor_positions(leaves: Sequence[object]) -> list[int]:
-    return [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+class _Derivative:
+    """A finished step's linear map, from its active inputs to its active outputs."""
+
+    def __init__(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.input_count, self.output_count = len(inputs), len(outputs)
+        self.inputs = _templates(inputs, step.active(len(inputs), is_input=True))
+        self.outputs = _templates(outputs, step.active(len(outputs), is_input=False))
+        self._linear = step.operation.linear(step.active_axes())
+        self.calls = Backward(step.operation.name, step.outcome.number, step.group, step.scope)
+
+    def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        is_recorded = torch.is_grad_enabled() or in_forward_mode() or transforms_active()
+        anchor = ctx.saved_tensors[0] if is_recorded else None
+        step = Step(self._linear.transpose(), self.calls.begin(), list(self.inputs.values()))
+        results = _run(step, anchor, grads, self.outputs)
+        found: list[Tensor | None] = [None] * self.input_count
+        for (index, like), result in zip(self.inputs.items(), results, strict=True):
+            is_padded = result.shape != like.shape
+            found[index] = result[tuple(map(slice, like.shape))] if is_padded else result
+        return found
+
+    def jvp(self, anchor: Tensor, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        scope = self.calls.scope._replace(tag=f"tangent of {self.calls.name}")
+        step = Step(self._linear, scope, list(self.outputs.values()))
+        results = dict(zip(self.outputs, _run(step, anchor, tangents, self.inputs), strict=True))
+        return [results.get(index) for index in range(self.output_count)]
 
 
-class Step:
-    """One differentiable call. `active` numbers the leaves of `x` that carry gradients."""
-
-    def __init__(
-        self, name: str, x: Any, site: Site, active: list[int] | None = None, mode: str = "sum"
-    ) -> None:
-        self.name, self.site = name, site
-        self.leaves = flatten(x)
-        refuse_tangents(name, self.leaves, site.scope)
-        if site.anchor is not None:
-            active = list(range(len(self.leaves)))
-        elif active is None:
-            active = [index for index, leaf in enumerate(self.leaves) if is_recording(leaf)]
-        self.active = active
-        self.group: Pinned = pin(site.scope.group)
-        self.scope = site.scope
-        if active and site.scope.check:
-            # What records is part of the tag, so that ranks which disagree find out in forward.
-            tag = "requires_grad"
-            if len(active) < len(self.leaves):
-                paths = leaf_paths(x)
-                tag += ": " + ", ".join(paths[index] for index in active)
-            self.add_tag(tag if mode == "sum" else f"{tag}, grad={mode}")
-
-    def add_tag(self, tag: str) -> None:
-        group, timeout, check, before = self.scope
-        self.scope = Scope(group, timeout, check, f"{before}; {tag}" if before else tag)
-
-    def pick(self, per_leaf: Sequence[Any]) -> list[Any]:
-        return [per_leaf[index] for index in self.active]
-
-    def record(
-        self, result: Any, adjoint: Adjoint, memo: Memo, inputs: Sequence[Tensor] | None = None
-    ) -> Any:
-        """`result`, whose active leaves now pass their gradients to `adjoint`."""
-        if not self.active:
-            return result
-        inputs = self.pick(self.leaves) if inputs is None else inputs
-        leaves = flatten(result)
-        positions = self.active
-        if self.leaves and len(leaves) != len(self.leaves):  # gathered numbers became lists
-            before, after = (_tensor_positions(x) for x in (self.leaves, leaves))
-            positions = [after[before.index(index)] for index in positions]
-        outputs = [leaves[position] for position in positions]
-        if self.group.compiled:
-            outputs = link(inputs, outputs, adjoint.__name__, memo, self.group, self.scope)
-        else:
-            backward = (adjoint, Backward(self.name, self.group, self.scope), memo)
-            outputs = _Collective.apply(backward, outputs, self.site.anchor, *inputs)  # type: ignore[no-untyped-call]
-        for index, position in enumerate(positions):
-            leaves[position] = outputs[index]
-        return unflatten(result, leaves)
+def _templates(tensors: Sequence[Tensor], which: Sequence[int]) -> dict[int, Template]:
+    return {i: Template(tensors[i].shape, tensors[i].dtype, tensors[i].device) for i in which}
 
 
-class _Collective(Function):
-    """The outputs come in a list, so autograd takes them as new tensors that may be edited."""
+def _run(
+    step: Step, anchor: Tensor | None, given: Sequence[Tensor | None], forms: dict[int, Template]
+) -> Sequence[Tensor]:
+    tensors = []
+    for index, (shape, dtype, device) in forms.items():
+        tensor = given[index]
+        if tensor is None:
+            tensor = torch.zeros(tuple(shape), dtype=dtype, device=device)
+        tensors.append(tensor.to_dense() if tensor.is_sparse else tensor)
+    return step.run(tensors) if anchor is None else _apply(step, anchor, tensors)[:-1]
+
+
+class _Node(Function):
+    """Its inputs are the step, an anchor or None, and the tensors."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        backward: tuple[Adjoint, Backward, Memo],
-        outputs: list[Tensor],
-        *inputs: Tensor | None,
-    ) -> tuple[Tensor, ...]:
-        ctx.adjoint, ctx.calls, ctx.memo = backward
-        anchor = outputs[0].new_empty(0)
-        ctx.save_for_backward(anchor)
-        return (*outputs, anchor)
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        results = inputs[0].run(inputs[2:])
+        device = results[0].device if results else "cpu"
+        return (*results, torch.empty(0, dtype=torch.float32, device=device))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        anchor = ctx.saved_tensors[0] if torch.is_grad_enabled() else None
-        dense = [grad.to_dense() if grad.is_sparse else grad for grad in grads[:-1]]
-        return None, None, None, *ctx.adjoint(dense, Site(ctx.calls.begin(), anchor), ctx.memo)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        step, results, anchor = inputs[0], output[:-1], output[-1]
+        active = set(step.active(len(results), is_input=False))
+        ctx.mark_non_differentiable(*[t for i, t in enumerate(results) if i not in active])
+        ctx.set_materialize_grads(False)
+        if active or step.active(len(inputs) - 2, is_input=True):
+            ctx.derivative = _Derivative(step, inputs[2:], results)
+            ctx.save_for_backward(anchor)
+            if in_forward_mode():
+                ctx.save_for_forward(anchor)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        derivative: _Derivative = ctx.derivative
+        calls = derivative.calls
+        return None, None, *together(calls.name, calls.scope, derivative.backward, ctx, grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        (anchor,) = ctx.saved_tensors
+        return *ctx.derivative.jvp(anchor, tangents[2:]), torch.zeros_like(anchor)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Any, Any]:
+        (step, anchor, *tensors), dims, length = inputs, in_dims[2:], info.batch_size
+        columns = step.columns(len(tensors), is_input=True)
+        mapped = step.batch(
+            length, {c for c, d in zip(columns, dims, strict=True) if d is not None}
+        )
+        for index, (tensor, dim) in enumerate(zip(tensors, dims, strict=True)):
+            if dim is not None:
+                tensors[index] = tensor.movedim(dim, -1)
+            elif mapped is None or columns[index] in mapped:
+                tensors[index] = tensor.unsqueeze(-1).expand(*tensor.shape, length)
+        *results, anchor = _apply(step, anchor, tensors)
+        out_dims = [
+            result.ndim - 1 if mapped is None or column in mapped else None
+            for result, column in zip(results, step.columns(len(results), False), strict=True)
+        ]
+        return (*results, anchor.expand(length, 0)), (*out_dims, 0)
+
+
+class _PlainNode(Function):
+    """The same outside torch.func. With `setup_context`, each `apply` would inspect a signature."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = _Node.forward(*inputs)
+        _Node.setup_context(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_Node.backward)
+    jvp = staticmethod(_Node.jvp)

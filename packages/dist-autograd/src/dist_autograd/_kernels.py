@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from dist_collectives import all_reduce_, lowlevel
+from dist_collectives import all_reduce_
 from dist_collectives.lowlevel import Op, Scope
 
 from ._tiles import Diagonal, Tile
@@ -67,7 +67,7 @@ class RowSoftmax(Kernel):
 
     def total(self, scope: Scope) -> Tensor:
         terms = self._row_sums - self._positive_logits
-        total: Tensor = lowlevel.all_reduce(terms.sum(), "sum", scope)
+        total: Tensor = reduce_in_place(terms.sum(), "sum", scope)
         self._positive_gradients = terms.neg_().expm1_()
         return total
 
@@ -132,8 +132,7 @@ class Sigmoid(Kernel):
         self._row_sums[logits.rows].add_(softplus(logits.values, 1, _SOFTPLUS_IS_LINEAR).sum(1))
 
     def total(self, scope: Scope) -> Tensor:
-        total: Tensor = lowlevel.all_reduce(self._row_sums.sum(), "sum", scope)
-        return total
+        return reduce_in_place(self._row_sums.sum(), "sum", scope)
 
     def gradient(self, logits: Tile, dtype: torch.dtype) -> Tile:
         values = torch.sigmoid(logits.values, out=torch.empty_like(logits.values, dtype=dtype))

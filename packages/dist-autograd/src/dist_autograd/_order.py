@@ -3,8 +3,6 @@
 Autograd has a thread for the CPU and one for each device, and which of two collectives they reach
 first depends on timing. On a single thread the order is fixed: the reverse of forward. So while
 two collectives await their backward, the thread that made them keeps backward to itself.
-
-This module has the private torch names that the package needs.
 """
 
 import threading
@@ -12,6 +10,8 @@ import threading
 import torch
 
 import dist_world
+
+from . import _internals
 
 _state = threading.local()
 
@@ -28,11 +28,11 @@ class AwaitingBackward:
 
     def after_backward(self) -> "AwaitingBackward | None":
         """Call this in backward, and hold what it returns instead."""
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if _internals.backward_keeps_graph():
             return self
         # Autograd undoes any change of the setting that is made inside a backward. It drops its
         # callbacks after that, and this object with them.
-        torch.autograd.Variable._execution_engine.queue_callback(self._hold)
+        _internals.after_backward(self._hold)
         return None
 
     def _hold(self) -> None:
@@ -44,7 +44,6 @@ class AwaitingBackward:
             return
         # dist_world's marks need the same setting.
         is_marked = dist_world.is_standalone() or dist_world.active_ranks() is not None
-        in_backward = torch._C._current_graph_task_id() != -1
-        if len(_state.awaiting) < 2 and not (is_marked or in_backward):
+        if len(_state.awaiting) < 2 and not (is_marked or _internals.in_backward()):
             torch.autograd.set_multithreading_enabled(True)
             _state.stopped_threads = False

@@ -19,10 +19,13 @@ import torch
 from torch import Tensor
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Group, Scope, Timeout, eager, fail_together, pin
+from dist_collectives.lowlevel import Group, Scope, Timeout, eager, pin
+from dist_collectives.operations import Term, together
 
 from ._contrastive import Contrastive, Knob, Loss, Settings
-from ._graph import Backward, is_recording, refuse_tangents
+from ._derivatives import has_tangent, is_recording
+from ._graph import SAME_LEAVES
+from ._internals import transforms_active
 from ._kernels import Kernel, RowSoftmax, Sigmoid, TwoWaySoftmax
 from ._tiles import Diagonal
 
@@ -42,6 +45,7 @@ def clip_loss(
     timeout: Timeout = None,
     dtype: torch.dtype | None = None,
     check: bool = True,
+    tag: str | int | None = None,
 ) -> Tensor:
     """Symmetric InfoNCE: the mean cross-entropy of the rows and columns of `scale * a @ b.T`.
 
@@ -51,7 +55,8 @@ def clip_loss(
         tensor(0.3133)
     """
     loss = Loss("clip_loss", _clip_kernel, terms_per_column=2)
-    return _evaluate(loss, a, b, normalize, dtype, Scope(group, timeout, check), scale=scale)
+    scope = Scope(group, timeout, check, tag)
+    return together(loss.name, scope, _evaluate, loss, a, b, normalize, dtype, scope, scale=scale)
 
 
 def _clip_kernel(rows: Tensor, start: int, columns: int, bias: Knob) -> Kernel:
@@ -70,6 +75,7 @@ def siglip_loss(
     timeout: Timeout = None,
     dtype: torch.dtype | None = None,
     check: bool = True,
+    tag: str | int | None = None,
 ) -> Tensor:
     """The sigmoid loss of `scale * a @ b.T + bias`, summed over pairs, divided by the batch size.
 
@@ -78,8 +84,10 @@ def siglip_loss(
         >>> siglip_loss(a, a, 1.0, 0.0)
         tensor(1.0064)
     """
-    loss, scope = Loss("siglip_loss", _siglip_kernel), Scope(group, timeout, check)
-    return _evaluate(loss, a, b, normalize, dtype, scope, scale=scale, bias=bias)
+    loss, scope = Loss("siglip_loss", _siglip_kernel), Scope(group, timeout, check, tag)
+    return together(
+        loss.name, scope, _evaluate, loss, a, b, normalize, dtype, scope, scale=scale, bias=bias
+    )
 
 
 def _siglip_kernel(rows: Tensor, start: int, columns: int, bias: Knob) -> Kernel:
@@ -97,6 +105,7 @@ def nt_xent_loss(
     timeout: Timeout = None,
     dtype: torch.dtype | None = None,
     check: bool = True,
+    tag: str | int | None = None,
 ) -> Tensor:
     """SimCLR's loss: each row of `a` and `b` must pick its partner from all other rows of both.
 
@@ -106,8 +115,10 @@ def nt_xent_loss(
         tensor(0.5514)
     """
     loss = Loss("nt_xent_loss", _nt_xent_kernel, mixes_sides=True, has_temperature=True)
-    scope = Scope(group, timeout, check)
-    return _evaluate(loss, a, b, normalize, dtype, scope, temperature=temperature)
+    scope = Scope(group, timeout, check, tag)
+    return together(
+        loss.name, scope, _evaluate, loss, a, b, normalize, dtype, scope, temperature=temperature
+    )
 
 
 def _nt_xent_kernel(rows: Tensor, start: int, columns: int, bias: Knob) -> Kernel:
@@ -126,29 +137,22 @@ def _evaluate(
     **knobs: Any,
 ) -> Tensor:
     """`knobs` are the scale or the temperature, and then perhaps the bias."""
-    try:
-        _check(a, b, dtype, knobs)
-    except ArgumentError as error:
-        fail_together(loss.name, error, scope)
-    refuse_tangents(loss.name, [a, b, *knobs.values()], scope)
+    _check(a, b, dtype, knobs)
     sums = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
     sums = torch.promote_types(sums, dtype or sums)
     knobs = {name: _as_knob(knob, a.device, sums) for name, knob in knobs.items()}
 
-    # Whatever decides which calls follow is in the tag, so that ranks which disagree are told.
+    # Whatever decides which calls follow is a term, so that ranks which disagree are told.
     recording = [name for name, knob in knobs.items() if is_recording(knob)]
     if is_recording(b) or (loss.mixes_sides and is_recording(a)):
         recording.insert(0, "a, b" if loss.mixes_sides else "b")
     recording = recording or ["a"] * is_recording(a)
-    tag = f"{loss.name}, normalize={bool(normalize)}"
-    tag += "".join(f", {k}={'...' if isinstance(v, Tensor) else v}" for k, v in knobs.items())
-    tag += f"; requires_grad: {', '.join(recording)}" if recording else ""
+    terms = [Term(loss.name), Term("normalize", bool(normalize))]
+    terms += [Term(name, "..." if isinstance(k, Tensor) else k) for name, k in knobs.items()]
+    if recording:
+        terms.append(Term("requires_grad", ", ".join(recording), SAME_LEAVES["requires_grad"]))
 
-    group = pin(scope.group)
-    backward = Backward(loss.name, group, scope) if recording else None
-    settings = Settings(
-        loss, normalize, dtype or sums, sums, scope._replace(tag=tag), group, backward
-    )
+    settings = Settings(loss, normalize, dtype or sums, sums, scope, pin(scope.group), terms)
     scale, bias = [*knobs.values(), 0.0][:2]
     result: Tensor = Contrastive.apply(settings, a, b, scale, bias)  # type: ignore[no-untyped-call]
     return result
@@ -166,6 +170,13 @@ def _check(a: Tensor, b: Tensor, dtype: object, knobs: dict[str, Any]) -> None:
         if not (isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()):
             found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
             raise ArgumentError(f"{name} is {found}. Pass floats of shape (rows, features).")
+        if x.layout is not torch.strided:
+            raise ArgumentError(f"{name} is a sparse tensor. Call .to_dense() first.")
+    if transforms_active() or any(map(has_tangent, [a, b, *knobs.values()])):
+        raise ArgumentError(
+            "The tiled losses have no forward-mode derivative, and do not work in torch.func. "
+            "Write the loss in plain torch over dist_autograd.all_gather, which does both."
+        )
     if a.shape != b.shape or a.device != b.device:
         raise ArgumentError(
             f"a is {list(a.shape)} on {a.device}, but b is {list(b.shape)} on {b.device}. "

@@ -4,24 +4,32 @@
 namedtuple and dataclass. Results keep the nesting, the kind of leaf and the device, and carry no
 gradient. In the examples, `rank` is this process's rank.
 
-Every function takes `group` (a ProcessGroup or a one-dimensional DeviceMesh) and `timeout` (seconds
-or a timedelta; by default the group's own). Those that take `x` or `chunks` also take `tag`, a
-label that must agree between ranks, and `check`: False promises that all ranks pass the same
-shapes, and skips the handshake.
+Every function takes `group` (a ProcessGroup or a one-dimensional DeviceMesh), `timeout` (seconds
+or a timedelta; by default the group's own) and `tag`, a label that must agree between ranks. Those
+that take `x` or `chunks` also take `check`: False promises that all ranks pass the same shapes, and
+skips the handshake. With `async_op=True`, a call returns a `Pending` once its transfers are issued.
 """
 
-from ._coordination import Span, barrier, batch_span, lockstep, node_group
-from ._errors import ArgumentError, CollectiveTimeout, GroupError, MismatchError
-from ._exchange import all_to_all, broadcast, ring_shift, scatter
-from ._gather import all_gather, all_gather_list, all_gather_samples, gather
-from ._objects import all_gather_object, all_gather_samples_object, broadcast_object, gather_object
-from ._reduce import all_reduce, all_reduce_, reduce, reduce_scatter
+from ._api.gather import all_gather, all_gather_list, all_gather_samples, gather
+from ._api.move import all_to_all, broadcast, ring_shift, scatter
+from ._api.objects import (
+    all_gather_object,
+    all_gather_samples_object,
+    broadcast_object,
+    gather_object,
+)
+from ._api.reduce import all_reduce, all_reduce_, reduce, reduce_scatter
+from ._api.sync import Span, barrier, batch_span, lockstep, node_group
+from ._errors import ArgumentError, CallInfo, CollectiveTimeout, GroupError, MismatchError
+from ._ops.eager import Pending
 
 __all__ = [
     "ArgumentError",
+    "CallInfo",
     "CollectiveTimeout",
     "GroupError",
     "MismatchError",
+    "Pending",
     "Span",
     "all_gather",
     "all_gather_list",

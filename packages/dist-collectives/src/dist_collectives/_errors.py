@@ -1,6 +1,26 @@
 """The errors that a collective raises."""
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
 from dist_world import DistributedError
+
+
+class CallInfo(NamedTuple):
+    """What one rank called.
+
+    Attributes:
+        function: Its name, such as `"all_reduce"`.
+        options: The arguments that ranks compare, such as `{"op": "mean"}`.
+        site: The file and line, such as `"train.py:88"`.
+        error: What the call raised on that rank before the handshake, or None.
+    """
+
+    function: str
+    options: Mapping[str, Any]
+    site: str
+    error: str | None
 
 
 class ArgumentError(DistributedError, ValueError, TypeError):
@@ -8,15 +28,33 @@ class ArgumentError(DistributedError, ValueError, TypeError):
 
 
 class MismatchError(DistributedError):
-    """The ranks made different calls, or only some were valid. The group stays usable."""
+    """The ranks made different calls, or only some were valid. The group stays usable.
+
+    Attributes:
+        calls: Each rank's call, by global rank. It is empty if the ranks' protocols differ.
+    """
+
+    calls: Mapping[int, CallInfo] = MappingProxyType({})
 
 
-class CollectiveTimeout(DistributedError):
-    """A rank did not arrive in time. This ends the group."""
+class CollectiveTimeout(DistributedError, TimeoutError):
+    """A rank did not arrive in time. This ends the group.
+
+    Attributes:
+        absent: The global ranks that did not arrive. It is empty if they are not known.
+    """
+
+    absent: Sequence[int] = ()
 
 
 class GroupError(DistributedError):
-    """The group cannot serve this call: it is missing or ended, or a rank is dead or excluded."""
+    """The group cannot serve this call: it is missing or ended, or a rank is dead or excluded.
+
+    Attributes:
+        lost_rank: The global rank that died or left a call, if that is the cause and it is known.
+    """
+
+    lost_rank: int | None = None
 
 
 class DeviceError(GroupError):

@@ -1,6 +1,7 @@
 """Every private or version-dependent torch name that this package needs."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -13,14 +14,36 @@ from torch.distributed import ProcessGroup, distributed_c10d
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def registered_store(group: ProcessGroup) -> Store | None:
+def registered_store(group: Any) -> Store | None:
     """The group's store, or None once it is destroyed: torch drops this object at that moment."""
     entry = distributed_c10d._world.pg_map.get(group)
     return None if entry is None else entry[1]
 
 
-def backend_for(group: ProcessGroup, device_type: str) -> Any:
-    return group._get_backend(torch.device(device_type))
+def registered_groups() -> list[ProcessGroup]:
+    return list(distributed_c10d._world.pg_map)
+
+
+def was_registered(group: ProcessGroup) -> bool:
+    """torch names each group that it makes, and the name outlives its destruction."""
+    try:
+        return bool(group.group_name)
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def backend_names(group: ProcessGroup) -> dict[str, str]:
+    """The group's backend for each type of device."""
+    if registered_store(group) is not None:
+        return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    kinds = [device.type for device in getattr(group, "_device_types", ())]
+    names = {kind: backend_for(group, kind).name().lower() for kind in kinds}
+    return names or {"cpu": group.name().lower()}
+
+
+def backend_for(group: Any, device_type: str) -> Any:
+    is_backend = not isinstance(group, ProcessGroup)
+    return group if is_backend else group._get_backend(torch.device(device_type))
 
 
 def own_timeout(group: ProcessGroup, device_type: str) -> float:
@@ -45,6 +68,16 @@ def constant_when_compiled(function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would import all of Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+without_transforms: Callable[[], AbstractContextManager[None]] = torch._C._DisableFuncTorch
+
+
+def stops_recomputation(error: BaseException) -> bool:
+    """A checkpoint raises this through the function that it repeats, once it has all it needs."""
+    return type(error).__name__ == "_StopRecomputationError"
 
 
 def in_backward() -> bool:

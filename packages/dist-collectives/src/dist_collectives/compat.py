@@ -12,8 +12,9 @@ from torch.distributed import ReduceOp, group
 
 import dist_world
 
-from . import _gather, _reduce
-from ._group import Group
+from ._api import gather as _gather
+from ._api import reduce as _reduce
+from ._protocol.group import Group, pin
 
 __all__ = [
     "ReduceOp",
@@ -39,7 +40,7 @@ def gather_all_tensors(result: Tensor, group: Group = None) -> list[Tensor]:
     """
     with _alone_if_uninitialised(), torch.no_grad():
         tensors = _gather.all_gather_list(result, group=group)
-        tensors[dist_world.get_rank(group)] = result
+        tensors[pin(group).rank] = result
     return tensors
 
 

@@ -1,24 +1,28 @@
-"""Building blocks for libraries that add to the collectives, as dist-autograd does.
+"""Helpers for libraries that add to the collectives: nestings, groups, weights and errors.
 
 The collectives here are those of `dist_collectives`, except that they accept tensors that are
-recording gradients (and drop them), and report or accept what an adjoint has to know.
+recording gradients (and drop them), and report or accept what an adjoint has to know. New code
+should use `dist_collectives.operations`, on which they are written.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from . import _arguments, _routing, _traced
-from ._arguments import Split
-from ._call import Call, Scope
-from ._concatenation import Concatenation
-from ._eager import eager
-from ._group import Group, Pinned, Timeout, pin
-from ._leaves import Refused
-from ._ops import Op, op_name
-from ._reduction import reduce_leaves, reduce_scatter_leaves
-from ._tree import flatten, leaf_paths, unflatten
-from ._value import Value
-from ._weights import as_weight, weight_for
+import torch
+
+from ._eager import eager, untransformed
+from ._ops import arguments
+from ._ops.base import Axis, Operation
+from ._ops.bulk import AllGather, AllReduce, ReduceScatter
+from ._ops.dispatch import dispatch
+from ._ops.dtypes import Op, op_name
+from ._ops.move import AllToAll, RingShift
+from ._ops.rooted import Broadcast
+from ._ops.weights import as_weight, weight_for
+from ._protocol.call import Call
+from ._protocol.group import Group, Pinned, Scope, Timeout, pin
+from ._values.tree import flatten, leaf_paths, unflatten
+from ._values.value import recording
 
 __all__ = [
     "Group",
@@ -45,14 +49,30 @@ __all__ = [
 ]
 
 
-@eager
+class Split(NamedTuple):
+    """How one tensor is divided among the ranks: along `dim`, rank r has length `sizes[r]`."""
+
+    dim: int
+    sizes: Sequence[int]
+
+
+@untransformed
 def fail_together(name: str, error: Exception, scope: Scope) -> NoReturn:
     """Raise `error` in place of the checked call `name`, and make the other ranks raise too.
 
     If every rank has the same error it is raised as it is; otherwise all get a MismatchError.
     """
-    with Call(name, *scope):
+
+    def fail(call: Call) -> NoReturn:
         raise error
+
+    Call(name, scope).run(fail)
+
+
+def _with_splits(operation: Operation, x: Any, scope: Scope) -> tuple[Any, Sequence[Split]]:
+    with torch.no_grad():
+        outcome = dispatch(operation, x, scope)
+    return outcome.result, [Split(axis.dim, list(axis.sizes)) for axis in outcome.axes]
 
 
 def all_gather(
@@ -65,39 +85,16 @@ def all_gather(
     splits: Sequence[Split] | None = None,
 ) -> tuple[Any, Sequence[Split]]:
     """The gathered value and each leaf's Split. Given `splits` replace `dim` and `sizes`."""
-    if _traced.applies(x, scope):
-        return _traced.Tracer(scope).all_gather(x, dim, stack, sizes, splits)
-    return _all_gather(x, scope, dim, stack, sizes, splits)
-
-
-@eager
-def _all_gather(
-    x: Any,
-    scope: Scope,
-    dim: int,
-    stack: bool,
-    sizes: Sequence[int] | None,
-    splits: Sequence[Split] | None,
-) -> tuple[Any, Sequence[Split]]:
-    with Call("all_gather", *scope) as call:
-        gather = Concatenation(call, x, dim, stack, sizes=sizes, splits=splits)
-        return gather.result(), gather.splits
+    axes = None
+    if splits:
+        is_new = [stack or not getattr(leaf, "ndim", 0) for leaf in flatten(x)]
+        axes = [Axis(split.dim, split.sizes, is_new[i]) for i, split in enumerate(splits)]
+    return _with_splits(AllGather(dim, stack, None, sizes, axes=axes), x, scope)
 
 
 def all_reduce(x: Any, op: Op, scope: Scope, *, weight: Any = None) -> Any:
     """The reduced value."""
-    if _traced.applies(x, scope):
-        return _traced.Tracer(scope).all_reduce(x, op, weight)
-    return _all_reduce(x, op, weight, scope)
-
-
-@eager
-def _all_reduce(x: Any, op: Op, weight: Any, scope: Scope) -> Any:
-    with Call("all_reduce", *scope) as call:
-        name, value = _arguments.reduction(call, op), Value(x)
-        if weight is not None:
-            call.options += ", weight=..."
-        return value.rebuild(reduce_leaves(call, value, name, weight))
+    return dispatch(AllReduce(op, weight), x, scope).result
 
 
 def reduce_scatter(
@@ -110,61 +107,29 @@ def reduce_scatter(
     splits: Sequence[Split] | None = None,
 ) -> tuple[Any, Sequence[Split]]:
     """This rank's part and each leaf's Split. Given `splits` replace `dim` and `sizes`."""
-    if _traced.applies(x, scope):
-        return _traced.Tracer(scope).reduce_scatter(x, op, dim, sizes, splits)
-    return _reduce_scatter(x, op, scope, dim, sizes, splits)
-
-
-@eager
-def _reduce_scatter(
-    x: Any,
-    op: Op,
-    scope: Scope,
-    dim: int,
-    sizes: Sequence[int] | None,
-    splits: Sequence[Split] | None,
-) -> tuple[Any, Sequence[Split]]:
-    with Call("reduce_scatter", *scope) as call:
-        name, dim = _arguments.reduction(call, op), _arguments.integer("dim", dim)
-        call.options += f", dim={dim}"
-        if sizes is not None:
-            sizes = _arguments.lengths(sizes, call.size)
-            call.options += f", sizes={sizes}"
-        value = Value(x)
-        if splits is None:
-            splits = []
-            try:
-                for shape in value.shapes:
-                    splits.append(_arguments.scatter_split(shape, dim, sizes, call.size))
-            except Refused as reason:
-                raise value.error(len(splits), str(reason)) from None
-        return value.rebuild(reduce_scatter_leaves(call, value, name, splits)), splits
+    axes = [Axis(split.dim, split.sizes, False) for split in splits or ()]
+    return _with_splits(ReduceScatter(op, dim, sizes, axes=axes), x, scope)
 
 
 def all_to_all(chunks: Any, scope: Scope, *, like: Sequence[Any] | None = None) -> list[Any]:
     """One chunk from each rank. With `check=False`, `like` gives the shapes that will arrive."""
-    if _traced.applies(chunks, scope):
-        return _traced.Tracer(scope).all_to_all(chunks, like)
-    return _all_to_all(chunks, scope, like)
+    received: list[Any] = dispatch(AllToAll(like), chunks, scope).result
+    return received
 
 
-@eager
-def _all_to_all(chunks: Any, scope: Scope, like: Sequence[Any] | None) -> list[Any]:
-    with Call("all_to_all", *scope) as call:
-        return _routing.all_to_all(call, chunks, like)
-
-
-@eager
+@untransformed
 def broadcast(
     x: Any, scope: Scope, src: int | None = None, group_src: int | None = None
 ) -> tuple[Any, list[int], bool]:
     """The source's value, which of its leaves record gradients there, and if we are the source."""
-    with Call("broadcast", *scope) as call:
-        return _routing.broadcast(call, x, src, group_src)
+    call = Call(Broadcast.name, scope)
+    outcome = call.run(
+        lambda call: Broadcast(src, group_src, recording(flatten(x)))._start(call, x)
+    )()
+    is_source = arguments.root(call, "src", src, group_src) == call.rank
+    return outcome.result, list(outcome.recording), is_source
 
 
-@eager
 def ring_shift(x: Any, shift: int, scope: Scope) -> Any:
     """The value of rank `rank - shift`."""
-    with Call("ring_shift", *scope) as call:
-        return _routing.ring_shift(call, x, shift)
+    return dispatch(RingShift(shift), x, scope).result

@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
-from .._memory import as_bytes, carrier
-from .._ops import fold
-from .base import PACKET_BYTES, Transport
+from .._values.raw import as_bytes, carrier
+from .base import PACKET_BYTES, Completion, Transport, fold
 
 _NATIVE = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "min": ReduceOp.MIN, "max": ReduceOp.MAX}
 _GATHERED_BYTES = 8 << 20
@@ -29,21 +28,24 @@ class Backend(Transport):
     @abstractmethod
     def _wait(self, work: Work, timeout: float) -> None: ...
 
+    def _await(self, work: Work, done: Completion) -> None:
+        done.then(self._wait, work, done.timeout)
+
     def _options(self, kind: Any, timeout: float) -> Any:
         return kind()
 
-    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         """A broadcast from each rank that has any bytes, straight into the result."""
         pieces = recv.split_with_sizes(counts)
         pieces[self.rank].copy_(send)
         works = []
         for rank, piece in enumerate(pieces):
             if counts[rank]:
-                options = self._options(dist.BroadcastOptions, timeout)
+                options = self._options(dist.BroadcastOptions, done.timeout)
                 options.rootRank = rank
                 works.append(self._group().broadcast([piece], options))
         for work in works:
-            self._wait(work, timeout)
+            self._await(work, done)
 
     def exchange(
         self,
@@ -51,15 +53,24 @@ class Backend(Transport):
         send_counts: Sequence[int],
         recv: Tensor,
         recv_counts: Sequence[int],
-        timeout: float,
+        done: Completion,
     ) -> None:
-        options = self._options(dist.AllToAllOptions, timeout)
+        options = self._options(dist.AllToAllOptions, done.timeout)
+        send = done.snapshot(send)
         work = self._group().alltoall_base(recv, send, recv_counts, send_counts, options)
-        self._wait(work, timeout)
+        self._await(work, done)
 
-    def all_reduce(self, send: Tensor, recv: Tensor, how: str, timeout: float) -> None:
+    def reduce_scatter(
+        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
+    ) -> None:
+        parts = send.new_empty((self.size, recv.numel()))
+        send_counts = [count * send.itemsize for count in counts]
+        self.exchange(as_bytes(send), send_counts, as_bytes(parts), [recv.nbytes] * self.size, done)
+        done.then(fold, parts.unbind(), how, recv)
+
+    def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         if send.is_complex() and how == "prod":  # no backend multiplies complex numbers
-            self._gather_and_fold(send, recv, how, timeout)
+            self._gather_and_fold(send, recv, how, done)
             return
         if not recv.is_set_to(send):
             recv.copy_(send)
@@ -70,19 +81,19 @@ class Backend(Transport):
             recv = _mirror_negatives(recv.view(carrier(recv.dtype)))
             limits = torch.iinfo(recv.dtype)
             recv.masked_fill_(nans, limits.min if how == "min" else limits.max)
-        options = self._options(dist.AllreduceOptions, timeout)
+        options = self._options(dist.AllreduceOptions, done.timeout)
         options.reduceOp = _NATIVE[how]
-        self._wait(self._group().allreduce([as_real(recv)], options), timeout)
+        self._await(self._group().allreduce([as_real(recv)], options), done)
         if as_integers:
-            _mirror_negatives(recv)
+            done.then(_mirror_negatives, recv)
 
-    def _gather_and_fold(self, send: Tensor, recv: Tensor, how: str, timeout: float) -> None:
+    def _gather_and_fold(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         step = max(_GATHERED_BYTES // (self.size * send.itemsize), 1)
         for start in range(0, len(send), step):
             mine = send[start : start + step]
             parts = send.new_empty((self.size, len(mine)))
-            self.gather(as_bytes(mine), as_bytes(parts), [mine.nbytes] * self.size, timeout)
-            fold(parts.unbind(), how, recv[start : start + step])
+            self.gather(as_bytes(mine), as_bytes(parts), [mine.nbytes] * self.size, done)
+            done.then(fold, parts.unbind(), how, recv[start : start + step])
 
 
 def _mirror_negatives(bits: Tensor) -> Tensor:

@@ -1,17 +1,27 @@
 """The transport interface, and the transport of a world of one."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
 
-from .._memory import CPU, as_bytes
-from .._ops import fold
+from .._values.raw import CPU
+
+P = ParamSpec("P")
 
 PACKET_BYTES = 1088
 # Ctrl-C cannot interrupt a backend's wait, so waits are cut into slices of this many seconds.
 SLICE = 0.05
+_COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
 
 
 class Stalled(Exception):
@@ -28,8 +38,34 @@ class Disconnected(Exception):
         self.peer = peer
 
 
+class Completion:
+    """The work that follows a call's transfers: waiting for them, and using what they brought.
+
+    A blocking call does each step at once, and a deferred one in `finish`. No step may
+    communicate, since ranks finish at different times. `timeout` bounds each wait.
+    """
+
+    def __init__(self, timeout: float, deferred: bool = False) -> None:
+        self.timeout = timeout
+        self._steps: deque[Callable[[], object]] | None = deque() if deferred else None
+
+    def then(self, step: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        if self._steps is None:
+            step(*args, **kwargs)
+        else:
+            self._steps.append(functools.partial(step, *args, **kwargs))
+
+    def snapshot(self, send: Tensor) -> Tensor:
+        """`send` for a backend to read later, when the caller may have changed its input."""
+        return send if self._steps is None else send.clone()
+
+    def finish(self) -> None:
+        while self._steps:
+            self._steps.popleft()()
+
+
 class Transport(ABC):
-    """Every rank calls the same method, with counts that agree. `timeout` bounds each wait."""
+    """Every rank calls the same method, with counts that agree. Only `meet` always blocks."""
 
     device: torch.device = CPU
 
@@ -41,7 +77,7 @@ class Transport(ABC):
         """Every rank's packet of at most PACKET_BYTES, perhaps with padding at its end."""
 
     @abstractmethod
-    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         """Fill `recv` with `counts[r]` bytes from each rank r."""
 
     @abstractmethod
@@ -51,7 +87,7 @@ class Transport(ABC):
         send_counts: Sequence[int],
         recv: Tensor,
         recv_counts: Sequence[int],
-        timeout: float,
+        done: Completion,
     ) -> None:
         """Send the next `send_counts[r]` bytes to each rank r, and receive likewise."""
 
@@ -61,32 +97,35 @@ class Transport(ABC):
         send_counts: Sequence[int],
         recv: Tensor,
         recv_counts: Sequence[int],
-        timeout: float,
+        done: Completion,
     ) -> None:
         """An `exchange` in which most pairs of ranks have nothing for one another."""
-        self.exchange(send, send_counts, recv, recv_counts, timeout)
+        self.exchange(send, send_counts, recv, recv_counts, done)
 
+    @abstractmethod
     def reduce_scatter(
-        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, timeout: float
+        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
     ) -> None:
         """Fold `send` over the ranks, and leave the next `counts[r]` elements on each rank r."""
-        parts = send.new_empty((self.size, recv.numel()))
-        send_counts = [count * send.itemsize for count in counts]
-        self.exchange(
-            as_bytes(send), send_counts, as_bytes(parts), [recv.nbytes] * self.size, timeout
-        )
-        fold(parts.unbind(), how, recv)
 
-    def all_reduce(self, send: Tensor, recv: Tensor, how: str, timeout: float) -> None:
+    @abstractmethod
+    def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         """Fold `send` over the ranks into `recv`, which may be the same memory."""
-        counts = even_split(send.numel(), self.size)
-        mine = send.new_empty(counts[self.rank])
-        self.reduce_scatter(send, mine, counts, how, timeout)
-        self.gather(as_bytes(mine), as_bytes(recv), [n * send.itemsize for n in counts], timeout)
 
     @abstractmethod
     def abort(self) -> None:
         """Give up for good, so that neither the peers nor this process's exit wait for us."""
+
+
+def fold(parts: Sequence[Tensor], how: str, out: Tensor | None = None) -> Tensor:
+    """Combine one part per rank in rank order, so that every rank computes the same bits."""
+    if len(parts) == 1:
+        return parts[0].clone() if out is None else out.copy_(parts[0])
+    combine = _COMBINE[how]
+    out = combine(parts[0], parts[1], out=out)
+    for part in parts[2:]:
+        combine(out, part, out=out)
+    return out
 
 
 def even_split(total: int, parts: int) -> list[int]:
@@ -104,7 +143,7 @@ class Solo(Transport):
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
         return [packet]
 
-    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         recv.copy_(send)
 
     def exchange(
@@ -113,16 +152,16 @@ class Solo(Transport):
         send_counts: Sequence[int],
         recv: Tensor,
         recv_counts: Sequence[int],
-        timeout: float,
+        done: Completion,
     ) -> None:
         recv.copy_(send)
 
     def reduce_scatter(
-        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, timeout: float
+        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
     ) -> None:
         recv.copy_(send)
 
-    def all_reduce(self, send: Tensor, recv: Tensor, how: str, timeout: float) -> None:
+    def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         recv.copy_(send)
 
     def abort(self) -> None:

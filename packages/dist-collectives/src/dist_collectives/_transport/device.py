@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from .._internals import renamed
-from .._memory import empty_bytes, read, wrap
+from .._internals import registered_store, renamed
+from .._values.raw import empty_bytes, read, wrap
 from .backend import Backend, as_real, split_packets
-from .base import PACKET_BYTES, SLICE, Disconnected, Stalled
+from .base import PACKET_BYTES, SLICE, Completion, Disconnected, Stalled
 
 # Ragged parts are padded to one length for a single native call, unless that multiplies the
 # traffic by more than this and the longest part is not small. Then each part has a call.
@@ -56,21 +56,22 @@ class DeviceBackend(Backend):
             if waited > timeout:
                 raise Stalled
             time.sleep(min(waited / 16, SLICE))
-        self._wait(work, timeout)
+        self._await(work, Completion(timeout))
         self._stuck = False
         return split_packets(read(recv.cpu()))
 
-    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         if min(counts) == max(counts) > 0:
-            self._wait(self._all_gather(send, recv), timeout)
+            self._await(self._all_gather(done.snapshot(send), recv), done)
         elif _worth_padding(counts, 1):
             table = send.new_empty((self.size, -(-max(counts) // _ALIGNMENT) * _ALIGNMENT))
             padded = send.new_empty(table.shape[1])
             padded[: len(send)].copy_(send)
-            self._wait(self._all_gather(padded, table.view(-1)), timeout)
-            torch.cat([row[:count] for row, count in zip(table, counts, strict=True)], out=recv)
+            self._await(self._all_gather(padded, table.view(-1)), done)
+            parts = [row[:count] for row, count in zip(table, counts, strict=True)]
+            done.then(lambda: torch.cat(parts, out=recv))
         else:
-            super().gather(send, recv, counts, timeout)
+            super().gather(send, recv, counts, done)
 
     def send_receive(
         self,
@@ -78,12 +79,16 @@ class DeviceBackend(Backend):
         send_counts: Sequence[int],
         recv: Tensor,
         recv_counts: Sequence[int],
-        timeout: float,
+        done: Completion,
     ) -> None:
+        group = self._group()
+        if registered_store(group) is None:  # torch cannot batch the sends of a hand-built group
+            self.exchange(send, send_counts, recv, recv_counts, done)
+            return
         if not self.is_connected:  # that takes every rank, also one with nothing to send
             signal = send.new_zeros(1)
-            self.all_reduce(signal, signal, "sum", timeout)
-        group = self._group()
+            self.all_reduce(signal, signal, "sum", done)
+        send = done.snapshot(send)
         outgoing, incoming = send.split_with_sizes(send_counts), recv.split_with_sizes(recv_counts)
         if recv_counts[self.rank]:
             incoming[self.rank].copy_(outgoing[self.rank])
@@ -95,57 +100,60 @@ class DeviceBackend(Backend):
             if peer != self.rank and piece.numel()
         ]
         for work in dist.batch_isend_irecv(batch) if batch else ():
-            self._wait(work, timeout)
+            self._await(work, done)
 
     def reduce_scatter(
-        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, timeout: float
+        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
     ) -> None:
         if how != "sum":  # these are rare, and all_reduce corrects what the backend gets wrong
             whole = torch.empty_like(send)
-            self.all_reduce(send, whole, how, timeout)
-            recv.copy_(whole.split_with_sizes(counts)[self.rank])
+            self.all_reduce(send, whole, how, done)
+            done.then(recv.copy_, whole.split_with_sizes(counts)[self.rank])
         elif min(counts) == max(counts):
-            self._sum_scatter(send, recv, timeout)
+            self._sum_scatter(done.snapshot(send), recv, done)
         elif _worth_padding(counts, send.itemsize):
             total = send.new_empty(max(counts))
             pieces = []
             for part in send.split_with_sizes(counts):
                 pieces += [part, send[: len(total) - len(part)]]  # the padding's sum is not used
-            self._sum_scatter(torch.cat(pieces), total, timeout)
-            recv.copy_(total[: len(recv)])
+            self._sum_scatter(torch.cat(pieces), total, done)
+            done.then(recv.copy_, total[: len(recv)])
         else:
-            self._sum_each(send, recv, counts, timeout)
+            self._sum_each(send, recv, counts, done)
 
-    def _sum_each(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+    def _sum_each(
+        self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion
+    ) -> None:
         parts = send.clone().split_with_sizes(counts)  # a backend may write on every rank
-        group = self._group()
-        works = [
-            dist.reduce(
-                as_real(part), dist.get_global_rank(group, rank), group=group, async_op=True
-            )
-            for rank, part in enumerate(parts)
-            if counts[rank]
-        ]
+        works = []
+        for rank, part in enumerate(parts):
+            if counts[rank]:
+                options = self._options(dist.ReduceOptions, done.timeout)
+                options.rootRank = rank
+                works.append(self._group().reduce([as_real(part)], options))
         for work in works:
-            self._wait(work, timeout)
-        recv.copy_(parts[self.rank])
+            self._await(work, done)
+        done.then(recv.copy_, parts[self.rank])
 
-    def _sum_scatter(self, send: Tensor, recv: Tensor, timeout: float) -> None:
+    def _sum_scatter(self, send: Tensor, recv: Tensor, done: Completion) -> None:
         native = renamed("reduce_scatter_single", "reduce_scatter_tensor")
         work = native(as_real(recv), as_real(send), group=self._group(), async_op=True)
-        self._wait(work, timeout)
+        self._await(work, done)
 
     def _all_gather(self, send: Tensor, recv: Tensor) -> Work:
         native = renamed("all_gather_single", "all_gather_into_tensor")
         work: Work = native(recv, send, group=self._group(), async_op=True)
         return work
 
+    def _await(self, work: Work, done: Completion) -> None:
+        self.is_connected = True
+        super()._await(work, done)
+
     def _wait(self, work: Work, timeout: float) -> None:
         try:
             work.wait()
         except RuntimeError as error:
             raise Disconnected from error
-        self.is_connected = True
 
     def abort(self) -> None:
         # Destroying a communicator deadlocks while one of its kernels waits for a peer.

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from .._internals import backend_for
-from .._memory import CPU, empty_bytes
+from .._values.raw import CPU, empty_bytes
 from .backend import Backend, split_packets
-from .base import PACKET_BYTES, SLICE, Disconnected, Stalled
+from .base import PACKET_BYTES, SLICE, Completion, Disconnected, Stalled
 
 # Sleeping and being woken costs as much as a small Gloo call, so a wait first polls this long.
 _SPIN = 0.0005 if hasattr(os, "sched_yield") else 0.0
@@ -49,22 +49,22 @@ class Gloo(Backend):
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
         self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
-        self.exchange(self._send, (), self._recv, (), timeout)
+        self.exchange(self._send, (), self._recv, (), Completion(timeout))
         return split_packets(bytes(self._inbox))
 
-    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         senders = self.size - counts.count(0)
         if senders > 1 and max(counts) * self.size <= max(_COPIES_BYTES, self.size << 16):
             copies = send.expand(self.size, -1).contiguous().view(-1)
-            self.exchange(copies, [send.numel()] * self.size, recv, counts, timeout)
+            self.exchange(copies, [send.numel()] * self.size, recv, counts, done)
         else:
-            super().gather(send, recv, counts, timeout)
+            super().gather(send, recv, counts, done)
 
-    def all_reduce(self, send: Tensor, recv: Tensor, how: str, timeout: float) -> None:
+    def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         if send.nbytes * self.size <= _FOLD_EVERYWHERE_BYTES:
-            self._gather_and_fold(send, recv, how, timeout)
+            self._gather_and_fold(send, recv, how, done)
         else:
-            super().all_reduce(send, recv, how, timeout)
+            super().all_reduce(send, recv, how, done)
 
     def _options(self, kind: Any, timeout: float) -> Any:
         options = kind()
@@ -97,6 +97,6 @@ class Gloo(Backend):
         # connection, and so fails that call, when a receive times out.
         for peer in range(self.size):
             if peer != self.rank:
-                with contextlib.suppress(RuntimeError):
+                with contextlib.suppress(RuntimeError, AttributeError):  # the group may be gone
                     work = self._group().recv([empty_bytes(1, CPU)], peer, _ABORT_TAG)
                     work.wait(timedelta(milliseconds=1))

@@ -50,7 +50,7 @@ def _process_of(connection: socket.socket) -> int | None:
 
 
 class Negotiation(contextlib.ExitStack):
-    """One rank's side. Its `offer` rides on the group's first handshake; then call `settle`."""
+    """One rank's side. Its `offer` travels with the group's first handshake; then call `settle`."""
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__()

@@ -1,8 +1,9 @@
-"""The transport between ranks of one host: a mapped buffer, and sockets as doorbells.
+"""The transport between ranks of one host: a mapped buffer, and sockets to signal with.
 
-Each rank owns two slots and writes them in turn. A round is: write my slot, ring every peer, wait
-for every peer's ring, read their slots. A slot is written again two rounds later, and the round
-between shows that all peers have finished reading it. The system calls order the memory.
+Each rank owns two slots and writes them in turn. A round is: write my slot, signal every peer,
+wait for every peer's signal, read their slots. A slot is written again two rounds later, and the
+round between shows that all peers have finished reading it. The system calls order the memory.
+Every transfer is complete when its method returns.
 """
 
 import ctypes
@@ -18,8 +19,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .._ops import fold
-from .base import PACKET_BYTES, Disconnected, Stalled, Transport
+from .._values.raw import as_bytes
+from .base import PACKET_BYTES, Completion, Disconnected, Stalled, Transport, even_split, fold
 
 SLOT_BYTES = 1 << 20
 _LAST, _MORE = b"\xfe", b"\xff"
@@ -99,12 +100,12 @@ class SharedMemory(Transport):
     def _tensor(self, address: int, dtype: torch.dtype, count: int) -> Tensor:
         return torch.frombuffer(self._memory, dtype=dtype, count=count, offset=address - self._base)
 
-    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], timeout: float) -> None:
+    def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         (source,), targets = _addresses(send, [counts[self.rank]]), _addresses(recv, counts)
         for start in range(0, max(counts), SLOT_BYTES):
             slots = self._next_slots()
             _copy(slots[self.rank], source + start, min(counts[self.rank] - start, SLOT_BYTES))
-            self.meet(_LAST, timeout)
+            self.meet(_LAST, done.timeout)
             for slot, target, count in zip(slots, targets, counts, strict=True):
                 _copy(target + start, slot, min(count - start, SLOT_BYTES))
 
@@ -119,11 +120,11 @@ class SharedMemory(Transport):
             for peer in self._peers:
                 lane = slots[self.rank] + (peer - (peer > self.rank)) * width
                 _copy(lane, messages[peer] + start, min(counts[peer] - start, width))
-            # Only the two ends of a message know its length, so the rings say when all are done.
-            rings = self.meet(_MORE if max(counts) > start + width else _LAST, timeout)
+            # Only the two ends of a message know its length, so the signals say when all end.
+            signals = self.meet(_MORE if max(counts) > start + width else _LAST, timeout)
             lanes = {p: slots[p] + (self.rank - (self.rank > p)) * width for p in self._peers}
             yield start, width, lanes
-            if _MORE not in rings:
+            if _MORE not in signals:
                 return
 
     def exchange(
@@ -132,19 +133,19 @@ class SharedMemory(Transport):
         send_counts: Sequence[int],
         recv: Tensor,
         recv_counts: Sequence[int],
-        timeout: float,
+        done: Completion,
     ) -> None:
         targets, own = _addresses(recv, recv_counts), _addresses(send, send_counts)[self.rank]
         _copy(targets[self.rank], own, min(send_counts[self.rank], recv_counts[self.rank]))
-        for start, width, lanes in self._stream(send, send_counts, timeout):
+        for start, width, lanes in self._stream(send, send_counts, done.timeout):
             for peer, lane in lanes.items():
                 _copy(targets[peer] + start, lane, min(recv_counts[peer] - start, width))
 
     def reduce_scatter(
-        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, timeout: float
+        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
     ) -> None:
         item, own, total = send.itemsize, sum(counts[: self.rank]), counts[self.rank]
-        for start, width, lanes in self._stream(send, [n * item for n in counts], timeout):
+        for start, width, lanes in self._stream(send, [n * item for n in counts], done.timeout):
             first = start // item
             count = min(total - first, width // item)
             if count > 0:
@@ -152,15 +153,18 @@ class SharedMemory(Transport):
                 parts.insert(self.rank, send[own + first : own + first + count])
                 fold(parts, how, recv if count == total else recv[first : first + count])
 
-    def all_reduce(self, send: Tensor, recv: Tensor, how: str, timeout: float) -> None:
+    def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         if self.size > 2 and send.nbytes > _FOLD_EVERYWHERE_BYTES:
-            super().all_reduce(send, recv, how, timeout)
+            counts = even_split(send.numel(), self.size)
+            mine = send.new_empty(counts[self.rank])
+            self.reduce_scatter(send, mine, counts, how, done)
+            self.gather(as_bytes(mine), as_bytes(recv), [n * send.itemsize for n in counts], done)
             return
         item, total = send.itemsize, send.numel()
         for first in range(0, total, SLOT_BYTES // item):
             slots, count = self._next_slots(), min(total - first, SLOT_BYTES // item)
             _copy(slots[self.rank], send.data_ptr() + first * item, count * item)
-            self.meet(_LAST, timeout)
+            self.meet(_LAST, done.timeout)
             parts = [self._tensor(slot, send.dtype, count) for slot in slots]
             fold(parts, how, recv if count == total else recv[first : first + count])
 

@@ -1,0 +1,24 @@
+"""Every private torch name that this package needs."""
+
+from collections.abc import Callable
+
+import torch
+from torch.autograd import forward_ad
+
+transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

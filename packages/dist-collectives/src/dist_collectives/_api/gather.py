@@ -1,0 +1,216 @@
+"""Collectives that bring the ranks' values together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from .._eager import untransformed
+from .._errors import ArgumentError
+from .._ops.bulk import AllGather
+from .._ops.concatenation import Concatenation
+from .._ops.delivery import deliver
+from .._ops.dispatch import result
+from .._ops.eager import Pending
+from .._ops.messages import EVERYONE
+from .._ops.rooted import Gather
+from .._protocol.call import Call
+from .._protocol.group import Group, Scope, Tag, Timeout
+from .._values.devices import upload
+from .._values.raw import CPU, carrier
+from .._values.value import Value
+from .types import K, Number, Options, T, Tensors
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _AllGather(Options, total=False):
+    dim: int
+    stack: bool
+    pad: complex | None
+    sizes: Sequence[int] | None
+
+
+class _Gather(Options, total=False):
+    group_dst: int | None
+    dim: int
+
+
+@overload
+def all_gather(x: Tensor, **options: Unpack[_AllGather]) -> Tensor: ...
+@overload
+def all_gather(x: Number, **options: Unpack[_AllGather]) -> list[Number]: ...
+@overload
+def all_gather(x: Tensors, **options: Unpack[_AllGather]) -> Tensors: ...
+@overload
+def all_gather(x: dict[K, Number], **options: Unpack[_AllGather]) -> dict[K, list[Number]]: ...
+@overload
+def all_gather(
+    x: Tensor, *, async_op: Literal[True], **options: Unpack[_AllGather]
+) -> Pending[Tensor]: ...
+@overload
+def all_gather(
+    x: object, *, async_op: Literal[True], **options: Unpack[_AllGather]
+) -> Pending[Any]: ...
+@overload
+def all_gather(x: object, *, async_op: bool = False, **options: Unpack[_AllGather]) -> Any: ...
+def all_gather(
+    x: Any,
+    *,
+    dim: int = 0,
+    stack: bool = False,
+    pad: complex | None = None,
+    sizes: Sequence[int] | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+    async_op: bool = False,
+) -> Any:
+    """Concatenate each leaf over the ranks, in rank order, and give every rank the result.
+
+    Lengths along `dim` may differ and may be 0; a rank with nothing may pass None. A 0-d tensor
+    gives shape `(world_size,)`, and a number a list. `stack=True` joins along a new dim instead.
+    `pad=VALUE` lets the other dims differ, and fills their ends. With `check=False`, `sizes` gives
+    each rank's length if they differ.
+
+    Examples:
+        >>> all_gather(torch.arange(rank + 1))  # on 2 ranks: [0] | [0, 1]
+        tensor([0, 0, 1])
+        >>> all_gather({"seen": 10 * rank})
+        {'seen': [0, 10]}
+    """
+    scope = Scope(group, timeout, check, tag)
+    return result(AllGather(dim, stack, pad, sizes), x, scope, async_op)
+
+
+@overload
+def gather(x: Tensor, dst: int | None = None, **options: Unpack[_Gather]) -> Tensor | None: ...
+@overload
+def gather(
+    x: Number, dst: int | None = None, **options: Unpack[_Gather]
+) -> list[Number] | None: ...
+@overload
+def gather(x: Tensors, dst: int | None = None, **options: Unpack[_Gather]) -> Tensors | None: ...
+@overload
+def gather(x: object, dst: int | None = None, **options: Unpack[_Gather]) -> Any: ...
+def gather(
+    x: Any,
+    dst: int | None = None,
+    *,
+    group_dst: int | None = None,
+    dim: int = 0,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> Any:
+    """`all_gather` to one rank, by default the group's first. The others get None.
+
+    Examples:
+        >>> result = gather(torch.arange(rank + 1), dst=1)  # on 2 ranks
+        >>> result is None if rank == 0 else result.tolist() == [0, 0, 1]
+        True
+    """
+    return result(Gather(dst, group_dst, dim), x, Scope(group, timeout, check, tag))
+
+
+@untransformed
+def all_gather_list(
+    x: T, *, group: Group = None, timeout: Timeout = None, check: bool = True, tag: Tag = None
+) -> list[T]:
+    """Every rank's `x`, in rank order. Shapes may differ freely, and any rank may pass None.
+
+    Examples:
+        >>> [t.shape for t in all_gather_list(torch.ones(rank + 1, 3 - rank))]  # on 2 ranks
+        [torch.Size([1, 3]), torch.Size([2, 2])]
+    """
+
+    def start(call: Call) -> Callable[[], tuple[list[Any], Sequence[int]]]:
+        value = Value(x)
+        value.refuse_gradients()
+        call.expect(value, None, optional=True)
+        due = dict.fromkeys(range(call.size), value)
+        return deliver(call, {EVERYONE: value}, due, [value], "shared")
+
+    return Call("all_gather_list", Scope(group, timeout, check, tag)).run(start)()[0]
+
+
+class _Samples(NamedTuple):
+    x: Any
+    indices: Tensor
+
+
+@untransformed
+def all_gather_samples(
+    x: T,
+    index: Any,
+    *,
+    pad: complex | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> T:
+    """Gather rows into the order of `index`, keeping the first of any that a sampler repeated.
+
+    Each leaf has one row per entry of `index`, the rows' positions in the dataset. A rank without
+    rows may pass None and an empty index. `pad` is as in `all_gather`.
+
+    Examples:
+        >>> index = torch.tensor([[0, 2], [1, 0]])[rank]  # 3 samples, padded for 2 ranks
+        >>> all_gather_samples(index * 10, index)
+        tensor([ 0, 10, 20])
+    """
+
+    def start(call: Call) -> Concatenation:
+        indices = sample_indices(() if index is None and x is None else index)
+        value = Value(None) if x is None and not len(indices) else Value(_Samples(x, indices), "")
+        axes = AllGather(pad=pad)._plan_call(call, value)
+        value.refuse_gradients()
+        for leaf, shape in enumerate(value.shapes):
+            if not shape or shape[0] != len(indices):
+                raise value.error(
+                    leaf,
+                    f"has shape {list(shape)}, but index has {len(indices)} entries. Pass one row "
+                    "per entry, or use all_gather_samples_object for a list of items.",
+                )
+        concatenation = Concatenation(call, value, axes)
+        concatenation.start()
+        return concatenation
+
+    concatenation = Call("all_gather_samples", Scope(group, timeout, check, tag)).run(start)
+    rows = concatenation.finish()
+    if rows:
+        order = first_of_each(rows[-1])
+        rows = [
+            t.view(carrier(t.dtype))[upload(order, t.device)].view(t.dtype).detach() for t in rows
+        ]
+    samples: T = concatenation.value.rebuild(rows).x if rows else x
+    return samples
+
+
+def sample_indices(index: Any) -> Tensor:
+    """`index` as int64 on the CPU, where it is sorted."""
+    try:
+        indices = torch.as_tensor(index if isinstance(index, Tensor) else list(index), device=CPU)
+        exact = not (indices.is_floating_point() or indices.is_complex())
+        if indices.ndim == 1 and ((exact and indices.dtype != torch.bool) or not len(indices)):
+            return indices.long()
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise ArgumentError(
+        "index is not a flat sequence of integers. Pass each row's position in the dataset."
+    )
+
+
+def first_of_each(indices: Tensor) -> Tensor:
+    """The position of each distinct index's first occurrence, by rising index."""
+    ordered, positions = indices.sort(stable=True)
+    is_first = torch.ones_like(ordered, dtype=torch.bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return positions[is_first]

@@ -1,0 +1,179 @@
+"""Collectives for any picklable object. They unpickle, so they trust the other ranks."""
+
+import io
+import pickle
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._eager import untransformed
+from .._errors import ArgumentError
+from .._ops import arguments, messages
+from .._ops.messages import EVERYONE, Message
+from .._protocol.call import Call
+from .._protocol.group import Group, Scope, Tag, Timeout
+from .._values.raw import CPU, read, wrap
+from .gather import first_of_each, sample_indices
+from .types import T
+
+_DEVICELESS = {"cpu", "meta"}
+
+
+class _HasTensors(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, (Tensor, torch.UntypedStorage)):
+            raise _HasTensors
+        return NotImplemented
+
+
+def _noting_device_types(places: set[str]) -> Any:
+    """A `pickle_module` for torch.save, which adds the device type of each tensor to `places`."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, obj: object) -> Any:
+            if isinstance(obj, Tensor):
+                places.add(obj.device.type)
+            return NotImplemented
+
+    return SimpleNamespace(__name__="pickle", Pickler=Pickler)
+
+
+def _dumps(obj: object) -> Message:
+    """Tensors go through torch.save, which is slower but lets the receiver choose their device."""
+    buffer = io.BytesIO()
+    places: set[str] = set()
+    try:
+        try:
+            _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+        except _HasTensors:
+            buffer = io.BytesIO()
+            torch.save(obj, buffer, _noting_device_types(places), pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        raise ArgumentError(
+            f"The object cannot be pickled ({error}). Pass plain data, or instances of classes "
+            "that are defined at the top of a module."
+        ) from error
+    return Message(b"", [wrap(buffer.getvalue())], needs_device=bool(places - _DEVICELESS))
+
+
+def _loads(call: Call, data: bytes) -> Any:
+    if data.startswith(pickle.PROTO):
+        return pickle.loads(data)
+
+    def onto_own_device(storage: Any, location: str) -> Any:
+        place = location.partition(":")[0]
+        if place in _DEVICELESS:
+            return None
+        return storage.to(device=messages.own_device(call, place))
+
+    return torch.load(io.BytesIO(data), map_location=onto_own_device, weights_only=False)
+
+
+def _send(call: Call, obj: object, address: int | None) -> list[bytes]:
+    """What each rank pickled for us. Callers unpickle after the call, where a failure is local."""
+    outgoing = {} if address is None else {address: _dumps(obj)}
+    pattern = messages.pattern_for(EVERYONE if address is None else address)
+    received = messages.send(call, outgoing, pattern)()
+    return [read(piece) for piece in received.host.split_with_sizes(received.host_counts)]
+
+
+@untransformed
+def all_gather_object(
+    obj: T, *, group: Group = None, timeout: Timeout = None, tag: Tag = None
+) -> list[T]:
+    """A copy of every rank's object, in rank order.
+
+    Examples:
+        >>> all_gather_object(f"text {rank}")  # on 2 ranks
+        ['text 0', 'text 1']
+    """
+    call = Call("all_gather_object", Scope(group, timeout, True, tag))
+    return [_loads(call, data) for data in call.run(_send, obj, EVERYONE)]
+
+
+@untransformed
+def all_gather_samples_object(
+    items: Iterable[T], index: Any, *, group: Group = None, timeout: Timeout = None, tag: Tag = None
+) -> list[T]:
+    """Gather items into the order of `index`, keeping the first of any that a sampler repeated.
+
+    Examples:
+        >>> index = [[0, 2], [1, 0]][rank]  # 3 samples, padded for 2 ranks
+        >>> all_gather_samples_object(["abc"[i] for i in index], index)
+        ['a', 'b', 'c']
+    """
+
+    def send(call: Call) -> list[bytes]:
+        indices = sample_indices(() if index is None else index).tolist()
+        mine = list(items) if isinstance(items, Iterable) else []
+        if len(mine) != len(indices):
+            raise ArgumentError(
+                f"There are {len(mine)} items, but index has {len(indices)} entries. "
+                "Pass a list with one item per entry."
+            )
+        return _send(call, list(zip(indices, mine, strict=True)), EVERYONE)
+
+    call = Call("all_gather_samples_object", Scope(group, timeout, True, tag))
+    pairs = [pair for data in call.run(send) for pair in _loads(call, data)]
+    order = first_of_each(torch.tensor([pair[0] for pair in pairs], dtype=torch.long, device=CPU))
+    return [pairs[position][1] for position in order.tolist()]
+
+
+@untransformed
+def gather_object(
+    obj: T,
+    dst: int | None = None,
+    *,
+    group_dst: int | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    tag: Tag = None,
+) -> list[T] | None:
+    """`all_gather_object` to one rank, by default the group's first. The others get None.
+
+    Examples:
+        >>> gather_object({rank}) == [[{0}, {1}], None][rank]  # on 2 ranks
+        True
+    """
+
+    def send(call: Call) -> list[bytes] | None:
+        target = arguments.root(call, "dst", dst, group_dst)
+        pickles = _send(call, obj, target)
+        return pickles if call.rank == target else None
+
+    call = Call("gather_object", Scope(group, timeout, True, tag))
+    pickles = call.run(send)
+    return None if pickles is None else [_loads(call, data) for data in pickles]
+
+
+@untransformed
+def broadcast_object(
+    obj: T | None,
+    src: int | None = None,
+    *,
+    group_src: int | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    tag: Tag = None,
+) -> T:
+    """A copy of the object of one rank, by default the group's first. The others' is ignored.
+
+    Examples:
+        >>> broadcast_object("run-17" if rank == 0 else None)  # on 2 ranks
+        'run-17'
+    """
+
+    def send(call: Call) -> bytes:
+        source = arguments.root(call, "src", src, group_src)
+        return _send(call, obj, EVERYONE if call.rank == source else None)[source]
+
+    call = Call("broadcast_object", Scope(group, timeout, True, tag))
+    result: T = _loads(call, call.run(send))
+    return result

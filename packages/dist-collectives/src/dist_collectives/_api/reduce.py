@@ -1,0 +1,230 @@
+"""Collectives that combine the ranks' values element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from .._eager import untransformed
+from .._ops.bulk import AllReduce, ReduceScatter
+from .._ops.dispatch import result
+from .._ops.dtypes import Op, op_name, result_dtype
+from .._ops.eager import Pending
+from .._ops.reduction import reduce_leaves
+from .._ops.rooted import Reduce
+from .._protocol.call import Call
+from .._protocol.group import Group, Scope, Tag, Timeout
+from .._values.leaves import Refused, dtype_name
+from .._values.value import Value
+from .types import K, Number, Options, T, Tensors
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SameKind = Literal["sum", "prod", "min", "max"]
+
+
+class _AllReduce(Options, total=False):
+    weight: float | Tensor | None
+
+
+class _Reduce(Options, total=False):
+    group_dst: int | None
+
+
+class _ReduceScatter(Options, total=False):
+    dim: int
+    sizes: Sequence[int] | None
+
+
+@overload
+def all_reduce(x: Tensor, op: Op = "sum", **options: Unpack[_AllReduce]) -> Tensor: ...
+@overload
+def all_reduce(x: complex, op: Literal["any", "all"], **options: Unpack[_AllReduce]) -> bool: ...
+@overload
+def all_reduce(x: Number, op: _SameKind = "sum", **options: Unpack[_AllReduce]) -> Number: ...
+@overload
+def all_reduce(x: float, op: Op, **options: Unpack[_AllReduce]) -> float: ...
+@overload
+def all_reduce(x: Tensors, op: Op = "sum", **options: Unpack[_AllReduce]) -> Tensors: ...
+@overload
+def all_reduce(
+    x: dict[K, Number], op: _SameKind = "sum", **options: Unpack[_AllReduce]
+) -> dict[K, Number]: ...
+@overload
+def all_reduce(x: dict[K, float], op: Op, **options: Unpack[_AllReduce]) -> dict[K, float]: ...
+@overload
+def all_reduce(
+    x: Tensor, op: Op = "sum", *, async_op: Literal[True], **options: Unpack[_AllReduce]
+) -> Pending[Tensor]: ...
+@overload
+def all_reduce(
+    x: object, op: Op = "sum", *, async_op: Literal[True], **options: Unpack[_AllReduce]
+) -> Pending[Any]: ...
+@overload
+def all_reduce(
+    x: object, op: Op = "sum", *, async_op: bool = False, **options: Unpack[_AllReduce]
+) -> Any: ...
+def all_reduce(
+    x: Any,
+    op: Op = "sum",
+    *,
+    weight: float | Tensor | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+    async_op: bool = False,
+) -> Any:
+    """Combine each leaf over the ranks, and give every rank the result.
+
+    `op` is sum, mean, min, max, prod, any, all or a ReduceOp. Leaves keep their shape and dtype,
+    except that a mean of integers is float64, a sum or product of bools is int64, and any and all
+    give bools. `weight` is this rank's weight in a mean, such as its number of samples; a rank of
+    weight 0 does not count, even if its value is NaN.
+
+    Examples:
+        >>> all_reduce({"loss": torch.tensor(1.0 + rank), "step": 7}, "mean")  # on 2 ranks
+        {'loss': tensor(1.5000), 'step': 7.0}
+        >>> all_reduce([1.0, 5.0][rank], "mean", weight=[3, 1][rank])
+        2.0
+    """
+    return result(AllReduce(op, weight), x, Scope(group, timeout, check, tag), async_op)
+
+
+@untransformed
+def all_reduce_(
+    x: T,
+    op: Op = "sum",
+    *,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> T:
+    """`all_reduce` in place, for tensors and arrays, with at most 64 MiB extra. Returns `x`.
+
+    Examples:
+        >>> gradients = [torch.full((2,), 1.0 + rank), None]  # on 2 ranks
+        >>> all_reduce_(gradients, "mean")
+        [tensor([1.5000, 1.5000]), None]
+    """
+
+    def reduce_in_place(call: Call) -> None:
+        name = op_name(op)
+        call.options = {"op": name}
+        value = Value(x, in_place=True)
+        targets: list[Tensor | None] = []
+        seen = set()
+        for index, tensor in enumerate(value.tensors):
+            try:
+                _require_writable(value.leaves[index], tensor, name)
+            except Refused as reason:
+                raise value.error(index, str(reason)) from None
+            memory = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride())
+            # Tied tensors must be reduced once. A repeat keeps its place but is written nowhere.
+            targets.append(None if memory in seen else tensor)
+            seen.add(memory)
+        reduce_leaves(call, value, name, targets=targets)
+
+    Call("all_reduce_", Scope(group, timeout, check, tag)).run(reduce_in_place)
+    return x
+
+
+def _require_writable(leaf: Any, tensor: Tensor, op: str) -> None:
+    fix = "Use all_reduce, which returns a new value."
+    if isinstance(leaf, Tensor):
+        if leaf.grad_fn is not None and torch.is_grad_enabled():
+            raise Refused("is part of an autograd graph. Use all_reduce, or dist_autograd's.")
+        shared = not (leaf.is_conj() or leaf.is_neg())
+        shared &= torch.is_inference_mode_enabled() or not leaf.is_inference()
+    else:
+        address, read_only = getattr(leaf, "__array_interface__", {}).get("data", (0, True))
+        is_array = hasattr(leaf, "__setitem__")
+        shared = is_array and not read_only and (address == tensor.data_ptr() or not leaf.size)
+    repeats = any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if not shared or (repeats and tensor.numel()):
+        raise Refused(f"cannot be changed in place. {fix}")
+    dtype = result_dtype(op, tensor)
+    if dtype not in (tensor.dtype, torch.bool):
+        raise Refused(f"is {dtype_name(tensor.dtype)}, but its {op} is {dtype_name(dtype)}. {fix}")
+
+
+@overload
+def reduce(
+    x: Tensor, op: Op = "sum", dst: int | None = None, **options: Unpack[_Reduce]
+) -> Tensor | None: ...
+@overload
+def reduce(
+    x: Number, op: _SameKind = "sum", dst: int | None = None, **options: Unpack[_Reduce]
+) -> Number | None: ...
+@overload
+def reduce(
+    x: float, op: Op, dst: int | None = None, **options: Unpack[_Reduce]
+) -> float | None: ...
+@overload
+def reduce(
+    x: Tensors, op: Op = "sum", dst: int | None = None, **options: Unpack[_Reduce]
+) -> Tensors | None: ...
+@overload
+def reduce(
+    x: object, op: Op = "sum", dst: int | None = None, **options: Unpack[_Reduce]
+) -> Any: ...
+def reduce(
+    x: Any,
+    op: Op = "sum",
+    dst: int | None = None,
+    *,
+    group_dst: int | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> Any:
+    """`all_reduce` to one rank, by default the group's first. The others get None.
+
+    Examples:
+        >>> reduce(1 + rank, "max") == [2, None][rank]  # on 2 ranks
+        True
+    """
+    return result(Reduce(op, dst, group_dst), x, Scope(group, timeout, check, tag))
+
+
+@overload
+def reduce_scatter(x: Tensor, op: Op = "sum", **options: Unpack[_ReduceScatter]) -> Tensor: ...
+@overload
+def reduce_scatter(x: T, op: Op = "sum", **options: Unpack[_ReduceScatter]) -> T: ...
+@overload
+def reduce_scatter(
+    x: T, op: Op = "sum", *, async_op: Literal[True], **options: Unpack[_ReduceScatter]
+) -> Pending[T]: ...
+@overload
+def reduce_scatter(
+    x: object, op: Op = "sum", *, async_op: bool, **options: Unpack[_ReduceScatter]
+) -> Any: ...
+def reduce_scatter(
+    x: Any,
+    op: Op = "sum",
+    *,
+    dim: int = 0,
+    sizes: Sequence[int] | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+    async_op: bool = False,
+) -> Any:
+    """Reduce each leaf, and give each rank its part along `dim`.
+
+    Rank r's part has length `sizes[r]`; the default is the split of torch.tensor_split.
+
+    Examples:
+        >>> part = reduce_scatter(torch.tensor([1, 2, 3]))  # on 2 ranks
+        >>> part.tolist() == [[2, 4], [6]][rank]
+        True
+    """
+    scope = Scope(group, timeout, check, tag)
+    return result(ReduceScatter(op, dim, sizes), x, scope, async_op)

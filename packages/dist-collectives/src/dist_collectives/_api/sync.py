@@ -1,0 +1,141 @@
+"""Calls that are a handshake and nothing more: they keep ranks in step or tell them their place."""
+
+import socket
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+import dist_world
+
+from .. import _internals
+from .._eager import untransformed
+from .._errors import ArgumentError
+from .._ops import arguments
+from .._protocol.call import Call
+from .._protocol.group import Group, Scope, Tag, Timeout, resolve_group
+from .._protocol.state import SharedState
+from .types import T
+
+
+class Span(NamedTuple):
+    """This rank's rows within a gather are `start:stop`, out of `total`."""
+
+    start: int
+    stop: int
+    total: int
+
+
+@untransformed
+def barrier(*, group: Group = None, timeout: Timeout = None, tag: Tag = None) -> None:
+    """Wait until every rank has called this. It does not wait for work queued on a GPU.
+
+    Examples:
+        >>> barrier(timeout=60)
+    """
+    Call("barrier", Scope(group, timeout, True, tag)).run(Call.agree)
+
+
+@untransformed
+def batch_span(n: int, *, group: Group = None, timeout: Timeout = None, tag: Tag = None) -> Span:
+    """Where this rank's `n` rows lie in the result of `all_gather`.
+
+    Examples:
+        >>> batch_span([3, 2][rank]) == [(0, 3, 5), (3, 5, 5)][rank]  # on 2 ranks
+        True
+    """
+
+    def span(call: Call) -> Span:
+        rows = arguments.integer("n", n)
+        if rows < 0:
+            raise ArgumentError(f"n={rows} is negative. Pass this rank's number of rows.")
+        counts = [int(note) for note in call.agree(b"%d" % rows)]
+        start = sum(counts[: call.rank])
+        return Span(start, start + rows, sum(counts))
+
+    return Call("batch_span", Scope(group, timeout, True, tag)).run(span)
+
+
+def lockstep(
+    iterable: Iterable[T], *, group: Group = None, timeout: Timeout = None, tag: Tag = None
+) -> Iterator[T]:
+    """Yield this rank's items until any rank's run out, so that all take the same number of steps.
+
+    The longer ranks have then drawn one item that they do not yield. If one rank's iterable
+    raises, every rank raises.
+
+    Examples:
+        >>> len(list(lockstep(range(3 - rank))))  # on 2 ranks: 3 items | 2 items
+        2
+    """
+    items = _items(iterable)
+    while step := _step(items, Scope(group, timeout, True, tag)):
+        yield step.pop()
+
+
+def _items(iterable: Iterable[T]) -> Iterator[T]:
+    """Defers `iter`, so that its errors also reach every rank."""
+    for item in iterable:  # noqa: UP028 - `yield from` would close the caller's generator
+        yield item
+
+
+@untransformed
+def _step(items: Iterator[T], scope: Scope) -> list[T]:
+    step, failure = [], None
+    try:  # before the call, since the iterable may make calls of its own
+        step.append(next(items))
+    except StopIteration:
+        pass
+    except Exception as error:
+        failure = error
+
+    def agree(call: Call) -> list[T]:
+        if failure:
+            raise failure
+        return step if all(call.agree(b"more" if step else b"")) else []
+
+    return Call("lockstep", scope).run(agree)
+
+
+@untransformed
+def node_group(
+    *, group: Group = None, timeout: Timeout = None, tag: Tag = None
+) -> ProcessGroup | None:
+    """A process group of the ranks on this node, made on the first call and then reused.
+
+    Without a process group it is None, which as a `group=` means the same world of one.
+
+    Examples:
+        >>> all_gather(rank, group=node_group())  # on 2 ranks of one node
+        [0, 1]
+    """
+
+    def agree(call: Call) -> list[bytes]:
+        if isinstance(call.state, SharedState) and not call.state.is_registered:
+            raise ArgumentError(
+                "torch cannot split a group that was built by hand. Pass one from new_group."
+            )
+        known = call.state.node_group
+        is_live = known is not None and _internals.registered_store(known) is not None
+        node = f"{socket.gethostname()} {dist_world.get_world_info().node_rank}".encode()
+        return call.agree(bytes([is_live]) + node)
+
+    call = Call("node_group", Scope(group, timeout, True, tag))
+    notes = call.run(agree)
+    state, parent, node = call.state, resolve_group(group), notes[call.rank][1:]
+    if call.size == 1:
+        return parent
+    if not all(note[0] for note in notes):
+        nodes: dict[bytes, list[int]] = {}
+        for rank, note in zip(state.ranks, notes, strict=True):
+            nodes.setdefault(note[1:], []).append(rank)
+        backend = dist.get_backend(parent)
+        if call.size == dist.get_world_size():
+            made = {key: dist.new_group(ranks, backend=backend) for key, ranks in nodes.items()}
+            state.node_group = made[node]
+        else:  # the ranks outside the parent are not here to take part
+            state.node_group = dist.new_group(
+                nodes[node], backend=backend, use_local_synchronization=True
+            )
+    return state.node_group

@@ -1,0 +1,177 @@
+"""Unchecked calls under torch.compile: one opaque operator that runs the eager code.
+
+    eager:     run(operation, x)   -> operation._start
+    compiled:  trace(operation, x) -> the operator, whose arguments spell the operation
+                                      forward:  run_linear(operation, ...)
+                                      backward: the operator, for operation.transpose()
+
+Dynamo can trace an autograd Function instead, but not one with a `jvp`. In torch 2.6 it also mixes
+up what backward captures when shapes are dynamic, and gives wrong gradients without an error.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dist_world
+
+from .._errors import GroupError
+from .._internals import group_named, transforms_active
+from .._protocol.group import ALONE, DEFAULT, Pinned, Scope, pin
+from .._protocol.signature import plain_tag
+from .._values.tree import flatten, unflatten
+from . import arguments
+from .base import Axis, Operation, Outcome, Shapes, Template
+from .bulk import AllGather, AllReduce, ReduceScatter
+from .dtypes import op_name, result_dtype
+from .eager import run_linear
+from .move import AllToAll
+from .weights import weight_for
+
+
+def can_trace(operation: Operation, x: Any, scope: Scope) -> bool:
+    """Whether this call is being compiled and can stay in the graph."""
+    if scope.check:
+        return False
+    # A backward is traced later, when torch no longer says that it is compiling.
+    group = scope.group
+    if not (group.compiled if isinstance(group, Pinned) else torch.compiler.is_compiling()):
+        return False
+    if not isinstance(operation, (AllGather, AllReduce, ReduceScatter, AllToAll)):
+        return False
+    leaves = flatten(x)
+    only_tensors = len(leaves) > 0 and all(isinstance(leaf, Tensor) for leaf in leaves)
+    return only_tensors and not transforms_active()
+
+
+def trace(operation: Operation, x: Any, scope: Scope) -> Outcome:
+    """Put a call for which `can_trace` holds into the graph. Linear ones keep their gradients."""
+    _, rank, size, group = pin(scope.group)
+    plain_tag(scope.tag)
+    leaves = flatten(x)
+    shapes: Shapes = [leaf.shape for leaf in leaves]
+    axes = operation._plan(shapes, rank, size)[1]
+    form, weight = x, None
+    if isinstance(operation, AllGather):
+        shapes = [arguments.whole_shape(shapes[i], a, sum(a.sizes)) for i, a in enumerate(axes)]
+    elif isinstance(operation, ReduceScatter):
+        shapes = [arguments.part_shape(shapes[i], a, rank) for i, a in enumerate(axes)]
+    elif isinstance(operation, AllToAll):
+        own = arguments.one_per_rank(x, size)[rank]
+        form = [own] * size if operation.like is None else list(operation.like)
+        shapes = [leaf.shape for leaf in flatten(form)]
+    elif isinstance(operation, AllReduce) and operation.weight is not None:
+        weight = weight_for(operation.weight, op_name(operation.op), leaves).detach()
+    timeout = dist_world.timeout_seconds(scope.timeout)
+    results = _call_operator(operation, axes, leaves, shapes, weight, group, size, timeout)
+    return Outcome(unflatten(form, results), 0, axes, ())
+
+
+def _call_operator(
+    operation: Operation,
+    axes: Sequence[Axis],
+    tensors: Sequence[Tensor],
+    due: Shapes,
+    weight: Tensor | None,
+    group: str,
+    size: int,
+    timeout: float | None,
+) -> list[Tensor]:
+    op = ""
+    if isinstance(operation, (AllReduce, ReduceScatter)):
+        op = op_name(operation.op)
+    elif isinstance(operation, AllGather) and operation.divided:
+        op = "mean"
+    layout = [n for axis in axes for n in (axis.dim, int(axis.is_new), *axis.sizes)]
+    ndims, extents = [len(shape) for shape in due], [n for shape in due for n in shape]
+    results: list[Tensor] = _operator(
+        operation.name, op, list(tensors), weight, layout, ndims, extents, group, size, timeout
+    )
+    return results
+
+
+def _operation(name: str, op: Any, weight: Any, layout: Sequence[int], size: int) -> Operation:
+    rows = [layout[start : start + 2 + size] for start in range(0, len(layout), 2 + size)]
+    axes = [Axis(row[0], row[2:], bool(row[1])) for row in rows]
+    if name == AllGather.name:
+        return AllGather(axes=axes, divided=op == "mean")
+    if name == ReduceScatter.name:
+        return ReduceScatter(op, axes=axes)
+    return AllReduce(op, weight) if name == AllReduce.name else AllToAll()
+
+
+def _templates(
+    op: str, tensors: Sequence[Tensor], ndims: Sequence[int], extents: Sequence[int]
+) -> list[Template]:
+    rest = iter(extents)
+    return [
+        Template([next(rest) for _ in range(n)], result_dtype(op, t) if op else t.dtype, t.device)
+        for t, n in zip(tensors, ndims, strict=True)
+    ]
+
+
+@torch.library.custom_op(
+    "dist_collectives::unchecked",
+    mutates_args=(),
+    # torch 2.6 cannot infer this from modern annotations.
+    schema="(str name, str op, Tensor[] tensors, Tensor? weight, SymInt[] layout, int[] ndims,"
+    " SymInt[] extents, str group, SymInt size, float? timeout) -> Tensor[]",
+)
+def _operator(
+    name: str,
+    op: str,
+    tensors: list[Tensor],
+    weight: Tensor | None,
+    layout: list[int],
+    ndims: list[int],
+    extents: list[int],
+    group: str,
+    size: int,
+    timeout: float | None,
+) -> list[Tensor]:
+    """`layout` has the axes, and `ndims` and `extents` have the results' shapes."""
+    resolved = None if group in (ALONE, DEFAULT) else group_named(group)
+    with dist_world.standalone(group == ALONE), torch.no_grad():
+        if (now := pin(resolved).size) != size:
+            raise GroupError(
+                f"This {name} was compiled for {size} ranks, but its group now has {now}. "
+                "Call torch.compiler.reset() after making a new group."
+            )
+        operation = _operation(name, op, weight, layout, size)
+        due = _templates(op, tensors, ndims, extents)
+        results: list[Tensor] = run_linear(
+            operation, tensors, due, Scope(resolved, timeout, False)
+        )[0]
+        return results
+
+
+@_operator.register_fake
+def _(name: str, op: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+    due = _templates(op, tensors, *rest[2:4])
+    return [t.new_empty(like.shape, dtype=like.dtype) for t, like in zip(tensors, due, strict=True)]
+
+
+def _setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+    name, op, tensors, weight, layout, _, _, group, size, timeout = inputs
+    ctx.operation, ctx.where = _operation(name, op, weight, layout, size), (group, size, timeout)
+    ctx.shapes = [tensor.shape for tensor in tensors]
+    # What arrives needs a gradient if it does on the sender, so all chunks are treated alike.
+    width = len(tensors) // size if ctx.operation.takes_chunks else len(tensors)
+    columns = {index % width for index, tensor in enumerate(tensors) if tensor.requires_grad}
+    ctx.active = [index for index in range(len(tensors)) if index % width in columns]
+    ctx.mark_non_differentiable(*[t for i, t in enumerate(output) if i % width not in columns])
+
+
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    axes = [ctx.operation.axes[index] for index in ctx.active] if ctx.operation.axes else []
+    transpose = ctx.operation.linear(axes).transpose()
+    active, due = ([items[index] for index in ctx.active] for items in (grads, ctx.shapes))
+    results = dict(
+        zip(ctx.active, _call_operator(transpose, axes, active, due, None, *ctx.where), strict=True)
+    )
+    return None, None, [results.get(index) for index in range(len(grads))], *[None] * 7
+
+
+_operator.register_autograd(_backward, setup_context=_setup_context)

@@ -1,0 +1,91 @@
+"""Run an operation now, or start it and finish it later."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._eager import untransformed
+from .._errors import GroupError
+from .._protocol.call import Call
+from .._protocol.group import Scope
+from .._protocol.signature import Term
+from .._values.tree import flatten, unflatten
+from .base import Finish, Operation, Outcome, Template
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@untransformed
+def run(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) -> Outcome:
+    """Make one call, outside any compiled graph. Its result carries no gradient."""
+    call = Call(operation.name, scope, terms)
+    call.argument = x, "chunks" if operation.takes_chunks else "x"
+    return call.run(operation._start, x)()
+
+
+@untransformed
+def run_linear(
+    operation: Operation,
+    tensors: Sequence[Tensor],
+    due: Sequence[Template],
+    scope: Scope,
+    terms: Sequence[Term] = (),
+) -> Outcome:
+    """`run` from one flat list of tensors to another, whose forms are `due`, as in a derivative.
+
+    A rank that has nothing to send is ignored, and one that receives nothing gets zeros.
+    """
+    outcome = Call(operation.name, scope, terms).run(operation._start_linear, list(tensors), due)()
+    results = outcome.result
+    if results is None:
+        results = [torch.zeros(tuple(s), dtype=dtype, device=device) for s, dtype, device in due]
+    elif operation.gives_chunks:
+        results = flatten(results)
+    return Outcome(results, *outcome[1:])
+
+
+class Pending(ABC, Generic[T_co]):
+    """A call made with `async_op=True`. Its transfers go on whether or not anything waits."""
+
+    @abstractmethod
+    def wait(self) -> T_co:
+        """The result, or the error of a failed transfer. Every `wait` gives the same one."""
+
+
+class _Started(Pending[Any]):
+    def __init__(self, call: Call, finish: Finish) -> None:
+        self._rest: tuple[Call, Finish] | None = call, finish
+        self._in_inference_mode = torch.is_inference_mode_enabled()
+        self._lock = threading.RLock()
+        self._outcome: Outcome | None = None
+        self._error: BaseException = GroupError(
+            "An earlier wait() for this call was interrupted. Make the call again on a live group."
+        )
+
+    @untransformed
+    def wait(self) -> Any:
+        with self._lock:
+            if self._rest:
+                (call, finish), self._rest = self._rest, None
+                try:
+                    # Buffers that were made in that mode can be written only in it.
+                    with torch.inference_mode(self._in_inference_mode):
+                        call.complete()
+                        self._outcome = finish()
+                except BaseException as error:
+                    self._error = error if isinstance(error, Exception) else self._error
+                    raise
+            if self._outcome is None:
+                raise self._error
+            return self._outcome.result
+
+
+@untransformed
+def start(operation: Operation, x: Any, scope: Scope) -> Pending[Any]:
+    """Shake hands and issue the transfers. The caller may then change `x`."""
+    call = Call(operation.name, scope, deferred=True)
+    return _Started(call, call.run(lambda call: operation._start(call, unflatten(x, flatten(x)))))

@@ -1,0 +1,306 @@
+"""The work behind every reduction: pack buckets, fold them over the ranks, and unpack them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._protocol.call import Call
+from .._protocol.handshake import NOTE_BYTES
+from .._transport.base import fold
+from .._values.leaves import LeafRefused, to_int
+from .._values.raw import as_bytes, flat, move, read
+from .._values.value import Value
+from . import metrics
+from .arguments import part_shape
+from .base import Axis
+from .buckets import Bucket, Limits, by_conversion, padded, plan
+from .dtypes import Conversion, needs_narrow_mean
+from .weights import weight_for
+
+# Python ints are folded as Python ints, so that a sum or a product cannot overflow.
+_EXACT: dict[str, Callable[[Iterable[int]], int]] = {
+    "sum": sum,
+    "prod": math.prod,
+    "min": min,
+    "max": max,
+}
+_WEIGHT_BYTES = padded(8)
+
+
+def reduce_leaves(
+    call: Call,
+    value: Value,
+    op: str,
+    weight: Any = None,
+    targets: Sequence[Tensor | None] | None = None,
+) -> list[Any]:
+    """Each leaf reduced over the ranks; or, given `targets`, written into those not None.
+
+    The list is filled when the call completes.
+    """
+    if call.check and weight is None and targets is None and metrics.applies(value, op):
+        return list(metrics.reduce(call, value, op))
+    weights = {} if weight is None else _weights_by_place(weight, op, value)
+    call.expect(value, value.shapes)
+    buckets, notes, weight_offset = _agree_on_buckets(call, value, op, weights.get("cpu"), targets)
+
+    counts: dict[str, Tensor] = {}
+    for place, own in weights.items():
+        if place == "cpu" and call.check:
+            counts[place] = fold(_in_notes(notes, torch.float64, 1, weight_offset), "sum")[0]
+        else:
+            counts[place] = _all_reduce(call, place, own.reshape(1), "sum", None)[0]
+
+    results: list[Any] = [None] * len(value.tensors)
+    for bucket in buckets:
+        if bucket.conversion.python_int and op in _EXACT:
+            _fold_ints(call, bucket, value, notes, results)
+            continue
+        dtype, count = bucket.conversion.result, counts.get(bucket.place, call.size)
+        for leaf, where, _ in () if targets or bucket.all_scalars else bucket.pieces:
+            if where and results[leaf] is None:  # it spans buckets, which fill it in turn
+                results[leaf] = value.tensors[leaf].new_empty(value.shapes[leaf], dtype=dtype)
+        if bucket.offset is not None:
+            parts = _in_notes(notes, bucket.conversion.wire, sum(bucket.counts), bucket.offset)
+            total = fold(parts, bucket.conversion.fold)
+        else:
+            total = _fold_bucket(call, bucket, value, weights.get(bucket.place), targets or results)
+        call.completion.then(_store, bucket, total, count, value, results, targets)
+        del total  # before the next bucket is packed
+    return results
+
+
+def _weights_by_place(weight: Any, op: str, value: Value) -> dict[str, Tensor]:
+    """A copy of the weight beside the leaves of each device type."""
+    leaves: dict[str, list[Tensor]] = {} if value.specs else {"cpu": []}
+    for tensor, (_, _, place) in zip(value.tensors, value.specs, strict=True):
+        leaves.setdefault(place, []).append(tensor)
+    return {place: weight_for(weight, op, group).detach() for place, group in leaves.items()}
+
+
+def _is_narrow(value: Value, op: str) -> bool:
+    return value.device is not None and any(needs_narrow_mean(op, t) for t in value.tensors)
+
+
+def _agree_on_buckets(
+    call: Call,
+    value: Value,
+    op: str,
+    weight: Tensor | None,
+    targets: Sequence[Tensor | None] | None,
+) -> tuple[Sequence[Bucket], list[bytearray], int]:
+    """The buckets, and each rank's note: those that fit, and at the offset its CPU weight."""
+    limits = Limits(NOTE_BYTES - _WEIGHT_BYTES if call.check else 0)
+    if value.device is not None:
+        stays_on_device = call.state.routes.device.device.type != "cpu"
+        in_place = targets is not None
+        limits = Limits(limits.room, stays_on_device, in_place, not in_place, _is_narrow(value, op))
+    try:
+        buckets = plan(value.specs, value.shapes, op, limits)
+    except LeafRefused as reason:
+        raise value.error(reason.leaf, str(reason)) from None
+    note = b""
+    for bucket in buckets:
+        if bucket.offset is not None:
+            note = note.ljust(bucket.offset, b"\0") + _operand_bytes(bucket, value, weight)
+    weight_offset = padded(len(note))
+    if weight is not None and call.check:
+        note = note.ljust(weight_offset, b"\0") + read(weight)
+    # Strides may differ between ranks, so only a handshake can show that none needs a copy.
+    asks = targets is not None and limits.stays_on_device and call.check
+    if asks:
+        note += bytes([_are_contiguous(call, value, targets or (), limits)])
+    notes = [bytearray(note) for note in call.agree(note)]
+    if asks and all(note[-1] for note in notes):
+        buckets = plan(value.specs, value.shapes, op, limits._replace(contiguous=True))
+    return buckets, notes, weight_offset
+
+
+def _are_contiguous(
+    call: Call, value: Value, targets: Sequence[Tensor | None], limits: Limits
+) -> bool:
+    """Whether the backend can work on each device leaf that exceeds a bucket where it lies."""
+    return all(
+        target is not None
+        and target.is_contiguous()
+        and target.device == call.state.routes.device.device
+        for tensor, target, (_, _, place) in zip(value.tensors, targets, value.specs, strict=True)
+        if place != "cpu" and tensor.nbytes > limits.bucket_bytes(place)
+    )
+
+
+def _pack(bucket: Bucket, tensors: Sequence[Tensor]) -> Tensor:
+    parts = [tensors[leaf][where] if where else tensors[leaf] for leaf, where, _ in bucket.pieces]
+    if len(parts) == 1:
+        return flat(parts[0])
+    if bucket.place != "cpu":
+        parts = [part.to(parts[0].device) for part in parts]
+    packed = parts[0].new_empty(sum(bucket.counts))  # out= also keeps autocast away
+    if bucket.all_scalars:
+        return torch.stack(parts, out=packed)
+    return torch.cat([part.reshape(-1) for part in parts], out=packed)
+
+
+def _operand_bytes(bucket: Bucket, value: Value, weight: Tensor | None) -> bytes:
+    leaf, where, _ = bucket.pieces[0]
+    only = value.tensors[leaf]
+    whole = len(bucket.pieces) == 1 and not where and only.is_contiguous() and weight is None
+    return read(bucket.conversion.load(only if whole else _pack(bucket, value.tensors), weight))
+
+
+def _in_notes(notes: Sequence[bytearray], dtype: torch.dtype, count: int, at: int) -> list[Tensor]:
+    return [torch.frombuffer(note, dtype=dtype, count=count, offset=at) for note in notes]
+
+
+def _all_reduce(call: Call, place: str, operands: Tensor, how: str, out: Tensor | None) -> Tensor:
+    """Fold over the ranks, into `out` if the transport can reach it, else on its own device."""
+    transport = call.transport(place)
+    send = move(operands, transport.device)
+    if out is None or out.device != send.device:
+        out = torch.empty_like(send)
+    if send.numel():
+        transport.all_reduce(send, out, how, call.completion)
+    return out
+
+
+def _fold_bucket(
+    call: Call,
+    bucket: Bucket,
+    value: Value,
+    weight: Tensor | None,
+    targets: Sequence[Tensor | None],
+) -> Tensor:
+    operands = bucket.conversion.load(_pack(bucket, value.tensors), weight)
+    out: Tensor | None = operands.detach()  # a packed or converted copy is ours to overwrite
+    if len(bucket.pieces) == 1:
+        leaf, where, _ = bucket.pieces[0]
+        target = targets[leaf]
+        if target is not None and target.dtype == operands.dtype and target[where].is_contiguous():
+            out = flat(target[where])
+        elif operands.data_ptr() == value.tensors[leaf][where].data_ptr():
+            out = None
+    return _all_reduce(call, bucket.place, operands, bucket.conversion.fold, out)
+
+
+def _store(
+    bucket: Bucket,
+    total: Tensor,
+    count: int | Tensor,
+    value: Value,
+    results: list[Any],
+    targets: Sequence[Tensor | None] | None,
+) -> None:
+    device = value.tensors[bucket.pieces[0].leaf].device
+    total = bucket.conversion.finish(move(total, device), count)
+    if targets is None:
+        _unpack(bucket, total, value, results)
+    else:
+        _write(bucket, total, targets)
+
+
+def _write(bucket: Bucket, total: Tensor, targets: Sequence[Tensor | None]) -> None:
+    parts = total.split_with_sizes(bucket.counts)
+    for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
+        target = targets[leaf]
+        if target is not None and target[where].data_ptr() != part.data_ptr():
+            target[where].copy_(part.view(shape))
+
+
+def _unpack(bucket: Bucket, total: Tensor, value: Value, results: list[Any]) -> None:
+    """Give each result memory of its own, so that keeping or saving one does not keep them all."""
+    parts: Any = [total]
+    if len(bucket.pieces) > 1 and bucket.all_scalars:
+        parts = torch.unbind_copy(total)  # type: ignore[func-returns-value]
+        if bucket.place == "cpu":
+            for piece, part in zip(bucket.pieces, parts, strict=True):
+                results[piece[0]] = part
+            return
+    elif len(bucket.pieces) > 1:
+        parts = torch.split_with_sizes_copy(total, bucket.counts)  # type: ignore[func-returns-value]
+    for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
+        if where:
+            if results[leaf][where].data_ptr() != part.data_ptr():
+                results[leaf][where].copy_(part.view(shape))
+            continue
+        if part.ndim != len(shape):
+            part.resize_(shape)  # unlike a view, this may be edited in any autograd mode
+        results[leaf] = move(part, value.tensors[leaf].device)
+
+
+def _fold_ints(
+    call: Call, bucket: Bucket, value: Value, notes: Sequence[bytearray], results: list[Any]
+) -> None:
+    count = len(bucket.pieces)
+    if bucket.offset is not None:
+        rows = _in_notes(notes, bucket.conversion.wire, count, bucket.offset)
+    else:
+        host = call.transport("cpu")
+        mine = _pack(bucket, value.tensors).to(host.device)
+        table = mine.new_empty((call.size, count))
+        host.gather(as_bytes(mine), as_bytes(table), [mine.nbytes] * call.size, call.completion)
+        rows = list(table)
+
+    def store() -> None:
+        columns = zip(*[row.tolist() for row in rows], strict=True)
+        for piece, column in zip(bucket.pieces, columns, strict=True):
+            results[piece.leaf] = _EXACT[bucket.conversion.op](map(to_int, column))
+
+    call.completion.then(store)
+
+
+def reduce_scatter_leaves(call: Call, value: Value, op: str, axes: Sequence[Axis]) -> list[Any]:
+    """This rank's part of each reduced leaf, once the call completes. It receives no other."""
+    try:
+        groups = by_conversion(value.specs, op, _is_narrow(value, op))
+    except LeafRefused as reason:
+        raise value.error(reason.leaf, str(reason)) from None
+    agreed = [
+        (*shape, dim, *sizes) for shape, (dim, sizes, _) in zip(value.shapes, axes, strict=True)
+    ]
+    fix = "Pass the same nesting, dtypes, shapes, dim and sizes on every rank."
+    call.expect(value, tuple(agreed), fix=fix)
+    call.agree()
+    results: list[Any] = [None] * len(axes)
+
+    def store(conversion: Conversion, total: Tensor, leaves: Sequence[int]) -> None:
+        shapes = [part_shape(value.shapes[leaf], axes[leaf], call.rank) for leaf in leaves]
+        parts: Any = [conversion.finish(total, call.size)]
+        if len(leaves) > 1:
+            parts = torch.split_with_sizes_copy(parts[0], list(map(math.prod, shapes)))  # type: ignore[func-returns-value]
+        for leaf, shape, part in zip(leaves, shapes, parts, strict=True):
+            results[leaf] = move(part.resize_(shape), value.tensors[leaf].device)
+
+    for (conversion, place), leaves in groups.items():
+        transport = call.transport(place)
+        counts = [
+            sum([math.prod(part_shape(value.shapes[leaf], axes[leaf], rank)) for leaf in leaves])
+            for rank in range(call.size)
+        ]
+        packed = _by_rank([value.tensors[i] for i in leaves], [axes[i] for i in leaves])
+        send = move(conversion.load(packed, None), transport.device)
+        total = send.new_empty(counts[call.rank])
+        if send.numel():
+            transport.reduce_scatter(send, total, counts, conversion.fold, call.completion)
+        call.completion.then(store, conversion, total, leaves)
+    return results
+
+
+def _by_rank(tensors: Sequence[Tensor], axes: Sequence[Axis]) -> Tensor:
+    """Rank 0's part of every tensor, then rank 1's, and so on."""
+    first = tensors[0]
+    if len(tensors) == 1 and math.prod(first.shape[: axes[0].dim]) == 1:
+        return flat(first)
+    parts = [
+        t.split_with_sizes(sizes, dim) for t, (dim, sizes, _) in zip(tensors, axes, strict=True)
+    ]
+    ordered = [part for of_rank in zip(*parts, strict=True) for part in of_rank]
+    packed = first.new_empty(sum(tensor.numel() for tensor in tensors))
+    if all(part.is_contiguous() and part.device == first.device for part in ordered):
+        return torch.cat([part.view(-1) for part in ordered], out=packed)  # one kernel on a device
+    slots = packed.split_with_sizes([part.numel() for part in ordered])
+    for slot, part in zip(slots, ordered, strict=True):
+        slot.view(part.shape).copy_(part)
+    return packed

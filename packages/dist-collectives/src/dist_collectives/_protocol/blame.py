@@ -1,0 +1,148 @@
+"""Work out, through the group's store, why a group has ended and which rank caused it."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from .._errors import CollectiveTimeout, GroupError
+from .._internals import Store
+from .._transport.base import SLICE, Disconnected, Stalled
+from .group import name_ranks
+
+T = TypeVar("T")
+
+_PREFIX = "dist_collectives/"
+_CAUSE, _SURVIVORS = _PREFIX + "cause", _PREFIX + "survivors"
+_STORE_SECONDS = 3.0
+_SURVIVOR_SECONDS = 2.0
+_ONE_SURVIVOR = 1 << 40  # the counter holds their number, and below that the sum of their ranks
+_ENDED = "The group has ended: restart the job, or destroy the group and make a new one."
+
+
+class Cause(NamedTuple):
+    """Why a group has ended. `absent` is None unless that was a timeout."""
+
+    text: str
+    absent: list[int] | None = None
+    lost_rank: int | None = None
+
+    def error(self) -> CollectiveTimeout | GroupError:
+        if self.absent is None:
+            return self.group_error(self.text)
+        timeout = CollectiveTimeout(self.text)
+        timeout.absent = self.absent
+        return timeout
+
+    def group_error(self, text: str) -> GroupError:
+        error = GroupError(text)
+        error.lost_rank = self.lost_rank
+        return error
+
+
+class Blame:
+    """It only improves errors, so a store that is missing, gone or frozen is never an error."""
+
+    def __init__(self, store: Callable[[], Store | None], rank: int, ranks: Sequence[int]) -> None:
+        self._store, self._rank, self._ranks = store, rank, ranks
+        self.calls = 0  # how many calls this rank has begun
+        self._marked = 0
+
+    def mark(self) -> None:
+        """Say that this rank is waiting in its latest call."""
+        if self._marked != self.calls:
+            number = self._marked = self.calls
+            self._ask(lambda store: store.set(f"{_PREFIX}at/{self._rank}", str(number)))
+
+    def left(self, error: BaseException, call: str) -> Cause:
+        """The cause, if this rank gives up a call."""
+        me = self._ranks[self._rank]
+        return Cause(f"Rank {me} left {call}, with {error!r}. {_ENDED}", lost_rank=me)
+
+    def find(self, error: Stalled | Disconnected, call: str, timeout: float) -> Cause:
+        """The cause of a failed wait. A peer may have hung up because of a third rank."""
+        if announced := self._announced():
+            return announced
+        if isinstance(error, Disconnected):
+            return self._lost(error.peer, call)
+        absent = [1 - self._rank] if len(self._ranks) == 2 else error.absent or self._absent()
+        ranks = [self._ranks[rank] for rank in absent]
+        return Cause(
+            f"Timed out after {timeout:g} s waiting for "
+            f"{name_ranks(ranks) if ranks else 'the other ranks'} in {call}. {_ENDED} "
+            "Make every rank reach this call, or pass a longer timeout= if they are only slow.",
+            absent=ranks,
+        )
+
+    def busy(self, call: str, timeout: float) -> Cause:
+        """The cause, if another thread's call outlasts this one's timeout."""
+        return Cause(
+            f"Timed out after {timeout:g} s in {call}, while another thread of rank "
+            f"{self._ranks[self._rank]} was using the group. {_ENDED} "
+            "Give each thread a group, or pass a longer timeout=.",
+            absent=[],
+        )
+
+    def _lost(self, peer: int | None, call: str) -> Cause:
+        peer = 1 - self._rank if len(self._ranks) == 2 else peer
+        peer = self._only_silent_rank() if peer is None else peer
+        lost = None if peer is None else self._ranks[peer]
+        return Cause(
+            f"Lost the connection to {'another rank' if lost is None else f'rank {lost}'} in "
+            f"{call}: it has exited, crashed or been killed. {_ENDED} "
+            "Look for the cause in that rank's output.",
+            lost_rank=lost,
+        )
+
+    def _only_silent_rank(self) -> int | None:
+        """Gloo does not say whose connection broke. The others all notice, and count themselves."""
+        size, deadline = len(self._ranks), time.monotonic() + _SURVIVOR_SECONDS
+        counter = self._ask(lambda store: store.add(_SURVIVORS, _ONE_SURVIVOR + self._rank))
+        while counter is not None and time.monotonic() < deadline:
+            count, total = divmod(counter, _ONE_SURVIVOR)
+            if count >= size - 1:
+                return sum(range(size)) - total if count < size else None
+            time.sleep(SLICE)
+            counter = self._ask(lambda store: store.add(_SURVIVORS, 0))
+        return None
+
+    def _absent(self) -> list[int]:
+        """The ranks that have not said that they reached our latest call."""
+
+        def read(store: Store) -> list[int]:
+            others = (rank for rank in range(len(self._ranks)) if rank != self._rank)
+            return [rank for rank in others if store.add(f"{_PREFIX}at/{rank}", 0) < self.calls]
+
+        return self._ask(read) or []
+
+    def _announced(self) -> Cause | None:
+        data = self._ask(lambda store: store.get(_CAUSE) if store.check([_CAUSE]) else None)
+        return Cause(*json.loads(data)) if data else None
+
+    def announce(self, cause: Cause) -> None:
+        """Leave the cause for the others, unless one is there already."""
+        self._ask(lambda store: store.compare_set(_CAUSE, "", json.dumps(cause)))
+
+    def reset(self) -> None:
+        """Forget an earlier group of the same name, since a launcher's store outlives groups."""
+        self._marked = 0
+        keys = [f"{_PREFIX}at/{self._rank}", *([_CAUSE, _SURVIVORS] if self._rank == 0 else [])]
+        self._ask(lambda store: [store.delete_key(key) for key in keys])
+
+    def _ask(self, question: Callable[[Store], T]) -> T | None:
+        store = self._store()
+        if store is None:
+            return None
+        answers: list[T] = []
+
+        def run() -> None:
+            with contextlib.suppress(RuntimeError):
+                answers.append(question(store))
+
+        # The absent rank may be the one that hosts the store, and store calls have no timeout.
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        thread.join(_STORE_SECONDS)
+        return answers[0] if answers else None

@@ -1,0 +1,319 @@
+"""One call, from its arguments to the end of its turn, and what follows if it raises on the way."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum, auto
+from typing import ParamSpec, TypeVar
+
+import dist_world
+from dist_world import DistributedError
+
+from .._errors import ArgumentError, DeviceError, GroupError, MismatchError
+from .._internals import in_backward, stops_recomputation
+from .._transport.base import Completion, Disconnected, Stalled, Transport
+from .._values.value import Value
+from . import handshake, mismatch
+from .group import Scope, name_ranks
+from .handshake import ANY_VALUE, INVALID
+from .signature import Options, Signature, Term, call_digest, call_site, plain_tag, value_digest
+from .state import GroupState, SharedState, state_for
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LONGEST_TIMEOUT = 1e8  # backends overflow on infinity
+# After a handshake, these come from what all ranks know, so all raise them at the same point.
+_ON_ALL_RANKS = (ArgumentError, DeviceError, MismatchError)
+
+
+class _Phase(Enum):
+    OPENING = auto()  # it is not yet known if this process may use the group
+    PREPARING = auto()  # the other ranks have heard nothing of this call
+    IN_TURN = auto()
+
+
+class _Counts(threading.local):
+    """What this thread's calls have done, from which `together` sees how far a function got."""
+
+    turns = 0
+    failures = 0
+
+
+_counts = _Counts()
+
+
+class Call:
+    """`run` calls a function that validates, describes the call, calls `agree` and moves the data.
+
+    Whatever it raises, the ranks never go on with different calls. Before `agree`, the error takes
+    the call's place in the handshake. Later, or if there is no handshake, it ends the group.
+    """
+
+    state: GroupState
+    completion: Completion  # from `agree` on
+    number = 0  # its place among the group's calls
+    options: Options = {}  # noqa: RUF012 - replaced, never changed
+    compared: Options | None = None  # in place of `options`, if they have several spellings
+    without_value: Sequence[int] = ()  # the ranks that passed None, if others did not
+    _phase = _Phase.OPENING
+    _value: Value | None = None
+    _shapes: Sequence[Hashable] | None = None
+    _value_digest, _value_fix = ANY_VALUE, ""
+    _packets: Sequence[bytes] = ()
+
+    def __init__(
+        self, function: str, scope: Scope, terms: Sequence[Term] = (), deferred: bool = False
+    ) -> None:
+        self.function, self.scope, self.terms, self.deferred = function, scope, terms, deferred
+        self.check = scope.check
+        self.argument: tuple[object, str] = (None, "x")  # whose leaves the terms name
+
+    def run(self, body: Callable[..., T], *args: object) -> T:
+        """`body(self, *args)`, in this call's turn on the group."""
+        # Not a `with` block, whose exit could be interrupted before it has done anything.
+        try:
+            self._open()
+            result = body(self, *args)
+            if isinstance(self.state, SharedState):
+                self.state.release()
+        except BaseException as error:
+            self._fail(error)
+            raise
+        return result
+
+    def _open(self) -> None:
+        self.state = state = state_for(self.scope.group)
+        self.rank, self.size, self.timeout = state.rank, state.size, state.timeout
+        if isinstance(state, SharedState):
+            state.require_usable()
+            if self.check and state.routes.is_capturing():
+                raise GroupError(
+                    f"A checked {self.function} cannot be captured in a CUDA graph, as its "
+                    "handshake runs on the host. Pass check=False, or move the call out of the "
+                    "capture."
+                )
+            active = dist_world.active_ranks()
+            if active is not None and state.is_registered:
+                self._require_all_in(active)
+        self._phase = _Phase.PREPARING
+
+    def _require_all_in(self, active: frozenset[int]) -> None:
+        if excluded := [rank for rank in self.state.ranks if rank not in active]:
+            raise GroupError(
+                f"{self.function} would wait for ever for {name_ranks(excluded)}: it is inside "
+                f"code that only {name_ranks(active)} run. Move it out of that code, or use "
+                "`with dist_world.standalone():` to act alone."
+            )
+
+    def expect(
+        self,
+        value: Value,
+        shapes: tuple[Hashable, ...] | None,
+        *,
+        optional: bool = False,
+        fix: str = "Pass the same nesting, dtypes and shapes on every rank.",
+    ) -> None:
+        """Require this nesting and these dtypes on every rank, and as much of `shapes` as given.
+
+        If the value is `optional`, None agrees with anything.
+        """
+        self._value, self._shapes, self._value_fix = value, shapes, fix
+        if self.size > 1 and self.check and not (optional and value.x is None):
+            self._value_digest = value_digest(value.form, value.specs, shapes)
+        if value.device is not None:
+            self.state.routes.adopt(value.device)
+        if not self.check and self.state.routes.is_capturing():
+            self._require_capturable(value)
+
+    def _require_capturable(self, value: Value) -> None:
+        for index, (_, _, place) in enumerate(value.specs):
+            if place == "cpu":
+                reason = "is on the CPU, so a replay of this graph would not send it again."
+                fix = "Pass tensors on the device, or move the call out of the capture."
+                raise GroupError(str(value.error(index, f"{reason} {fix}")))
+        if value.specs and self.state.routes.device.device.type == "cpu":
+            raise GroupError(
+                f"This {self.function} cannot be captured in a graph, as the group sends device "
+                'tensors through the host. Use the "nccl" backend, or move it out of the capture.'
+            )
+
+    def transport(self, device_type: str) -> Transport:
+        """The route for leaves on such a device. All ranks must ask at the same point."""
+        routes = self.state.routes
+        if device_type == "cpu":
+            routes.open_host(self.timeout)
+            return routes.host
+        if self.check:  # without a handshake, every rank has a tensor that shows its device
+            routes.open_device(self.timeout)
+        return routes.device
+
+    def agree(self, note: bytes = b"") -> list[bytes]:
+        """The handshake: every rank's note. One longer than NOTE_BYTES costs a second round."""
+        if self.scope.timeout is not None:
+            self._read_timeout()
+        tag = None if self.scope.tag is None else plain_tag(self.scope.tag)
+        self.completion = Completion(self.timeout, self.deferred)
+        state = self.state
+        if not isinstance(state, SharedState):
+            return [note]
+        if not self.check:
+            self._begin(state)
+            return []
+        options = self.options if self.compared is None else self.compared
+        terms = tuple([term[:2] for term in self.terms]) if self.terms else ()
+        digest = call_digest(Signature(self.function, tuple(options.items()), terms, tag))
+        self._begin(state)
+        self._packets = packets = handshake.meet(
+            state, digest + self._value_digest, note, self.timeout
+        )
+        if notes := handshake.equal_notes(packets, len(note)):
+            return notes
+        self._require_one_version()
+        values = [packet[8:16] for packet in packets]
+        if not all(p.startswith(digest) for p in packets) or len({*values, ANY_VALUE}) > 2:
+            raise self.explain()
+        self.without_value = [rank for rank, value in enumerate(values) if value == ANY_VALUE]
+        return handshake.notes(state, packets, note, self.timeout)
+
+    def share(self, note: bytes) -> list[bytes]:
+        """Every rank's note again, later in the call."""
+        return handshake.share(self.state, note, self.timeout)
+
+    def _read_timeout(self) -> None:
+        try:
+            seconds = dist_world.timeout_seconds(self.scope.timeout)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(str(error)) from None
+        self.timeout = self.timeout if seconds is None else min(seconds, _LONGEST_TIMEOUT)
+
+    def _begin(self, state: SharedState) -> None:
+        self._phase = _Phase.IN_TURN
+        _counts.turns += 1
+        number = state.begin(self.timeout)
+        if number is None:
+            cause = state.blame.busy(self._title(state), self.timeout)
+            state.end(cause)  # this rank has now missed a call
+            raise cause.error()
+        self.number = number
+
+    def _require_one_version(self) -> None:
+        if error := handshake.version_error(self.state, self._packets, self.function, self.timeout):
+            raise error
+
+    def explain(self, error: Exception | None = None) -> Exception:
+        """Fetch what each rank called. The result is `error` itself if every rank has it."""
+        assert isinstance(self.state, SharedState)
+        digests = [packet[:16] for packet in self._packets]
+        # Ranks with equal digests have equal outlines, so only the first of them sends one.
+        speaks = digests.index(digests[self.rank]) == self.rank and error is None
+        mine = self._account(error, with_outline=speaks)
+        notes = self.share(json.dumps(mine, default=repr).encode())
+        accounts = [mismatch.Account(*json.loads(note)) for note in notes]
+        if error and mismatch.all_have_one_error(accounts):
+            return error
+        first: dict[bytes, mismatch.Account] = {}
+        accounts = [
+            account._replace(outline=first.setdefault(digest, account).outline)
+            for digest, account in zip(digests, accounts, strict=True)
+        ]
+        title = f"ranks disagree on call {self.number} of {self.state.name}"
+        same_signature = len({digest[:8] for digest in digests}) == 1
+        return mismatch.error_for(title, self.state.ranks, accounts, same_signature)
+
+    def _shown_options(self) -> Options:
+        return self.options if self.scope.tag is None else {**self.options, "tag": self.scope.tag}
+
+    def _account(self, error: Exception | None, with_outline: bool) -> mismatch.Account:
+        options = self._shown_options()
+        terms = [] if error else mismatch.readable(self.terms, *self.argument)
+        return mismatch.Account(
+            self.function,
+            options,
+            terms,
+            mismatch.call_text(self.function, options, terms),
+            call_site(),
+            f"{type(error).__name__}: {error}" if error else "",
+            in_backward(),
+            mismatch.outline(self._value, self._shapes) if with_outline and self._value else [],
+            self._value_fix,
+        )
+
+    def _title(self, state: SharedState) -> str:
+        which = f"call {self.number}" if self.number else "a call"
+        return (
+            f"{which} of {state.name}, {mismatch.call_text(self.function, self._shown_options())}"
+        )
+
+    def complete(self) -> None:
+        """Wait for the transfers of a deferred call."""
+        try:
+            self.completion.finish()
+        except BaseException as error:
+            if isinstance(self.state, SharedState):
+                self._end_group(self.state, error)
+            raise
+
+    def _fail(self, error: BaseException, midway: bool = False) -> None:
+        """Keep the ranks in step. It raises what the caller should see, if that is not `error`."""
+        _counts.failures += 1
+        if self._phase is _Phase.OPENING:
+            try:
+                self._open()
+            except DistributedError:  # this process cannot make the call, so no rank awaits it
+                return
+        state = self.state
+        if not isinstance(state, SharedState):
+            return
+        try:
+            if midway or self._phase is _Phase.IN_TURN:
+                if not isinstance(error, _ON_ALL_RANKS):
+                    self._end_group(state, error)
+            elif self.check and isinstance(error, Exception):
+                self._fail_together(state, error)
+            elif not isinstance(error, DistributedError):
+                self._end_group(state, error)
+        finally:
+            state.release()
+
+    def _fail_together(self, state: SharedState, error: Exception) -> None:
+        try:
+            with contextlib.suppress(ArgumentError):
+                self._read_timeout()
+            self._begin(state)
+            self._packets = handshake.meet(state, INVALID + INVALID, b"", self.timeout)
+            self._require_one_version()
+            outcome = self.explain(error)
+        except BaseException as second:
+            if not isinstance(second, _ON_ALL_RANKS):
+                self._end_group(state, second)
+            raise
+        if outcome is not error:
+            raise outcome from error
+
+    def _end_group(self, state: SharedState, error: BaseException) -> None:
+        cause = state.blame.left(error, self._title(state))
+        try:
+            if isinstance(error, (Stalled, Disconnected)):
+                cause = state.blame.find(error, self._title(state), self.timeout)
+                raise cause.error() from error.__cause__
+        finally:
+            state.end(cause)
+
+
+def together(
+    name: str, scope: Scope, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Call a function that computes and makes collective calls, and fail as one call does.
+
+    If it raises before its first handshake, all ranks raise. If it raises later, the group ends,
+    unless that is an `ArgumentError`, which must then come on every rank.
+    """
+    turns, failures = _counts.turns, _counts.failures
+    try:
+        return function(*args, **kwargs)
+    except BaseException as error:
+        if _counts.failures == failures and not stops_recomputation(error):
+            Call(name, scope)._fail(error, midway=_counts.turns != turns)
+        raise

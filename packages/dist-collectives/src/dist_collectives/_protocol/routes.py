@@ -1,0 +1,141 @@
+"""Choose the transports of a group: one for CPU data and the handshake, one for device data."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from .. import _internals
+from .._errors import DeviceError
+from .._transport.base import Solo, Transport
+from .._transport.device import DeviceBackend
+from .._transport.gloo import Gloo
+from .._transport.negotiation import OFFER_BYTES, Negotiation
+from .._transport.store import StoreMeetings
+from .._values.devices import is_capturing
+from . import placement
+from .blame import Blame
+
+Meet = Callable[[bytes, float], list[bytes]]
+
+
+class Routes:
+    """One given transport for everything."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.host = self.device = transport
+
+    def adopt(self, device: torch.device) -> None:
+        """Learn which accelerator this rank's tensors live on."""
+        if isinstance(self.device, Solo):
+            self.device = Solo(device)
+
+    def open_host(self, timeout: float) -> None:
+        """Make `host` ready. Every rank must call this at the same point."""
+
+    def open_device(self, timeout: float) -> None:
+        """Make sure that each rank's `device` is its own. Every rank must call this too."""
+
+    def is_capturing(self) -> bool:
+        """Whether transfers to other ranks would be recorded in a CUDA graph, or the like."""
+        return False
+
+    def meet(self, packet: bytes, timeout: float) -> list[bytes]:
+        """Every rank's handshake packet."""
+        return self.host.meet(packet, timeout)
+
+
+class GroupRoutes(Routes):
+    """The backends of a process group, and shared memory if its first handshake finds it."""
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        ranks: Sequence[int],
+        blame: Blame,
+        default: Callable[[], Routes | None],
+    ) -> None:
+        """`default` gives the routes of the default group, if it has been used."""
+        self._ranks, self._blame, self._default = ranks, blame, default
+        self._negotiated = False
+        backends, store = _internals.backend_names(group), _internals.registered_store(group)
+        self._device_types = {"cuda", *backends} - {"cpu"}
+        # Gloo would stage device tensors through the host anyway, so it is never given any.
+        native = [kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"]
+        self._native = DeviceBackend(group, blame.mark, native[0]) if native else None
+        # NCCL and its relatives need a device for each rank. MPI and the like do not.
+        self._settled = not (native and backends[native[0]].endswith("ccl"))
+        self._store: StoreMeetings | None = None  # stands in for `host` until that is chosen
+        hosts = ["cpu"] if "cpu" in backends else [kind for kind in backends if kind not in native]
+        if hosts:
+            self._use(Gloo(group, blame.mark, hosts[0]))
+        elif self._native:
+            self._use(self._native)
+            if store is None:  # built by hand, so nothing but the device could compare devices
+                self._settled = True
+            else:
+                self._store = StoreMeetings(store, group.rank(), len(ranks), blame.mark)
+        self.timeout = _internals.own_timeout(group, (hosts or native)[0])
+        bound = getattr(group, "bound_device_id", None)
+        self._is_bound = bound is not None
+        if self._native and bound is not None:
+            self._native.device = bound
+
+    def _use(self, host: Transport) -> None:
+        self.host, self.device = host, self._native or host
+
+    def adopt(self, device: torch.device) -> None:
+        native = self._native
+        if native and native.device.type == device.type:
+            fixed = self._is_bound or self._settled or native.is_connected
+            if native.device.index is None or not fixed:
+                native.device = device
+
+    def open_host(self, timeout: float) -> None:
+        if self._store:
+            self._negotiate(self._store.meet, b"", timeout)
+
+    def open_device(self, timeout: float) -> None:
+        native = self._native
+        if self._settled or native is None:
+            return
+        meet = self._store.meet if self._store else self.host.meet
+        device, default = native.device, self._default()
+        if device.index is None and default and default.device.device.type == device.type:
+            device = default.device.device
+        claims = meet(placement.claim(device), timeout)
+        is_whole_job = not dist.is_initialized() or native.size == dist.get_world_size()
+        try:
+            devices = placement.settle(device.type, claims, self._ranks, is_whole_job)
+        except DeviceError:
+            if not (self._is_bound or native.is_connected):  # the program may choose another
+                native.device = torch.device(device.type)
+            raise
+        native.device, self._settled = devices[native.rank], True
+
+    def is_capturing(self) -> bool:
+        return any(map(is_capturing, self._device_types))
+
+    def meet(self, packet: bytes, timeout: float) -> list[bytes]:
+        if not self._negotiated:
+            if not self._store:
+                return self._negotiate(self.host.meet, packet, timeout)
+            self.open_host(timeout)  # the packet is too long to go through a store
+        return self.host.meet(packet, timeout)
+
+    def _negotiate(self, meet: Meet, packet: bytes, timeout: float) -> list[bytes]:
+        """Choose `host` for good, in a meeting that also carries every rank's packet."""
+
+        def all_say(yes: bool) -> bool:
+            return all(vote[0] for vote in meet(bytes([yes]), timeout))
+
+        with Negotiation(self.host.rank, self.host.size) as negotiation:
+            packets = meet(negotiation.offer + packet, timeout)
+            shared = negotiation.settle([packet[:OFFER_BYTES] for packet in packets], all_say)
+        if self._store and not shared:  # the device has to carry the handshakes
+            self.open_device(timeout)
+        self._use(shared or self.host)
+        self._negotiated, self._store = True, None
+        self._blame.reset()
+        return [packet[OFFER_BYTES:] for packet in packets]

@@ -1,0 +1,82 @@
+"""What the ranks of one call must agree on, and its digests. Only an error turns it into text."""
+
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Hashable, Sequence
+from types import FrameType
+from typing import NamedTuple
+
+from .._errors import ArgumentError
+from .._values.tree import plain_key
+
+# Raise it with any change in what ranks send one another. The first release counts as 0.
+PROTOCOL_VERSION = 1
+
+Options = dict[str, Hashable]
+
+_LIBRARIES = ("dist_collectives", "dist_autograd", "dist_rankzero", "torch", "contextlib")
+
+
+class Term(NamedTuple):
+    """Something that the ranks must agree on, which a library adds to a call.
+
+    Attributes:
+        name: How an error shows it.
+        value: A number, a string, None or a tuple of those.
+        fix: The last sentence of the error, if the ranks differ in this.
+        names_leaves: The value is a tuple of positions in `flatten(x)`, to be shown as paths.
+    """
+
+    name: str
+    value: Hashable = None
+    fix: str = ""
+    names_leaves: bool = False
+
+
+class Signature(NamedTuple):
+    """A call, apart from its value."""
+
+    function: str
+    options: tuple[tuple[str, Hashable], ...]
+    terms: tuple[tuple[str, Hashable], ...]
+    tag: Hashable
+
+
+def _hash(data: object) -> bytes:
+    return hashlib.blake2b(repr(data).encode(errors="backslashreplace"), digest_size=8).digest()
+
+
+# Arguments that are equal share an entry of these caches, so they must give one digest. That
+# holds for 1 and 1.0, and for a torch.Size and its tuple.
+@functools.lru_cache(maxsize=256)
+def call_digest(signature: Signature) -> bytes:
+    return _hash(plain_key(signature))
+
+
+@functools.lru_cache(maxsize=64)
+def value_digest(form: Hashable, specs: Hashable, shapes: Sequence[Hashable] | None) -> bytes:
+    return _hash((form, specs, [tuple(s) if isinstance(s, tuple) else s for s in shapes or ()]))
+
+
+def plain_tag(tag: object) -> Hashable:
+    if isinstance(tag, tuple):
+        return repr(tag)
+    if tag is None or isinstance(tag, (str, int, float)):
+        return tag
+    raise ArgumentError(f"tag is a {type(tag).__name__}. Pass a string or a number.")
+
+
+def is_library(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
+def call_site() -> str:
+    """The user's line that led here."""
+    frame: FrameType | None = sys._getframe()
+    while frame and is_library(frame):
+        frame = frame.f_back
+    if frame is None:
+        return "(autograd thread)"
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -1,0 +1,29 @@
+"""What an accelerator can do, asked in a way that serves any kind of them."""
+
+import torch
+
+from .._internals import constant_when_compiled
+
+
+@constant_when_compiled
+def has_float64(device: torch.device) -> bool:
+    """MPS refuses to allocate it, some XPUs to compute in it, and NPUs hand out float32."""
+    try:
+        return torch.ones(1, dtype=torch.float64, device=device).dtype == torch.float64
+    except (TypeError, RuntimeError):
+        return False
+
+
+def is_capturing(device_type: str) -> bool:
+    """Whether this thread's work on such a device goes into a graph, to be replayed later."""
+    module = getattr(torch, device_type, None)
+    if module is None or not hasattr(module, "is_current_stream_capturing"):
+        return False
+    # Asking about the stream first would initialise the device.
+    return bool(module.is_initialized() and module.is_current_stream_capturing())
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A CPU tensor on `device`, without waiting for the work that is queued there."""
+    # MPS would read the tensor later, when it may have been freed.
+    return tensor.to(device, non_blocking=device.type != "mps")

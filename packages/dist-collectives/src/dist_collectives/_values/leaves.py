@@ -1,0 +1,155 @@
+"""Turn each kind of leaf into a tensor, and a result back into that kind."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._internals import is_transformed
+from .raw import CPU
+
+# A leaf's kind ("tensor", "array", "numpy", "python" or "int"), dtype and device type.
+Spec = tuple[str, torch.dtype, str]
+
+# Python ints span both int64 and uint64, so they travel as two exact halves of a complex128.
+INT_RADIX = 2**32
+_NUMBER_DTYPES = {bool: torch.bool, float: torch.float64, complex: torch.complex128}
+# A short cut, since a call may have thousands of leaves.
+_COMMON: dict[torch.dtype, Spec] = {
+    dtype: ("tensor", dtype, "cpu")
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
+}
+_USE_OBJECTS = "Use all_gather_object or broadcast_object for it."
+
+
+class Refused(Exception):
+    """Why a leaf cannot travel, worded to follow the leaf's path."""
+
+
+class LeafRefused(Exception):
+    """A `Refused`, with the leaf's position in its nesting."""
+
+    def __init__(self, leaf: int, reason: str) -> None:
+        super().__init__(reason)
+        self.leaf = leaf
+
+
+def to_tensor(leaf: object) -> tuple[Tensor, Spec]:
+    """A plain, detached tensor with the leaf's values, which may share its memory."""
+    if isinstance(leaf, Tensor):
+        spec = _COMMON.get(leaf.dtype)
+        if (
+            spec
+            and type(leaf) is Tensor
+            and leaf.is_cpu
+            and leaf.layout is torch.strided
+            and not (leaf.is_nested or leaf.requires_grad or leaf.is_neg() or is_transformed(leaf))
+            and leaf.data_ptr()
+        ):
+            return leaf, spec
+        tensor = _plain(leaf)
+        return tensor, ("tensor", tensor.dtype, "cpu" if tensor.is_cpu else tensor.device.type)
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(leaf, (numpy.ndarray, numpy.generic)):
+        tensor = _from_numpy(numpy, leaf)
+        return tensor, (
+            "array" if isinstance(leaf, numpy.ndarray) else "numpy",
+            tensor.dtype,
+            "cpu",
+        )
+    for kind, dtype in _NUMBER_DTYPES.items():
+        if isinstance(leaf, kind):
+            return torch.tensor(leaf, dtype=dtype, device=CPU), ("python", dtype, "cpu")
+    if isinstance(leaf, int):
+        if not -(2**63) <= leaf < 2**64:
+            raise Refused(f"is an integer of more than 64 bits. {_USE_OBJECTS}")
+        halves = complex(*divmod(leaf, INT_RADIX))
+        tensor = torch.tensor(halves, dtype=torch.complex128, device=CPU)
+        return tensor, ("int", torch.complex128, "cpu")
+    raise Refused(f"is a {type(leaf).__name__}, not a tensor, a number or an array. {_USE_OBJECTS}")
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if is_transformed(tensor):
+        raise Refused("is inside a torch.func transform. Use dist_autograd, which works there.")
+    if type(tensor) is not Tensor:
+        tensor = _without_subclass(tensor)
+    if tensor.is_nested:
+        raise Refused("is a nested tensor. Call .unbind() first, or use all_gather_object.")
+    if tensor.layout is not torch.strided:
+        raise Refused(
+            f"is a sparse tensor ({tensor.layout}). "
+            "Call .to_dense() first, or use all_gather_object or broadcast_object."
+        )
+    if tensor.is_quantized:
+        raise Refused("is quantized. Call .dequantize() first, or use all_gather_object.")
+    if tensor.is_meta:
+        raise Refused("is on the meta device and holds no data. Move it to a real device.")
+    if not tensor.data_ptr():  # autograd's zero tensors have no memory
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    # These views keep their sign in a flag, which raw bytes would lose.
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+
+
+def _without_subclass(tensor: Any) -> Tensor:
+    name = type(tensor).__name__
+    if name == "AsyncCollectiveTensor":
+        return _plain(tensor.wait())
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not tensor.is_nested:
+        raise Refused(
+            f"is a {name}, which has no memory of its own. "
+            "Pass a plain tensor, such as a DTensor's .to_local() or .full_tensor()."
+        )
+    plain: Tensor = tensor.detach()
+    return plain if type(plain) is Tensor or plain.is_nested else plain.as_subclass(Tensor)
+
+
+def _from_numpy(numpy: Any, leaf: Any) -> Tensor:
+    if hasattr(leaf, "mask"):
+        raise Refused("is a masked array. Call .filled() first, or use all_gather_object.")
+    array = numpy.asarray(leaf)
+    dtype = array.dtype
+    if dtype.kind not in "biufc" or dtype.char in "gG":
+        raise Refused(f"has the NumPy dtype {dtype}, which torch lacks. {_USE_OBJECTS}")
+    # torch shares only writable, aligned memory with native byte order and plain strides.
+    shareable = array.flags.writeable and array.flags.aligned and dtype.isnative
+    if not shareable or any(step < 0 or step % dtype.itemsize for step in array.strides):
+        array = array.astype(dtype.newbyteorder("="), order="C")
+    # The same width can have two type codes, and torch knows only one of them.
+    return torch.from_numpy(array.view(f"{dtype.kind}{dtype.itemsize}"))
+
+
+def to_int(halves: complex) -> int:
+    return int(halves.real) * INT_RADIX + int(halves.imag)
+
+
+def restore(tensor: Tensor, kind: str) -> Any:
+    """A result as the kind of leaf that was passed. Gathered numbers become a list."""
+    if kind == "array":
+        return tensor.numpy()
+    if kind == "numpy":
+        return list(tensor.numpy()) if tensor.ndim else tensor.numpy()[()]
+    values: Any = tensor.tolist()
+    if kind == "int" and tensor.is_complex():
+        return [to_int(halves) for halves in values] if tensor.ndim else to_int(values)
+    return values
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(spec: Spec, shape: object) -> str:
+    """A leaf as error messages show it, such as `float32[2, 4]`."""
+    kind, dtype, device = spec
+    if kind == "int":
+        return "int"
+    if kind == "python":
+        return dtype_name(dtype).rstrip("0123456789")
+    if kind == "numpy":
+        return f"numpy.{dtype_name(dtype)}"
+    prefix = "numpy " if kind == "array" else ""
+    return f"{prefix}{dtype_name(dtype)}{shape}" + ("" if device == "cpu" else f" on {device}")

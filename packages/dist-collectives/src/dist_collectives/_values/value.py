@@ -1,0 +1,77 @@
+"""A caller's nesting, seen as a flat list of tensors."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import ArgumentError
+from .leaves import Refused, restore, to_tensor
+from .tree import collect, leaf_paths, unflatten
+
+
+def leaf_error(x: Any, name: str, index: int, reason: str) -> ArgumentError:
+    """An error about one leaf, which opens with its path."""
+    return ArgumentError(f"{leaf_paths(x, name)[index]} {reason}")
+
+
+def recording(leaves: Sequence[Any]) -> list[int]:
+    """The leaves whose use autograd would record now."""
+    if not torch.is_grad_enabled():
+        return []
+    return [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+
+
+class Value:
+    """The leaves of `x` as tensors, and what it takes to give a result the form of `x`."""
+
+    __slots__ = ("device", "form", "leaves", "name", "shapes", "specs", "tensors", "x")
+
+    def __init__(self, x: Any, name: str = "x", *, in_place: bool = False) -> None:
+        self.x, self.name = x, name
+        self.leaves: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.device: torch.device | None = None  # of the first leaf that is not on the CPU
+        form: list[Hashable] = []
+        specs = []
+        if not collect(x, self.leaves, form) and not in_place:
+            unflatten(x, self.leaves)  # if it cannot be rebuilt, the handshake tells all ranks
+        try:
+            for leaf in self.leaves:
+                tensor, spec = to_tensor(leaf)
+                self.tensors.append(tensor)
+                specs.append(spec)
+                if spec[2] != "cpu" and self.device is None:
+                    self.device = tensor.device
+        except Refused as reason:
+            raise self.error(len(specs), str(reason)) from None
+        self.form: tuple[Any, ...] = tuple(form)
+        self.specs = tuple(specs)
+        self.shapes: tuple[Sequence[int], ...] = tuple([tensor.shape for tensor in self.tensors])
+
+    def error(self, index: int, reason: str) -> ArgumentError:
+        return leaf_error(self.x, self.name, index, reason)
+
+    def refuse_gradients(self) -> None:
+        """Gathering features without their gradient trains the wrong model silently."""
+        for index in recording(self.leaves):
+            raise self.error(
+                index,
+                "is recording gradients, which this gather would drop. Use "
+                "dist_autograd.all_gather to keep them, or pass .detach() to drop them.",
+            )
+
+    def rebuild(self, results: Sequence[Any]) -> Any:
+        """One result per leaf, in the nesting and the kinds of leaf of `x`."""
+        if isinstance(self.x, Tensor):
+            return results[0]
+        leaves = list(results)
+        for index, spec in enumerate(self.specs):
+            if spec[0] != "tensor" and isinstance(leaves[index], Tensor):
+                leaves[index] = restore(leaves[index], spec[0])
+        if type(self.x) is dict and len(self.form) == len(leaves) + 1:  # flat, as metrics are
+            result = self.x.copy()
+            result.update(zip(self.form[0][1], leaves, strict=True))
+            return result
+        return unflatten(self.x, leaves)
