@@ -281,8 +281,9 @@ def test_a_waiting_rank_can_give_up(how):
                 store().wait(["gave up"])
         elif how == "timeout":
             timed_out = pytest.raises(DistributedError, match=r"after 0\.05 s, waiting for rank 0")
-            with timed_out, rank_zero_first(timeout=0.05):
+            with timed_out as caught, rank_zero_first(timeout=0.05):
                 pytest.fail("entered")
+            assert isinstance(caught.value, TimeoutError)
         else:
 
             def wait():
@@ -295,6 +296,19 @@ def test_a_waiting_rank_can_give_up(how):
                 wait()
             signal.signal(signal.SIGINT, previous)
         store().set("gave up", "")
+
+
+@pytest.mark.ranks(2)
+def test_a_timeout_on_a_missing_node_can_be_sent_to_other_ranks():
+    error = None
+    if get_rank() == 0:
+        timed_out = pytest.raises(TimeoutError)
+        with two_nodes((0, 1)), timed_out as caught, rank_zero_first(local=True, timeout=0.05):
+            pytest.fail("entered")
+        error = caught.value
+    with pytest.raises(TimeoutError, match=r"^Ranks \[1\] did not reach .* 0\.05 s") as caught:
+        throw(lambda: error)
+    assert isinstance(caught.value, DistributedError)
 
 
 @pytest.mark.ranks(2)

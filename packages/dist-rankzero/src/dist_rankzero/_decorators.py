@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import dist_world
 
-from ._kinds import Function, decorate, kind_of, switch
+from ._kinds import Function, decorate, kind_of, wrapper_of_kind
 
 if TYPE_CHECKING:
     from ._signatures import Decorator, OptionalDefault
@@ -17,26 +17,26 @@ _D = TypeVar("_D")
 
 Mark = Callable[[Function], Function]
 # Asked at each call: how to mark the function as run by some ranks only, or None to skip it.
-Rule = Callable[[], Mark | None]
+Selector = Callable[[], Mark | None]
 
 UNSET: Any = object()
 
 
-def gate(rule: Rule, fn: object = UNSET, default: object = None) -> Any:
-    """``fn`` under this rule; without ``fn``, a decorator."""
+def restrict(selector: Selector, fn: object = UNSET, default: object = None) -> Any:
+    """``fn`` under this selector; without ``fn``, a decorator."""
 
     def wrap(fn: Function) -> Function:
         marked: dict[Mark, Function] = {}
 
         def select() -> Function | None:
-            mark = rule()
+            mark = selector()
             if mark is None:
                 return None
             if mark not in marked:
                 marked[mark] = mark(fn)
             return marked[mark]
 
-        return switch(kind_of(fn), select, default)
+        return wrapper_of_kind(kind_of(fn), select, default)
 
     return functools.partial(decorate, wrap=wrap) if fn is UNSET else decorate(fn, wrap)
 
@@ -70,13 +70,13 @@ def is_among(ranks: frozenset[int]) -> bool:
     return dist_world.get_rank() in ranks
 
 
-def including(ranks: frozenset[int]) -> Rule:
+def including(ranks: frozenset[int]) -> Selector:
     mark = dist_world.only_ranks(ranks)
     return lambda: mark if is_among(ranks) else None
 
 
-def excluding(ranks: frozenset[int]) -> Rule:
-    def rule() -> Mark | None:
+def excluding(ranks: frozenset[int]) -> Selector:
+    def selector() -> Mark | None:
         if is_among(ranks):
             return None
         try:
@@ -84,7 +84,7 @@ def excluding(ranks: frozenset[int]) -> Rule:
         except dist_world.WorldError:
             return unmarked  # without a size there is no group, so no collective can run
 
-    return rule
+    return selector
 
 
 def unmarked(fn: Function) -> Function:
@@ -126,19 +126,19 @@ def rank_zero_only(fn: object = UNSET, /, *, default: object = None) -> Any:
     Write ``@rank_zero_only`` or ``@rank_zero_only(default=...)``. Like all these decorators it
     takes functions, methods, async functions and generators, and decides at each call.
     """
-    return gate(rank_zero, fn, default)
+    return restrict(rank_zero, fn, default)
 
 
 @_typed
 def rank_non_zero_only(fn: object = UNSET, /, *, default: object = None) -> Any:
     """Run the function on every rank but 0, where it returns ``default``."""
-    return gate(excluding(frozenset({0})), fn, default)
+    return restrict(excluding(frozenset({0})), fn, default)
 
 
 @_typed
 def local_rank_zero_only(fn: object = UNSET, /, *, default: object = None) -> Any:
     """Run the function once per node, on its first rank. Elsewhere it returns ``default``."""
-    return gate(_node_leaders, fn, default)
+    return restrict(_node_leaders, fn, default)
 
 
 @overload
@@ -147,7 +147,7 @@ def on_rank(*ranks: int) -> Decorator[None]: ...
 def on_rank(*ranks: int, default: _D) -> Decorator[_D]: ...
 def on_rank(*ranks: int, default: object = None) -> Any:
     """Run the function on these global ranks only. Elsewhere it returns ``default``."""
-    return gate(including(checked(ranks)), default=default)
+    return restrict(including(checked(ranks)), default=default)
 
 
 @overload
@@ -156,4 +156,4 @@ def not_on_rank(*ranks: int) -> Decorator[None]: ...
 def not_on_rank(*ranks: int, default: _D) -> Decorator[_D]: ...
 def not_on_rank(*ranks: int, default: object = None) -> Any:
     """Run the function on all but these global ranks, where it returns ``default``."""
-    return gate(excluding(checked(ranks)), default=default)
+    return restrict(excluding(checked(ranks)), default=default)

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import dist_world
 
-from ._kinds import Function, Kind, asend, decorate, kind_of, switch
+from ._kinds import Function, Kind, asend, decorate, kind_of, wrapper_of_kind
 from ._outcome import decode
+from ._sections import Section, find_participants
 from ._store import finish, finish_async
-from ._turns import Turn, cast
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -30,7 +30,8 @@ def rank_zero_first(
 
     Args:
         local: Let the first rank of each node go first, for disks that nodes do not share.
-        timeout: How long a rank waits before it raises `DistributedError`. None is no limit.
+        timeout: How long a rank waits before it raises a `DistributedError` that is also a
+            `TimeoutError`. None is no limit.
     """
     if not isinstance(local, bool):
         raise TypeError(
@@ -43,24 +44,24 @@ def rank_zero_first(
 @contextmanager
 def _first(local: bool, timeout: float | None, site: str) -> Iterator[None]:
     what = "rank_zero_first(local=True)" if local else "rank_zero_first()"
-    turn = Turn(what, site, finish(cast(what, local, timeout)), timeout)
-    if not turn.leads:
-        outcome = finish(turn.follow())
+    section = Section(what, site, finish(find_participants(what, local, timeout)), timeout)
+    if not section.leads:
+        outcome = finish(section.follow())
         if outcome is not None:
             decode(outcome)
-        with turn.block():
+        with section.block():
             yield
         return
     try:
-        with turn.block():
+        with section.block():
             yield
     except GeneratorExit:  # the block is in a generator that was closed, which is no failure
-        finish(turn.succeed(None))
+        finish(section.succeed(None))
         raise
     except BaseException as error:
-        finish(turn.fail(error))
+        finish(section.fail(error))
         raise
-    finish(turn.succeed(None))
+    finish(section.succeed(None))
 
 
 def rank_zero_broadcast(fn: _F) -> _F:
@@ -76,8 +77,8 @@ def rank_zero_broadcast(fn: _F) -> _F:
 def _broadcasting(fn: Function) -> Function:
     what = f"rank_zero_broadcast of {getattr(fn, '__qualname__', type(fn).__name__)}"
 
-    def begin() -> Turn:
-        return Turn(what, _call_site(), finish(cast(what)))
+    def begin() -> Section:
+        return Section(what, _call_site(), finish(find_participants(what)))
 
     def received(outcome: bytes | None) -> Any:
         if outcome is None:
@@ -88,27 +89,27 @@ def _broadcasting(fn: Function) -> Function:
         return decode(outcome)
 
     def share(run: Callable[[], Any]) -> Any:
-        turn = begin()
-        if not turn.leads:
-            return received(finish(turn.follow()))
+        section = begin()
+        if not section.leads:
+            return received(finish(section.follow()))
         try:
             value = run()
         except BaseException as error:
-            finish(turn.fail(error))
+            finish(section.fail(error))
             raise
-        finish(turn.succeed(value))
+        finish(section.succeed(value))
         return value
 
     async def share_async(run: Callable[[], Any]) -> Any:
-        turn = begin()
-        if not turn.leads:
-            return received(await finish_async(turn.follow()))
+        section = begin()
+        if not section.leads:
+            return received(await finish_async(section.follow()))
         try:
             value = await run()
         except BaseException as error:
-            await finish_async(turn.fail(error))
+            await finish_async(section.fail(error))
             raise
-        await finish_async(turn.succeed(value))
+        await finish_async(section.succeed(value))
         return value
 
     marked = _on_rank_zero(fn)
@@ -123,7 +124,7 @@ def _broadcasting(fn: Function) -> Function:
         return _Steps(marked(*args, **kwargs), share, share_async)
 
     wrappers: dict[Kind, Function] = {"function": function, "coroutine": coroutine}
-    return wrappers.get(kind_of(fn)) or switch(kind_of(fn), lambda: steps, None)
+    return wrappers.get(kind_of(fn)) or wrapper_of_kind(kind_of(fn), lambda: steps, None)
 
 
 class _Steps:

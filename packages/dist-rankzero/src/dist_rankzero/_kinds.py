@@ -52,7 +52,7 @@ def asend(items: AsyncGenerator[Any, Any], value: object) -> Awaitable[Any]:
         sys.set_asyncgen_hooks(*hooks)
 
 
-def switch(kind: Kind, select: Callable[[], Function | None], default: object) -> Function:
+def wrapper_of_kind(kind: Kind, select: Callable[[], Function | None], default: object) -> Function:
     """A function of this kind that calls what ``select()`` gives, or else returns ``default``."""
 
     def function(*args: Any, **kwargs: Any) -> Any:

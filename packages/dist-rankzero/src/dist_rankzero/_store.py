@@ -69,7 +69,7 @@ def _connected() -> Iterator[None]:
         ) from error
 
 
-class Session:
+class StoreState:
     """This process's use of one default group's store."""
 
     def __init__(self, store: Any) -> None:
@@ -77,7 +77,7 @@ class Session:
         self.sent: Counter[str] = Counter()
         self.nodes: dict[int, tuple[str, int]] = {}
 
-    def roll_call(
+    def exchange_nodes(
         self, rank: int, node: str, local_rank: int, ranks: frozenset[int], timeout: float | None
     ) -> Wait[bool]:
         """Fill ``nodes`` with the node and local rank of each of ``ranks``. They stay known."""
@@ -95,11 +95,11 @@ class Session:
             return (yield from _until(complete, timeout))
 
 
-_sessions: weakref.WeakKeyDictionary[object, Session] = weakref.WeakKeyDictionary()
+_states: weakref.WeakKeyDictionary[object, StoreState] = weakref.WeakKeyDictionary()
 
 
-def session() -> Session:
-    """The live default group's session. A new group counts its messages from 0 again."""
+def store_state() -> StoreState:
+    """The live default group's state. A new group counts its messages from 0 again."""
     # A forked worker shares its rank's connection to the store, and would garble it.
     if sys.modules["torch.utils.data"].get_worker_info() is not None:
         raise DistributedError(
@@ -108,11 +108,11 @@ def session() -> Session:
         )
     dist = sys.modules["torch.distributed"]
     group = dist.group.WORLD
-    if group not in _sessions:
+    if group not in _states:
         # Private, but torch 2.6 has no public way to a group's store.
         store = dist.distributed_c10d._get_default_store()
-        _sessions[group] = Session(dist.PrefixStore("dist_rankzero", store))
-    return _sessions[group]
+        _states[group] = StoreState(dist.PrefixStore("dist_rankzero", store))
+    return _states[group]
 
 
 class Message:
@@ -123,15 +123,15 @@ class Message:
     """
 
     def __init__(self, sender: int, receivers: frozenset[int]) -> None:
-        current = session()
-        channel = f"{sender}/{zlib.crc32(repr(sorted(receivers)).encode()):x}"
-        current.sent[channel] += 1
-        self._store = current.store
-        self._key = f"{channel}/{current.sent[channel]}"
+        state = store_state()
+        prefix = f"{sender}/{zlib.crc32(repr(sorted(receivers)).encode()):x}"
+        state.sent[prefix] += 1
+        self._store = state.store
+        self._key = f"{prefix}/{state.sent[prefix]}"
         self._receivers = len(receivers)
 
-    def send(self, data: bytes, patience: float | None) -> Wait[None]:
-        """Post the data, and wait up to ``patience`` seconds for the receivers to take it.
+    def send(self, data: bytes, timeout: float | None) -> Wait[None]:
+        """Post the data, and wait up to ``timeout`` seconds for the receivers to take it.
 
         The sender waits because it may host the store, which would go when its script ends.
         """
@@ -142,7 +142,7 @@ class Message:
                 for index, start in enumerate(starts):
                     store.set(f"{key}/{index}", data[start : start + _CHUNK])
                 store.set(key, str(len(starts)))
-                yield from _until(lambda: store.add(f"{key}/left", 0) >= self._receivers, patience)
+                yield from _until(lambda: store.add(f"{key}/left", 0) >= self._receivers, timeout)
         finally:
             self._leave()
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import dist_world
 
-from ._decorators import Mark, Rule, checked, excluding, gate, including, unmarked
+from ._decorators import Mark, Selector, checked, excluding, including, restrict, unmarked
 from ._messages import rank_zero_logger
 
 if TYPE_CHECKING:
@@ -66,37 +66,37 @@ class _RankZeroOnly:
     @overload
     def __call__(self, fn: Callable[_P, _T], default: _D) -> Callable[_P, _T | _D]: ...
     def __call__(self, fn: object, default: object = None) -> Any:
-        return gate(_rule(_ZERO, True), fn, default)
+        return restrict(_selector(_ZERO, True), fn, default)
 
 
 rank_zero_only = _RankZeroOnly()
 
 
-def _rule(ranks: frozenset[int], inside: bool) -> Rule:
+def _selector(ranks: frozenset[int], inside: bool) -> Selector:
     real = including(ranks) if inside else excluding(ranks)
 
-    def rule() -> Mark | None:
+    def selector() -> Mark | None:
         override = rank_zero_only._override()
         if override is None:
             return real()
         # An assigned rank says nothing of which real ranks run the function.
         return unmarked if (override in ranks) == inside else None
 
-    return rule
+    return selector
 
 
-_on_zero = _rule(_ZERO, True)
+_on_zero = _selector(_ZERO, True)
 
 
 def on_rank(*ranks: int) -> Decorator[None]:
     """Run the function on these ranks only."""
-    decorator: Decorator[None] = gate(_rule(checked(ranks), True))
+    decorator: Decorator[None] = restrict(_selector(checked(ranks), True))
     return decorator
 
 
 def not_on_rank(*ranks: int) -> Decorator[None]:
     """Run the function on all but these ranks."""
-    decorator: Decorator[None] = gate(_rule(checked(ranks), False))
+    decorator: Decorator[None] = restrict(_selector(checked(ranks), False))
     return decorator
 
 

@@ -1,8 +1,8 @@
-"""One rank runs a piece of code first, and the ranks that wait for it learn how that ended.
+"""Sections: code that one rank, the leader, runs while its followers wait for the outcome.
 
-Inside a `rank_zero_first` block the leader runs long before its followers, so a turn nested in the
-block cannot meet them. The leader keeps the outcomes of such turns in a journal, which it sends
-when the block ends, and the followers replay them when they get there.
+Inside a `rank_zero_first` block the leader runs long before its followers, so a section nested in
+the block cannot reach them. The leader keeps the outcomes of such sections in a journal, which it
+sends when the block ends, and the followers replay them when they get there.
 """
 
 from __future__ import annotations
@@ -17,14 +17,18 @@ import dist_world
 from dist_world import DistributedError
 
 from . import _outcome
-from ._store import Message, Wait, session
+from ._store import Message, Wait, store_state
 
 # A leader that has failed must get to report it, even if a follower is stuck and never arrives.
-_PATIENCE_AFTER_FAILURE = 10.0
+_TIMEOUT_AFTER_FAILURE = 10.0
 
-Journal = list[tuple[str, bytes]]  # each nested turn's call site and outcome, in order
+Journal = list[tuple[str, bytes]]  # each nested section's call site and outcome, in order
 
 _thread = threading.local()
+
+
+class WaitTimeout(DistributedError, TimeoutError):
+    """A rank waited for others for longer than ``timeout``."""
 
 
 class _Journals(NamedTuple):
@@ -36,15 +40,17 @@ def _journals() -> _Journals:
     return getattr(_thread, "journals", _Journals())
 
 
-class Cast(NamedTuple):
-    """Who takes part in a turn. ``leader`` is None if this rank's leader does not run this code."""
+class Participants(NamedTuple):
+    """The ranks of a section. ``leader`` is None if this rank's leader does not run this code."""
 
     leader: int | None
     followers: frozenset[int]
     peers: frozenset[int]  # the ranks that run the code when this one does
 
 
-def cast(what: str, local: bool = False, timeout: float | None = None) -> Wait[Cast]:
+def find_participants(
+    what: str, local: bool = False, timeout: float | None = None
+) -> Wait[Participants]:
     rank, size = dist_world.get_rank(), dist_world.get_world_size()
     present, active = frozenset(range(size)), dist_world.active_ranks()
     if active is not None:
@@ -55,11 +61,11 @@ def cast(what: str, local: bool = False, timeout: float | None = None) -> Wait[C
             "Call dist_launch.init() or torch.distributed.init_process_group() first, or use "
             "dist_world.standalone() if each rank is meant to act alone."
         )
-    team, leaders = present, present & {0}
+    members, leaders = present, present & {0}
     if local and size > 1:
-        team, leaders = yield from _by_node(what, present, timeout)
+        members, leaders = yield from _by_node(what, present, timeout)
     peers = leaders if rank in leaders else present - leaders
-    return Cast(min(team & leaders, default=None), team - leaders, peers)
+    return Participants(min(members & leaders, default=None), members - leaders, peers)
 
 
 def _by_node(
@@ -79,47 +85,49 @@ def _by_node(
         import socket  # slow to import, and rarely needed
 
         node = socket.gethostname()
-    known = session()
-    if not (yield from known.roll_call(world.rank, node, local_rank, present, timeout)):
-        raise DistributedError(
-            f"Ranks {sorted(present - known.nodes.keys())} did not reach {what} within "
+    state = store_state()
+    if not (yield from state.exchange_nodes(world.rank, node, local_rank, present, timeout)):
+        raise WaitTimeout(
+            f"Ranks {sorted(present - state.nodes.keys())} did not reach {what} within "
             f"{timeout:g} s. Enter it on every rank, or raise the timeout."
         )
-    team = frozenset(rank for rank in present if known.nodes[rank][0] == node)
-    leaders = frozenset(rank for rank in present if known.nodes[rank][1] == 0)
-    if len(team & leaders) > 1:
+    members = frozenset(rank for rank in present if state.nodes[rank][0] == node)
+    leaders = frozenset(rank for rank in present if state.nodes[rank][1] == 0)
+    if len(members & leaders) > 1:
         raise dist_world.WorldError(
-            f"Ranks {sorted(team & leaders)} each have local rank 0 on the same node ({node}). "
+            f"Ranks {sorted(members & leaders)} each have local rank 0 on the same node ({node}). "
             "Give each node its own NODE_RANK, and each of its ranks its own LOCAL_RANK."
         )
-    return team, leaders
+    return members, leaders
 
 
-class Turn:
-    """This rank's part in one turn: it either leads and then reports, or follows."""
+class Section:
+    """This rank's part in one section: it either leads and then reports, or follows."""
 
-    def __init__(self, what: str, site: str, cast: Cast, timeout: float | None = None) -> None:
-        self.leads = cast.leader == dist_world.get_rank()
+    def __init__(
+        self, what: str, site: str, ranks: Participants, timeout: float | None = None
+    ) -> None:
+        self.leads = ranks.leader == dist_world.get_rank()
         self._what = what
         self._site = f"{what} at {site}"
-        self._cast = cast
+        self._ranks = ranks
         self._timeout = timeout
         self._outer = _Journals() if dist_world.is_standalone() else _journals()
         self._journal: Journal = []
         self._message = None
-        if cast.leader is not None and cast.followers:
-            self._message = Message(cast.leader, cast.followers)
+        if ranks.leader is not None and ranks.followers:
+            self._message = Message(ranks.leader, ranks.followers)
 
     @contextmanager
     def block(self) -> Iterator[None]:
-        """Surround the body of `rank_zero_first`, in which further turns may be nested."""
+        """Surround the body of `rank_zero_first`, in which further sections may be nested."""
         before = writing, reading = _journals()
         if not self.leads:
             _thread.journals = _Journals(writing, (*reading, self._journal))
         elif self._message is not None:
             _thread.journals = _Journals((*writing, self._journal), reading)
         try:
-            with dist_world.only_ranks(self._cast.peers):
+            with dist_world.only_ranks(self._ranks.peers):
                 yield
         finally:
             _thread.journals = before
@@ -140,11 +148,11 @@ class Turn:
         if self._message is None and not self._outer.writing:
             return
         self._journal.clear()  # they will skip the block
-        patience = self._timeout
+        timeout = self._timeout
         if not isinstance(error, (StopIteration, StopAsyncIteration)):  # a generator's normal end
-            limit = 1.0 if isinstance(error, KeyboardInterrupt) else _PATIENCE_AFTER_FAILURE
-            patience = limit if patience is None else min(patience, limit)
-        yield from self._report(_outcome.encode_error(error, self._what), patience)
+            limit = 1.0 if isinstance(error, KeyboardInterrupt) else _TIMEOUT_AFTER_FAILURE
+            timeout = limit if timeout is None else min(timeout, limit)
+        yield from self._report(_outcome.encode_error(error, self._what), timeout)
 
     def follow(self) -> Wait[bytes | None]:
         """The leader's outcome, or None if it ran the enclosing block without coming here."""
@@ -153,11 +161,11 @@ class Turn:
             self._record(outcome)
         return outcome
 
-    def _report(self, outcome: bytes, patience: float | None) -> Wait[None]:
+    def _report(self, outcome: bytes, timeout: float | None) -> Wait[None]:
         self._record(outcome)
         if self._message is not None:
             data = pickle.dumps((self._what, self._site, outcome, self._journal))
-            yield from self._message.send(data, patience)
+            yield from self._message.send(data, timeout)
 
     def _record(self, outcome: bytes) -> None:
         for journal in self._outer.writing:
@@ -165,10 +173,10 @@ class Turn:
 
     def _receive(self) -> Wait[bytes]:
         assert self._message is not None
-        leader, rank = self._cast.leader, dist_world.get_rank()
+        leader, rank = self._ranks.leader, dist_world.get_rank()
         data = yield from self._message.receive(self._timeout)
         if data is None:
-            raise DistributedError(
+            raise WaitTimeout(
                 f"Rank {rank} timed out after {self._timeout:g} s, waiting for rank {leader} to "
                 f"finish {self._site}. Raise the timeout, or pass None to wait without limit."
             )
