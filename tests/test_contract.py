@@ -87,7 +87,7 @@ def test_imports_keep_to_the_dependency_table(package):
     for path in source_files(package):
         # typing_extensions is for the type checker only; the wheel check shows that.
         allowed = {*NEEDS[package], *sys.stdlib_module_names, "typing_extensions"}
-        if "pytest" in path.name:
+        if "pytest" in path.name or path.parent.name == "_pytest":
             allowed |= {"pytest", "_pytest"}
         for name in imports(path):
             top, *rest = name.split(".")

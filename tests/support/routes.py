@@ -21,11 +21,11 @@ import simulated_gpus
 from dist_collectives._protocol import routes as _routes
 from dist_collectives._transport.device import DeviceBackend
 from dist_collectives._values import value as _value
-from dist_launch import _launch
+from dist_launch._run.caller import preload
 
 # DDP, dispatch modes and assert_close would import these again in every rank, for seconds.
 if simulated_gpus.ACTIVE or not torch.cuda.device_count():
-    _launch.preload(["torch._dynamo", "torch.distributed.tensor", "numpy.testing"])
+    preload(["torch._dynamo", "torch.distributed.tensor", "numpy.testing"])
 
 HOST = ("shm", "gloo_only")
 CUDA = ("cuda_nccl", "cuda_mixed", "cuda_gloo")

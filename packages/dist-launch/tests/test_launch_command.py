@@ -20,7 +20,8 @@ from launch_helpers import (
     write,
 )
 
-from dist_launch import _command, _options
+from dist_launch._cli.main import main
+from dist_launch._cli.options import build_parser, parse
 
 REPORT = """
     import atexit, ctypes, json, os, sys
@@ -171,7 +172,7 @@ def test_no_rank_outlives_the_command(number, status, tmp_path):
     ],
 )
 def test_which_jobs_go_to_torchelastic(flags, elastic):
-    options = _options.parse(_options.build_parser(), [*flags.split(), "train.py", "--tee", "3"])
+    options = parse(build_parser(), [*flags.split(), "train.py", "--tee", "3"])
     assert options.elastic == elastic
     assert options.program == ["train.py", "--tee", "3"]
 
@@ -185,7 +186,7 @@ def test_every_flag_of_the_installed_torchrun_is_understood():
     for action in actions:
         value = [] if action.nargs == 0 else [next(iter(action.choices or "1"))]
         for flag in action.option_strings:
-            options = _options.parse(_options.build_parser(), [flag, *value, "train.py"])
+            options = parse(build_parser(), [flag, *value, "train.py"])
             assert options.elastic or options.program == ["train.py"]
             handed = get_args_parser().parse_args([*options.flags, *options.program])
             assert handed == get_args_parser().parse_args([flag, *value, "train.py"])
@@ -210,5 +211,5 @@ def test_every_flag_of_the_installed_torchrun_is_understood():
 def test_bad_command_lines(arguments, message, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["dist-launch", *arguments.split()])
     with pytest.raises(SystemExit, match="2"):
-        _command.main()
+        main()
     assert message in capsys.readouterr().err

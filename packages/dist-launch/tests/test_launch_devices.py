@@ -10,14 +10,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dist_launch import LaunchError, _command, _devices, init, spawn
-from dist_launch._devices import Seat, choose
+from dist_launch import LaunchError, init, spawn
+from dist_launch._cli.main import _count_ranks
+from dist_launch._join.devices import RankInfo, choose
 from routes import needs_gpus
 
 BOTH = "cpu:gloo,cuda:nccl"
 
 
-def seats(text, **fields):
+def infos(text, **fields):
     """``"a0:xy"`` is local rank 0 on host a, which sees the GPUs x and y."""
     usual = {
         "master": None,
@@ -27,7 +28,7 @@ def seats(text, **fields):
         "index": None,
     }
     return [
-        Seat(
+        RankInfo(
             usual | fields, host=s[0], local_rank=None if s[1] == "?" else int(s[1]), gpus=[*s[3:]]
         )
         for s in text.split()
@@ -46,7 +47,7 @@ def seats(text, **fields):
     ],
 )
 def test_the_default(layout, backend, indices):
-    choices = [choose(seats(layout), rank, None) for rank in range(len(indices))]
+    choices = [choose(infos(layout), rank, None) for rank in range(len(indices))]
     assert choices == [(backend, index) for index in indices]
 
 
@@ -59,31 +60,31 @@ def test_the_default(layout, backend, indices):
     ],
 )
 def test_nccl_is_refused_on_every_rank(layout, nccl, obstacle):
-    for rank in range(len(seats(layout))):
+    for rank in range(len(infos(layout))):
         with pytest.raises(LaunchError, match=obstacle):
-            choose(seats(layout, own_backend="nccl" if nccl else None), rank, "nccl")
+            choose(infos(layout, own_backend="nccl" if nccl else None), rank, "nccl")
 
 
 def test_sharing_a_gpu_when_nccl_is_told_to_allow_it():
-    assert choose(seats("a0:x a1:x"), 1, "nccl", may_share=True) == ("nccl", 0)
+    assert choose(infos("a0:x a1:x"), 1, "nccl", may_share=True) == ("nccl", 0)
 
 
 def test_other_accelerators():
     xpu = {"kind": "xpu", "own_backend": "xccl"}
-    assert choose(seats("a0:xy a1:xy", **xpu), 1, None) == ("cpu:gloo,xpu:xccl", 1)
+    assert choose(infos("a0:xy a1:xy", **xpu), 1, None) == ("cpu:gloo,xpu:xccl", 1)
     # DDP cannot use Gloo for their tensors, so only a caller who asks gets a shared one.
-    assert choose(seats("a0:x a1:x", **xpu), 1, None) == ("gloo", None)
-    assert choose(seats("a0:x a1:x", **xpu, demanded=True), 1, None) == ("gloo", 0)
+    assert choose(infos("a0:x a1:x", **xpu), 1, None) == ("gloo", None)
+    assert choose(infos("a0:x a1:x", **xpu, demanded=True), 1, None) == ("gloo", 0)
     with pytest.raises(LaunchError, match="Cannot use XCCL"):
-        choose(seats("a0:x a1:x", **xpu), 1, "xccl")
-    mixed = seats("a0:x") + seats("b0:x", **xpu)
+        choose(infos("a0:x a1:x", **xpu), 1, "xccl")
+    mixed = infos("a0:x") + infos("b0:x", **xpu)
     assert [choose(mixed, rank, None)[0] for rank in (0, 1)] == ["gloo", "gloo"]
 
 
 def test_a_device_that_one_rank_lacks_is_refused_on_all():
     for rank in (0, 1):
         with pytest.raises(LaunchError, match="Rank 1 was told to use 'cuda:1', but sees 1"):
-            choose(seats("a0:xy b0:x", demanded=True, index=1), rank, None)
+            choose(infos("a0:xy b0:x", demanded=True, index=1), rank, None)
 
 
 def test_bad_devices():
@@ -142,7 +143,7 @@ def test_the_device_is_set_before_the_group_is_made_and_given_to_it(kind, backen
         device = init(**asked).device
     assert device == torch.device(kind, rank)
     assert calls == [device, (f"cpu:gloo,{kind}:{backend}", device)]
-    assert {_command._count_ranks(text) for text in ("auto", "gpu", kind)} == {4}
+    assert {_count_ranks(text) for text in ("auto", "gpu", kind)} == {4}
 
 
 @pytest.mark.ranks(2, backend="gloo")
@@ -229,7 +230,7 @@ def test_one_rank_alone_can_ask_for_its_device(tmp_path):
     dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=rank, world_size=2)
     torch.nn.Linear(1, 1).to(rank)
     if rank == 1:
-        with mock.patch.object(_devices, "_LEADER_PATIENCE", 0.1):
+        with mock.patch("dist_launch._join.devices._FIRST_RANK_TIMEOUT", 0.1):
             assert init().device == torch.device("cuda", 1)
 
 

@@ -223,7 +223,7 @@ def test_a_signal_to_the_caller_ends_everything(number, tmp_path):
     wait_until(lambda: not alive(family), 30)
 
 
-def test_the_death_of_the_keeper_ends_everything(tmp_path):
+def test_the_death_of_the_supervisor_ends_everything(tmp_path):
     def body():
         note_pid(tmp_path)
         child = subprocess.Popen(["sleep", "600"])

@@ -15,7 +15,7 @@ from launch_helpers import finish, free_port, listening, run, started, total, wr
 
 import dist_world
 from dist_launch import LaunchError, LaunchTimeout, init, spawn
-from dist_launch._store import host_store
+from dist_launch._join.rendezvous import host_store
 
 
 def forget_the_launch():

@@ -9,9 +9,10 @@ import pytest
 import torch.distributed as dist
 from launch_helpers import alive, free_port, note_pid, noted_pids, total, wait_until
 
-from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, _nodes, init, spawn
-from dist_launch._messages import Nodes
-from dist_launch._store import Patience, reach_store, roll_call
+from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, init, spawn
+from dist_launch._join.rendezvous import Poller, connect_store, exchange
+from dist_launch._run import nodes
+from dist_launch._run.messages import Nodes
 
 
 def on_nodes(fn, sizes, port=None):
@@ -39,19 +40,19 @@ def test_nodes_may_differ_in_size_and_reuse_their_port():
         ]
 
 
-@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize("failing", [0, 1])
 @pytest.mark.parametrize("others", [dist.barrier, lambda: time.sleep(600), lambda: None])
-def test_an_exception_ends_every_node(culprit, others, tmp_path):
+def test_an_exception_ends_every_node(failing, others, tmp_path):
     def body():
         note_pid(tmp_path)
         dist.barrier()
-        return {}["absent"] if dist.get_rank() == culprit else others()
+        return {}["absent"] if dist.get_rank() == failing else others()
 
     errors = [future.exception() for future in on_nodes(body, (1, 1))]
-    own, other = errors[culprit], errors[1 - culprit]
+    own, other = errors[failing], errors[1 - failing]
     assert type(own) is KeyError
-    assert (type(other), other.rank) == (RankFailed, culprit)
-    assert f"On node {culprit}" in str(other)
+    assert (type(other), other.rank) == (RankFailed, failing)
+    assert f"On node {failing}" in str(other)
     assert "KeyError: 'absent'" in str(other)
     assert alive(noted_pids(tmp_path)) == []
 
@@ -86,8 +87,8 @@ def test_a_node_that_waits_alone_times_out(node):
 
 @pytest.mark.ranks(1)
 def test_a_node_that_falls_silent_counts_as_lost():
-    _nodes.SILENCE, port, patience = 0.3, free_port(), Patience(60)
-    link = _nodes.Link(Nodes(1, 2, 0, "127.0.0.1", port), chosen_interface=False)
-    store = reach_store("127.0.0.1", lambda: port, patience)
-    roll_call(store, "node", 1, 2, (1, "127.0.0.1", "name"), patience)
+    nodes.HEARTBEAT_TIMEOUT, port, poller = 0.3, free_port(), Poller(60)
+    link = nodes.NodeLink(Nodes(1, 2, 0, "127.0.0.1", port), chosen_interface=False)
+    store = connect_store("127.0.0.1", lambda: port, poller)
+    exchange(store, "node", 1, 2, (1, "127.0.0.1", "name"), poller)
     assert "node 1, or node 0, has been silent" in wait_until(link.check).message

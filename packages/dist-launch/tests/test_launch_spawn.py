@@ -204,8 +204,8 @@ def test_a_class_that_comes_back_is_the_callers_untouched():
 def test_a_launch_listens_on_loopback_only():
     def addresses():
         dist.new_group([0, 1])
-        keeper = psutil.Process().parent()
-        return listening(psutil.Process()), listening(keeper), listening(keeper.parent())
+        supervisor = psutil.Process().parent()
+        return listening(psutil.Process()), listening(supervisor), listening(supervisor.parent())
 
     expected = {"127.0.0.1"}, {"127.0.0.1"}, set()
     assert spawn(addresses, nprocs=2, master_addr="elsewhere.invalid") == [expected] * 2
@@ -237,7 +237,7 @@ def test_two_launches_at_once(tmp_path):
 def test_fresh_interpreters_on_request(capfd):
     def body():
         print("from", dist.get_rank())
-        return total(dist.get_rank() + 1), "dist-launch:run" in psutil.Process().cmdline()
+        return total(dist.get_rank() + 1), "dist-launch:run_rank" in psutil.Process().cmdline()
 
     assert spawn(body, nprocs=2, start_method="spawn") == [(3, True)] * 2
     assert sorted(capfd.readouterr().out.splitlines()) == ["from 0", "from 1"]
@@ -246,7 +246,7 @@ def test_fresh_interpreters_on_request(capfd):
 
 def test_fresh_interpreters_where_there_is_no_fork(monkeypatch):
     monkeypatch.delattr(os, "fork")
-    assert spawn(lambda: "dist-launch:run" in psutil.Process().cmdline(), nprocs=1) == [True]
+    assert spawn(lambda: "dist-launch:run_rank" in psutil.Process().cmdline(), nprocs=1) == [True]
 
 
 def test_a_rank_finishes_its_threads_and_exit_handlers(tmp_path):
@@ -294,7 +294,7 @@ def test_importing_has_no_side_effect_and_needs_no_torch():
     source = """
 import os, sys, threading
 before = dict(os.environ)
-import dist_launch, dist_launch.compat, dist_launch._pytest_plugin, dist_launch._command
+import dist_launch, dist_launch.compat, dist_launch._pytest_plugin, dist_launch._cli.main
 print(before == os.environ, threading.active_count(), {"torch", "dist_launch.rpc"} & {*sys.modules})
 """
     assert run([sys.executable, "-c", source])[0] == "True 1 set()\n"

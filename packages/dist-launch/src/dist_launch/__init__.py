@@ -1,7 +1,8 @@
 """Start ranks from a script, a notebook, a test or a cluster, and stop them cleanly."""
 
 from ._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
-from ._job import Job, init
-from ._spawn import spawn
+from ._job import Job
+from ._join.group import init
+from ._spawn.api import spawn
 
 __all__ = ["Job", "LaunchError", "LaunchTimeout", "RankDied", "RankFailed", "init", "spawn"]

@@ -1,6 +1,9 @@
-"""The errors of a launch."""
+"""The errors of a launch, and what counts as a failure or a timeout."""
 
-from __future__ import annotations
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from dist_world import DistributedError
 
@@ -36,3 +39,35 @@ class LaunchTimeout(LaunchError, TimeoutError):
     def __init__(self, message: str, stacks: dict[int, str] | None = None) -> None:
         super().__init__(message)
         self.stacks = stacks or {}
+
+
+def is_torch_timeout(error: Exception) -> bool:
+    """Torch has no class for its timeouts, so the text decides, without the C++ stack below it."""
+    found = re.search(r"\btimed? ?out\b", str(error).partition("\n")[0], re.IGNORECASE)
+    return bool(found) and not isinstance(error, DistributedError)
+
+
+@contextmanager
+def translate_timeouts() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_torch_timeout(error):
+            raise _as_timeout(type(error), str(error)) from error
+        raise
+
+
+def _as_timeout(base: type[RuntimeError], message: str) -> LaunchTimeout:
+    """A `LaunchTimeout` that is still a ``base``, such as torch's ``DistStoreError``."""
+    members = {"__reduce__": lambda self: (_as_timeout, (base, message), vars(self))}
+    error: LaunchTimeout = type(LaunchTimeout.__name__, (LaunchTimeout, base), members)(message)
+    return error
+
+
+def is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+def uncaught() -> BaseException | None:
+    """The exception that is ending this process, for exit handlers."""
+    return getattr(sys, "last_value", None)

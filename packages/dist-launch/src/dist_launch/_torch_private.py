@@ -1,15 +1,10 @@
 """Everything that needs a private name of torch."""
 
-from __future__ import annotations
-
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
-
-if TYPE_CHECKING:
-    from ._store import Store
 
 # Any optimizer or DDP model imports this, which takes as long as importing torch itself.
 SLOW_IMPORT = "torch._dynamo"
@@ -46,7 +41,7 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
     return kind(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def default_store() -> Store:
+def default_store() -> dist.distributed_c10d.Store:
     return dist.distributed_c10d._get_default_store()
 
 

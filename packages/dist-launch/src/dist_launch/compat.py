@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from . import _accelerators
-from ._messages import Nodes
-from ._network import INTERFACE_VARIABLES
-from ._spawn import run_on_ranks
+from ._join import accelerators
+from ._join.network import INTERFACE_VARIABLES
+from ._run.messages import Nodes
+from ._spawn.api import run_on_ranks
 
 __all__ = ["lanuch_mp_worker", "launch_mp_worker"]
 
@@ -29,7 +29,7 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
     if from_env and args.world_size == -1:
         args.world_size = _variable("WORLD_SIZE", "--world-size")
     args.distributed = bool(args.world_size > 1 or args.multiprocessing_distributed)
-    n = _accelerators.count_gpus({}) or getattr(args, "nprocs", None) or 1
+    n = accelerators.count_gpus() or getattr(args, "nprocs", None) or 1
     if not args.multiprocessing_distributed:
         main_worker(args.gpu, n, config, args)
         return
@@ -51,7 +51,7 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
     run_on_ranks(
         functools.partial(_work, main_worker, n, config, args),
         Nodes(n),
-        before=functools.partial(_take_place, nnodes, node_rank, n, variables),
+        before=functools.partial(_set_job_variables, nnodes, node_rank, n, variables),
     )
 
 
@@ -66,7 +66,9 @@ def _variable(name: str, flag: str) -> int:
     raise ValueError(f"{name}={text!r} is not a number. Export it, or pass {flag}.")
 
 
-def _take_place(nnodes: int, node_rank: int, n: int, variables: dict[str, str | None]) -> None:
+def _set_job_variables(
+    nnodes: int, node_rank: int, n: int, variables: dict[str, str | None]
+) -> None:
     """Turn the variables of a one-node launch into those of this node of the job."""
     rank, size = node_rank * n + int(os.environ["LOCAL_RANK"]), nnodes * n
     place = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}

@@ -19,10 +19,10 @@ from torch.distributed.rendezvous import register_rendezvous_handler
 import dist_world
 from dist_world.compat import default_worker_name_format, get_world_info, set_worker_name_format
 
-from . import _job, _master, _torch_private
-from ._errors import LaunchError
-from ._store import Patience, roll_call
-from ._teardown import attempt
+from . import _torch_private
+from ._errors import LaunchError, is_failure, translate_timeouts, uncaught
+from ._join import group, rendezvous
+from ._join.teardown import run_with_timeout
 
 __all__ = ["auto_init_rpc", "barrier", "get_worker_id"]
 
@@ -86,7 +86,8 @@ def barrier(worker_names: Iterable[str] | None = None) -> None:
         raise ValueError(
             f"{own} is not among {sorted(names)}. Call this barrier only on the workers it names."
         )
-    _torch_private.rpc_barrier(names or None)
+    with translate_timeouts():
+        _torch_private.rpc_barrier(names or None)
 
 
 def _rpc() -> Any:
@@ -142,7 +143,7 @@ def _run(
             barrier()
             return call()
         except BaseException as error:
-            if _job.is_failure(error):
+            if is_failure(error):
                 _stop(graceful=False)
             raise
 
@@ -156,6 +157,7 @@ def _run(
     return result
 
 
+@translate_timeouts()
 def _start(backend: object, options: Any) -> None:
     rpc, world = _rpc(), dist_world.get_world_info()
     if options is None and backend is None:
@@ -184,21 +186,21 @@ def _start(backend: object, options: Any) -> None:
 
 def _meet(world: dist_world.WorldInfo) -> None:
     """Find the job's store, and offer it to ``init_rpc`` under our scheme."""
-    view, patience = _job.master_view(world), Patience(_job.JOIN_TIMEOUT)
+    ip, poller = group.master_ip(world), rendezvous.Poller(group.JOIN_TIMEOUT)
     if dist.is_initialized():
-        store = _torch_private.default_store()
-        room, views = roll_call(store, "worker", world.rank, world.world_size, view, patience)
+        store, size = _torch_private.default_store(), world.world_size
+        meeting, ips = rendezvous.exchange(store, "worker", world.rank, size, ip, poller)
     else:
-        room, views = _master.meet(world, "worker", view, patience)
-    if any(views) or _master.on_one_host(world):
-        _job.choose_interface(view, views)
+        meeting, ips = rendezvous.meet(world, "worker", ip, poller)
+    if any(ips) or rendezvous.on_one_host(world):
+        group.choose_interface(ip, ips)
 
     def offer(url: str, **_: object) -> Iterator[tuple[object, int, int]]:
         yield _meeting[-1]
 
     if not _meeting:
         register_rendezvous_handler(_SCHEME, offer)  # type: ignore[no-untyped-call]
-    _meeting[:] = [(room, world.rank, world.world_size)]
+    _meeting[:] = [(meeting, world.rank, world.world_size)]
 
 
 def _stop(*, graceful: bool) -> None:
@@ -209,8 +211,8 @@ def _stop(*, graceful: bool) -> None:
         return
     atexit.unregister(_at_exit)
     # Even this waits for the calls that are being served, once it has closed the connections.
-    attempt(functools.partial(_rpc().shutdown, graceful=False), 1)
+    run_with_timeout(functools.partial(_rpc().shutdown, graceful=False), 1)
 
 
 def _at_exit() -> None:
-    _stop(graceful=not _job.is_failure(_job.uncaught()))
+    _stop(graceful=not is_failure(uncaught()))

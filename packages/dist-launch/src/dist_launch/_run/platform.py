@@ -1,4 +1,4 @@
-"""Starting interpreters, and making sure that no process is left."""
+"""Asking the operating system to start, watch and end processes."""
 
 from __future__ import annotations
 
@@ -7,33 +7,33 @@ import gc
 import io
 import os
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import ParamSpec
 
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
+_P = ParamSpec("_P")
+
 # The exit handler is registered before any import, so that it runs after all others.
 _BOOTSTRAP = """\
-import sys
-sys.path[:] = sys.argv[3:]
-import atexit
-atexit.register(lambda: last_words())
-last_words = lambda: None
-from dist_launch._processes import last_words
-from dist_launch import {module} as module
-module.{function}(*map(int, sys.argv[2].split()))
+import atexit, sys
+sys.path[:] = sys.argv[2:]
+atexit.register(lambda: _dist_launch_exit())
+_dist_launch_exit = lambda: None
+from {handler.__module__} import {handler.__qualname__} as _dist_launch_exit
+from {entry.__module__} import {entry.__qualname__} as _dist_launch_entry
+_dist_launch_entry(*{args!r}, **{kwargs!r})
 """
 
 quick_exit: int | None = None
 
 
-def last_words() -> None:
+def _exit_quickly() -> None:
     """Skip the rest of Python's shutdown, if asked to: with torch loaded it outlasts a launch."""
     if quick_exit is not None:
         for obj in gc.get_objects():  # in a fork, only those made since
@@ -64,23 +64,20 @@ def flush() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
-def interpreter_flags() -> list[str]:
-    """The options of this interpreter that change what a program does."""
+def python_command(entry: Callable[_P, None], *args: _P.args, **kwargs: _P.kwargs) -> list[str]:
+    """The command for an interpreter like this one that calls ``entry``, with literal arguments."""
     flags = ["-O"] * sys.flags.optimize + [f"-W{option}" for option in sys.warnoptions]
-    switches = {"-B": sys.flags.dont_write_bytecode, "-Xutf8": sys.flags.utf8_mode}
-    return flags + [flag for flag, on in switches.items() if on]
+    flags += ["-B"] * sys.flags.dont_write_bytecode + ["-Xutf8"] * sys.flags.utf8_mode
+    code = _BOOTSTRAP.format(handler=_exit_quickly, entry=entry, args=args, kwargs=kwargs)
+    title = f"dist-launch:{entry.__name__}"  # only for those who read the list of processes
+    return [sys.executable, *flags, "-c", code, title, *map(str, sys.path)]
 
 
-def start_interpreter(
-    entry: str, fds: Sequence[int], env: Mapping[str, str], **options: Any
-) -> subprocess.Popen[bytes]:
-    """Call ``entry``, a function of this package, with these descriptors in a new interpreter."""
-    module, function = entry.split(".")
-    code = _BOOTSTRAP.format(module=module, function=function)
-    # The name, which the code ignores, is for those who read the list of processes.
-    arguments = [f"dist-launch:{function}", " ".join(map(str, fds)), *map(str, sys.path)]
-    command = [sys.executable, *interpreter_flags(), "-c", code, *arguments]
-    return subprocess.Popen(command, env=env, pass_fds=fds, **options)
+def cpu_count() -> int:
+    """The processors that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def adopt_orphans() -> None:
@@ -114,7 +111,7 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
-def sweep(known: Iterable[psutil.Process]) -> None:
+def end_descendants(known: Iterable[psutil.Process]) -> None:
     """End every descendant, and these processes, which may have been orphaned already."""
     start = time.monotonic()
     left, asked = set(known), set()

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from . import _accelerators
-from ._imports import find_by_location
+from .._join import accelerators
+from .._run.imports import LocationFinder
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +44,7 @@ def unpack(data: bytes) -> tuple[Any, list[_Definition]]:
     """The rank's side of `pack`."""
     stream = io.BytesIO(data)
     locations, sources = pickle.load(stream)
-    find_by_location(locations)
+    sys.meta_path.append(LocationFinder(locations))  # as a last resort
     linecache.cache.update(sources)  # a notebook cell has no file for a traceback to quote
     unpickler = pickle.Unpickler(stream)
     obj, definitions = unpickler.load(), unpickler.load()
@@ -96,7 +96,7 @@ def unpack_reply(data: bytes, definitions: Sequence[_Definition]) -> Any:
     return Unpickler(io.BytesIO(data)).load()
 
 
-def teach_multiprocessing() -> None:
+def patch_multiprocessing() -> None:
     """Let workers that are not forked, a DataLoader's say, receive what has no importable name."""
     from multiprocessing.context import get_spawning_popen
     from multiprocessing.reduction import ForkingPickler
@@ -172,10 +172,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             name = name.rpartition(".")[0]
 
     def _reduce_storage(self, obj: Any) -> Any:
-        """Torch's own way unties views, fails on newer dtypes, and loads onto the sender's GPU."""
+        """Torch's own way unties ips, fails on newer dtypes, and loads onto the sender's GPU."""
         import torch
 
-        from ._torch_private import typed, untyped
+        from .._torch_private import typed, untyped
 
         if type(obj) not in (torch.TypedStorage, torch.UntypedStorage):
             return NotImplemented
@@ -204,8 +204,8 @@ class _Bytes:
 def _rebuild_storage(data: bytearray, kind: str) -> torch.UntypedStorage:
     import torch
 
-    is_ours = kind != "cpu" and kind == _accelerators.default_kind()
-    device = kind if is_ours and _accelerators.module(kind).is_available() else "cpu"  # no index
+    is_ours = kind != "cpu" and kind == accelerators.default_kind()
+    device = kind if is_ours and accelerators.module(kind).is_available() else "cpu"  # no index
     tensor = torch.empty(len(data), dtype=torch.uint8, device=device)
     if data:
         tensor.copy_(torch.frombuffer(data, dtype=torch.uint8))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -12,11 +14,14 @@ from typing import Any, TypeVar
 
 from dist_world import timeout_seconds
 
-from . import _accelerators, _devices, _job, _launch, _pickling
-from ._errors import LaunchError
-from ._launch import StartMethod
-from ._messages import Failure, Nodes, Plan
-from ._rank import Raised
+from .._errors import LaunchError
+from .._join import accelerators, devices, group
+from .._run import caller
+from .._run.caller import StartMethod
+from .._run.messages import Failure, Nodes, Plan
+from .._run.platform import python_command
+from .._run.rank import PickledError
+from . import pickling
 
 T = TypeVar("T")
 
@@ -74,14 +79,14 @@ def spawn(
         raise TypeError(f"args is a {type(args).__name__}. Pass a tuple, such as (value,).")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs is a {type(kwargs).__name__}. Pass a dict, or None.")
-    _devices.check_backend(backend)
+    devices.check_backend(backend)
     overrides = _check_env(env)
     if nprocs is None:
-        nprocs = _accelerators.count_gpus(overrides) or 1
+        nprocs = _count_gpus(overrides) or 1
     return run_on_ranks(
         functools.partial(fn, *args, **kwargs or {}),
         Nodes(nprocs, nnodes, node_rank, master_addr, master_port),
-        before=functools.partial(_job.join, backend, None, at_exit=False),
+        before=functools.partial(group.join, backend, None, at_exit=False),
         timeout=timeout_seconds(timeout),
         overrides=overrides,
         start_method=start_method,
@@ -97,6 +102,19 @@ def _check_env(env: Mapping[str, str] | None) -> dict[str, str]:
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"env has {name!r}: {value!r}, which no variable can be. Remove it.")
     return dict(env or {})
+
+
+def _count_gpus(overrides: Mapping[str, str]) -> int:
+    """How many GPUs a process sees that has these variables too."""
+    if not any(name.endswith(accelerators.MASKS) for name in overrides):
+        return accelerators.count_gpus()
+    command, env = python_command(_print_gpu_count), {**os.environ, **overrides}
+    return int(subprocess.check_output(command, env=env).split()[-1])
+
+
+def _print_gpu_count() -> None:
+    warnings.simplefilter("ignore")
+    print(accelerators.count_gpus())
 
 
 def run_on_ranks(
@@ -115,9 +133,9 @@ def run_on_ranks(
             "A rank imported a module that calls spawn when it is imported, which would never end. "
             "Move that call into a function, or under `if __name__ == '__main__':`."
         )
-    _launch.check_nodes(nodes)
+    caller.check_nodes(nodes)
     try:
-        data, definitions = _pickling.pack(call)
+        data, definitions = pickling.pack(call)
     except Exception as error:
         raise LaunchError(
             f"The function or its arguments cannot be pickled for the ranks: {error}. Create that "
@@ -126,23 +144,23 @@ def run_on_ranks(
     plan = Plan(
         functools.partial(_call, before, data),
         nodes,
-        _launch.inherited_environment(nodes),
+        caller.inherited_environment(nodes),
         dict(overrides or {}),
         os.getcwd(),
         list(sys.path),
         list(sys.argv),
-        relayed=_launch.relayed_streams(),
+        relayed=caller.relayed_streams(),
         timeout=timeout,
     )
-    verdict = _launch.launch(plan, start_method)
-    if isinstance(verdict, Failure):
-        if (own := _rebuild(verdict, definitions)) is None:
-            raise verdict.error()
-        raise own from verdict.error()
+    outcome = caller.launch(plan, start_method)
+    if isinstance(outcome, Failure):
+        if (own := _rebuild(outcome, definitions)) is None:
+            raise outcome.error()
+        raise own from outcome.error()
     results = []
-    for local_rank, reply in enumerate(verdict):
+    for local_rank, reply in enumerate(outcome):
         try:
-            results.append(_pickling.unpack_reply(reply, definitions))
+            results.append(pickling.unpack_reply(reply, definitions))
         except Exception as error:
             raise LaunchError(
                 f"The result of local rank {local_rank} cannot be unpickled in the caller: "
@@ -154,7 +172,7 @@ def run_on_ranks(
 def _rebuild(failure: Failure, definitions: Sequence[Any]) -> BaseException | None:
     for data in failure.pickles:
         with suppress(Exception):
-            if isinstance(error := _pickling.unpack_reply(data, definitions), BaseException):
+            if isinstance(error := pickling.unpack_reply(data, definitions), BaseException):
                 return error
     return None
 
@@ -166,13 +184,13 @@ def _call(before: Callable[[], object], data: bytes) -> bytes:
     definitions: Sequence[Any] = ()
     try:
         before()  # first, so that the arguments' tensors land on this rank's GPU
-        _pickling.teach_multiprocessing()
+        pickling.patch_multiprocessing()
         _unpacking = True
-        call, definitions = _pickling.unpack(data)
+        call, definitions = pickling.unpack(data)
         _unpacking = False
         result = call()
         try:
-            return _pickling.pack_reply(result, definitions)
+            return pickling.pack_reply(result, definitions)
         except Exception as error:
             raise LaunchError(
                 f"The result of rank {os.environ.get('RANK')} cannot be pickled: {error}. Return "
@@ -181,4 +199,4 @@ def _call(before: Callable[[], object], data: bytes) -> bytes:
     except BaseException as error:
         if os.getpid() != pid:
             raise  # a fork of the user's, on its way out
-        raise Raised(error, _pickling.pack_exception(error, definitions)) from None
+        raise PickledError(error, pickling.pack_exception(error, definitions)) from None

@@ -1,4 +1,4 @@
-"""The life of a rank's process."""
+"""A rank's process: it runs the plan's task, and reports how that ended."""
 
 from __future__ import annotations
 
@@ -16,23 +16,23 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from types import TracebackType
 
-from . import _processes
-from ._accelerators import count_gpus
-from ._imports import refresh_imports
-from ._messages import Channel, Failure, Plan, Returned, Start
-from ._teardown import abandon_groups
+from .._join.accelerators import count_gpus
+from .._join.teardown import leak_groups
+from . import platform
+from .imports import refresh_imports
+from .messages import Channel, Failure, Plan, Returned, Start
 
 # A signal that programs have no use for, where there is one.
 DUMP_STACK = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGUSR2", 0)
 
-_ECHO = re.compile(
+_LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket closed|Failed to recv|remote process exited"
     r"|ncclRemoteError|eof \(this error originated|pipe closed",
     re.IGNORECASE,
 )
 
 
-class Raised(BaseException):
+class PickledError(BaseException):
     """Carries a task's exception, with pickles of it for the caller."""
 
     def __init__(self, error: BaseException, pickles: tuple[bytes, ...]) -> None:
@@ -40,60 +40,63 @@ class Raised(BaseException):
         self.pickles = pickles
 
 
-class Yielding(BaseException):
-    """An end that gives way to any real failure of another rank."""
+class SecondaryError(BaseException):
+    """Is reported only if no other rank has a real failure."""
 
 
-def run(channel_fd: int, stack_fd: int) -> None:
+def run_rank(channel_fd: int, stack_fd: int) -> None:
     """A rank's main function. It ends the process by raising SystemExit."""
-    _processes.die_with_parent()
+    platform.die_with_parent()
     for fd in (channel_fd, stack_fd):
         os.set_inheritable(fd, False)
-    keeper = Channel(socket.socket(fileno=channel_fd))
+    supervisor = Channel(socket.socket(fileno=channel_fd))
     # A DataLoader worker must not keep the channel open once its rank has died.
-    os.register_at_fork(after_in_child=keeper.socket.close)
+    os.register_at_fork(after_in_child=supervisor.socket.close)
     faulthandler.enable(stack_fd)
     faulthandler.register(DUMP_STACK, stack_fd)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    plan, start = keeper.receive(), keeper.receive()
+    plan, start = supervisor.receive(), supervisor.receive()
     if not isinstance(plan, Plan) or not isinstance(start, Start):
-        os._exit(1)  # the launch was called off
+        os._exit(1)  # the launch was cancelled
     pid, rank = os.getpid(), int(start.variables["RANK"])
 
     outcome: Returned | Failure
     try:
-        _settle(plan, start)
+        _apply_plan(plan, start)
         outcome = Returned(plan.task(), _slow_imports())
     except BaseException as error:
         if os.getpid() != pid or (plan.program and isinstance(error, SystemExit)):
             raise
-        cause, pickles = (error.error, error.pickles) if isinstance(error, Raised) else (error, ())
+        cause, pickles = (
+            (error.error, error.pickles) if isinstance(error, PickledError) else (error, ())
+        )
         sys.last_value = cause  # as the interpreter does, so that exit handlers know
         outcome = _describe(cause, pickles, rank)
     failed = isinstance(outcome, Failure)
     if os.getpid() != pid or (plan.program and not failed):
         sys.exit()
 
-    _processes.flush()
-    keeper.send(outcome)
+    platform.flush()
+    supervisor.send(outcome)
     # Exiting breaks the peers' connections. After a failure that must wait until they have been
     # stopped; after success they get a moment to complete a group that this rank has completed.
-    wait([keeper.socket], None if failed else 1)
+    wait([supervisor.socket], None if failed else 1)
     if not plan.program:
-        _processes.quick_exit = int(failed)
+        platform.quick_exit = int(failed)
     elif "torch.distributed" in sys.modules:
-        abandon_groups()
+        leak_groups()
     sys.exit(int(failed))
 
 
-def _settle(plan: Plan, start: Start) -> None:
+def _apply_plan(plan: Plan, start: Start) -> None:
     """Become what a process started just now by the caller would be."""
     os.environ.clear()
     os.environ.update({**plan.env, **start.variables, **plan.overrides})
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if plan.nodes.nprocs > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cpu_count() // plan.nodes.nprocs)))
+        threads = max(1, platform.cpu_count() // plan.nodes.nprocs)
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     time.tzset()
     tempfile.tempdir = None
     refresh_imports(plan.path)
@@ -111,20 +114,13 @@ def _settle(plan: Plan, start: Start) -> None:
     random.seed()
 
 
-def cpu_count() -> int:
-    """The processors that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def _slow_imports() -> tuple[str, ...]:
     if "torch" not in sys.modules:
         return ()
-    from ._torch_private import SLOW_IMPORT
+    from .._torch_private import SLOW_IMPORT
 
-    # Where there are GPUs the import may ask about them, which would spoil the server for forking.
-    return (SLOW_IMPORT,) if SLOW_IMPORT in sys.modules and not count_gpus({}) else ()
+    # Where there are GPUs the import may ask about them, after which the server could not fork.
+    return (SLOW_IMPORT,) if SLOW_IMPORT in sys.modules and not count_gpus() else ()
 
 
 def _describe(error: BaseException, pickles: tuple[bytes, ...], rank: int) -> Failure:
@@ -138,7 +134,7 @@ def _describe(error: BaseException, pickles: tuple[bytes, ...], rank: int) -> Fa
         f"Rank {rank} raised:\n\n{text}".rstrip(),
         rank,
         -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
-        secondary=_is_echo(error),
+        secondary=_is_secondary(error),
         pickles=pickles,
     )
 
@@ -146,16 +142,20 @@ def _describe(error: BaseException, pickles: tuple[bytes, ...], rank: int) -> Fa
 def own_frames_dropped(error: BaseException) -> TracebackType | None:
     """The traceback from where the user's code begins."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+    while frames and is_own_module(frames.tb_frame.f_globals.get("__name__")):
         frames = frames.tb_next
     return frames
 
 
-def _is_echo(error: BaseException) -> bool:
+def is_own_module(name: object) -> bool:
+    return str(name).startswith(__name__.partition(".")[0] + ".")
+
+
+def _is_secondary(error: BaseException) -> bool:
     """Whether this is how the loss of a peer shows."""
-    if isinstance(error, Yielding):
+    if isinstance(error, SecondaryError):
         return True
     with suppress(Exception):
         causes = (error, error.__cause__ or error.__context__)
-        return any(isinstance(c, RuntimeError) and _ECHO.search(str(c)) for c in causes)
+        return any(isinstance(c, RuntimeError) and _LOST_PEER.search(str(c)) for c in causes)
     return False

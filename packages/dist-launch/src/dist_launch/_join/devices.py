@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, TypedDict
 
 from dist_world import WorldInfo
 
-from . import _accelerators
-from ._errors import LaunchError, LaunchTimeout
-from ._store import Patience
+from .._errors import LaunchError, LaunchTimeout
+from . import accelerators
+from .rendezvous import Poller
 
 if TYPE_CHECKING:
     import torch
 
-_LEADER_PATIENCE = 10.0
+_FIRST_RANK_TIMEOUT = 10.0
 
 
-class Seat(TypedDict):
+class RankInfo(TypedDict):
     """What a rank tells the others about itself."""
 
     host: str
@@ -54,7 +54,7 @@ def _kinds_named(backend: str, *, gloo_too: bool) -> list[str]:
     kinds = []
     for kind, _, name in (part.rpartition(":") for part in backend.split(",")):
         if not kind:
-            kinds += [k for k, own in _accelerators.own_backends().items() if own == name]
+            kinds += [k for k, own in accelerators.own_backends().items() if own == name]
         elif kind != "cpu" and (gloo_too or name != "gloo"):
             kinds.append(kind)
     return kinds
@@ -63,51 +63,51 @@ def _kinds_named(backend: str, *, gloo_too: bool) -> list[str]:
 def needs_own_devices(backend: str) -> bool:
     """Whether it includes NCCL, or another accelerator's equivalent."""
     names = {part.rpartition(":")[2] for part in backend.split(",")}
-    return bool(names.intersection(_accelerators.own_backends().values()))
+    return bool(names.intersection(accelerators.own_backends().values()))
 
 
-def take_seat(
+def describe_rank(
     backend: str | None, device: torch.device | None, world: WorldInfo, master: str | None
-) -> Seat:
+) -> RankInfo:
     named = _kinds_named(backend, gloo_too=True) if backend else []
     if device is None:
-        kind = next(iter(named), "cpu") if backend else _accelerators.default_kind()
+        kind = next(iter(named), "cpu") if backend else accelerators.default_kind()
     elif (kind := device.type) not in named and backend and needs_own_devices(backend):
         raise ValueError(
             f"backend={backend!r} does not go with device={str(device)!r}. Leave out one of them."
         )
-    return Seat(
+    return RankInfo(
         host=socket.gethostname(),
         local_rank=world.local_rank,
         master=master,
         kind=kind,
-        gpus=_accelerators.identities(kind),
-        own_backend=_accelerators.usable_backend(kind),
+        gpus=accelerators.identities(kind),
+        own_backend=accelerators.usable_backend(kind),
         demanded=device is not None and kind != "cpu",
         index=None if device is None else device.index,
     )
 
 
 def choose(
-    seats: Sequence[Seat], rank: int, backend: str | None, *, may_share: bool = False
+    infos: Sequence[RankInfo], rank: int, backend: str | None, *, may_share: bool = False
 ) -> tuple[str, int | None]:
-    """This rank's backend and GPU index. Every rank sees all seats, so they agree on the backend.
+    """This rank's backend and GPU index. Every rank sees all infos, so they agree on the backend.
 
     GPUs are compared by identity, as SLURM may show each task a different GPU as number 0.
     """
-    indices = _indices(seats)
+    indices = _indices(infos)
     users: dict[tuple[str, str], list[int]] = {}
-    for member, (seat, index) in enumerate(zip(seats, indices, strict=True)):
+    for member, (info, index) in enumerate(zip(infos, indices, strict=True)):
         if index is not None:
-            users.setdefault((seat["host"], seat["gpus"][index]), []).append(member)
+            users.setdefault((info["host"], info["gpus"][index]), []).append(member)
     shared = next((members for members in users.values() if len(members) > 1), None)
 
-    kind, own_backend = seats[rank]["kind"], seats[rank]["own_backend"]
-    if any(seat["kind"] != "cpu" and not seat["own_backend"] for seat in seats):
+    kind, own_backend = infos[rank]["kind"], infos[rank]["own_backend"]
+    if any(info["kind"] != "cpu" and not info["own_backend"] for info in infos):
         obstacle = "this build of torch has none"
     elif None in indices:
         obstacle = f"rank {indices.index(None)} sees no GPU"
-    elif any(seat["kind"] != kind for seat in seats):
+    elif any(info["kind"] != kind for info in infos):
         obstacle = "the ranks have different types of device"
     elif shared and not may_share:
         obstacle = f"ranks {shared} would share a GPU"
@@ -116,23 +116,23 @@ def choose(
         return backend or f"cpu:gloo,{kind}:{own_backend}", indices[rank]
     if backend and needs_own_devices(backend):
         raise LaunchError(
-            f"Cannot use {_accelerators.own_backends().get(kind, backend).upper()}: {obstacle}. "
+            f"Cannot use {accelerators.own_backends().get(kind, backend).upper()}: {obstacle}. "
             f"Start one rank per GPU on a {kind.upper()} build of torch, or leave out the backend "
             "to fall back on Gloo."
         )
-    keeps_device = seats[rank]["demanded"] or _accelerators.gloo_serves(kind)
+    keeps_device = infos[rank]["demanded"] or accelerators.gloo_serves(kind)
     return backend or "gloo", indices[rank] if keeps_device else None
 
 
-def _indices(seats: Sequence[Seat]) -> list[int | None]:
+def _indices(infos: Sequence[RankInfo]) -> list[int | None]:
     indices: list[int | None] = []
     seen: dict[str, int] = {}
-    for member, seat in enumerate(seats):
-        host, kind, count, index = seat["host"], seat["kind"], len(seat["gpus"]), seat["index"]
+    for member, info in enumerate(infos):
+        host, kind, count, index = info["host"], info["kind"], len(info["gpus"]), info["index"]
         seen[host] = seen.get(host, 0) + 1
-        if seat["demanded"] and (index or 0) >= count:
+        if info["demanded"] and (index or 0) >= count:
             raise _missing(f"Rank {member}", kind, index, count)
-        local_rank = seen[host] - 1 if seat["local_rank"] is None else seat["local_rank"]
+        local_rank = seen[host] - 1 if info["local_rank"] is None else info["local_rank"]
         indices.append((local_rank % count if index is None else index) if count else None)
     return indices
 
@@ -153,12 +153,12 @@ def of_live_group(backend: str, wanted: torch.device | None, world: WorldInfo) -
     bound: torch.device | None = getattr(dist.group.WORLD, "bound_device_id", None)
     if wanted is None:
         kinds = _kinds_named(backend, gloo_too=False) if needs_own_devices(backend) else []
-        kind = next(filter(_accelerators.identities, kinds), "cpu")
+        kind = next(filter(accelerators.identities, kinds), "cpu")
     else:
         kind = wanted.type
     if kind == "cpu":
         return torch.device("cpu")
-    index, count = None if wanted is None else wanted.index, _accelerators.count(kind)
+    index, count = None if wanted is None else wanted.index, accelerators.count(kind)
     if (index or 0) >= count:
         raise _missing("This rank", kind, index, count)
     if bound is not None and bound.type == kind:
@@ -170,35 +170,35 @@ def of_live_group(backend: str, wanted: torch.device | None, world: WorldInfo) -
         index = bound.index
     elif count > 1:
         index = _find_index(kind, count, world) if index is None else index
-        _announce(kind, index)
-    _accelerators.select(kind, index or 0)
+        _publish_device(kind, index)
+    accelerators.select(kind, index or 0)
     return torch.device(kind, index or 0)
 
 
 def _find_index(kind: str, count: int, world: WorldInfo) -> int:
     """The current device if the program has chosen one, else that of the local rank."""
-    devices = _accelerators.module(kind)
+    devices = accelerators.module(kind)
     is_used = devices.is_initialized()
     if current := is_used and int(devices.current_device()):
         return current
-    knows_place = world.local_rank is not None
+    knows_local_rank = world.local_rank is not None
     local_rank = world.rank % count if world.local_rank is None else world.local_rank
-    if local_rank % count == 0 or (knows_place and not is_used):
+    if local_rank % count == 0 or (knows_local_rank and not is_used):
         return local_rank % count
     # Device 0 is current both when the program chose it and when it chose none. If the host's
     # first rank has it too, nobody chose.
-    leader = _announcement(kind, world.rank - local_rank)
-    if leader is None:
-        return local_rank % count if knows_place else 0
-    host, index = leader
-    is_taken = index == 0 and (knows_place or host == socket.gethostname())
+    first = _published_device(kind, world.rank - local_rank)
+    if first is None:
+        return local_rank % count if knows_local_rank else 0
+    host, index = first
+    is_taken = index == 0 and (knows_local_rank or host == socket.gethostname())
     return local_rank % count if is_taken else 0
 
 
-def _announce(kind: str, index: int) -> None:
+def _publish_device(kind: str, index: int) -> None:
     import torch.distributed as dist
 
-    from ._torch_private import default_store
+    from .._torch_private import default_store
 
     with suppress(RuntimeError):  # the store goes with rank 0, which may have finished
         default_store().set(
@@ -206,14 +206,14 @@ def _announce(kind: str, index: int) -> None:
         )
 
 
-def _announcement(kind: str, rank: int) -> tuple[str, int] | None:
+def _published_device(kind: str, rank: int) -> tuple[str, int] | None:
     """The host and device of a rank, if it calls `init` soon. Nothing obliges it to."""
-    from ._torch_private import default_store
+    from .._torch_private import default_store
 
-    store, key, patience = default_store(), f"dist_launch/{kind}/{rank}", Patience(_LEADER_PATIENCE)
+    store, key, poller = default_store(), f"dist_launch/{kind}/{rank}", Poller(_FIRST_RANK_TIMEOUT)
     with suppress(LaunchTimeout, RuntimeError):
         while not store.check([key]):
-            patience.pause(lambda: f"rank {rank}")
+            poller.sleep(lambda: f"rank {rank}")
         host, _, index = store.get(key).decode().rpartition(" ")
         return host, int(index)
     return None

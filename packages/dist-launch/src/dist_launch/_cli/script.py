@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 
-from ._rank import own_frames_dropped
+from .._run.rank import own_frames_dropped
 
 
 def run_script() -> bytes:

@@ -1,7 +1,7 @@
 """The fork server: a process that has imported torch and done nothing else.
 
-It forks one keeper for each launch. It never asks about CUDA and starts no thread, so its forks are
-safe whatever the caller has done.
+It forks one supervisor for each launch. It never asks about CUDA and starts no thread, so its forks
+are safe whatever the caller has done.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from ._processes import flush, start_interpreter
+from .._join import accelerators
+from .platform import flush, python_command
 
 # Variables that Python, the loader or torch read once, at start-up.
 _READ_AT_START = re.compile(
@@ -43,17 +44,17 @@ class _Server:
         # NumPy's threads are fixed at import, before the number of ranks is known.
         env = {"OPENBLAS_NUM_THREADS": env.get("OMP_NUM_THREADS", "1"), **env}
         with theirs:
-            self.process = start_interpreter(
-                "_server.serve",
-                [theirs.fileno()],
-                env,
+            self.process = subprocess.Popen(
+                python_command(run_fork_server, theirs.fileno()),
+                env=env,
+                pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # out of reach of Ctrl-C and of a notebook's interrupt
             )
 
     def request(self, fds: Sequence[int], preload: Iterable[str]) -> bool:
-        """Ask for a keeper. False if the server has gone."""
+        """Ask for a supervisor. False if the server has gone."""
         message = " ".join(preload).encode().ljust(_REQUEST_SIZE)
         with suppress(ConnectionError):
             socket.send_fds(self.socket, [message], fds, getattr(socket, "MSG_NOSIGNAL", 0))
@@ -62,7 +63,7 @@ class _Server:
 
     def close(self) -> None:
         self.socket.close()
-        self.process.kill()  # it holds nothing, and its keepers do not depend on it
+        self.process.kill()  # it holds nothing, and its supervisors do not depend on it
         self.process.wait()
 
 
@@ -70,8 +71,8 @@ _server: _Server | None = None
 _lock = threading.Lock()
 
 
-def fork_keeper(fds: Sequence[int], env: Mapping[str, str], preload: Iterable[str]) -> None:
-    """Have a keeper forked with these descriptors, from a server that suits this environment."""
+def fork_supervisor(fds: Sequence[int], env: Mapping[str, str], preload: Iterable[str]) -> None:
+    """Have a server that suits this environment fork a supervisor with these descriptors."""
     global _server
     settings = _settings(env)
     _register_hooks()
@@ -106,7 +107,7 @@ def _close() -> None:
 
 @functools.cache
 def _register_hooks() -> None:
-    def disown() -> None:
+    def forget_server() -> None:
         global _server, _lock
         if _server:
             _server.socket.close()
@@ -114,20 +115,20 @@ def _register_hooks() -> None:
         _server, _lock = None, threading.Lock()
 
     atexit.register(_close)
-    os.register_at_fork(after_in_child=disown)
+    os.register_at_fork(after_in_child=forget_server)
 
 
-def serve(fd: int) -> None:
+def run_fork_server(fd: int) -> None:
     """The server's main function. It returns only in a rank that has finished."""
     caller, requests = os.getppid(), socket.socket(fileno=fd)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Failed to initialize NumPy")
         importlib.import_module("torch")
 
-    from . import _accelerators, _keeper
+    from .supervisor import run_supervisor  # late, since it names signals that Windows lacks
 
-    os.dup2(1, 2)  # errors of start-up have been seen; now let go of the caller's stream
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
+    os.dup2(1, 2)  # errors of start-up have been seen; now release the caller's stream
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the supervisors
     while os.getppid() == caller:
         if not wait([requests], 1):
             continue
@@ -140,14 +141,14 @@ def serve(fd: int) -> None:
             with suppress(Exception), warnings.catch_warnings():  # a rank will report it
                 warnings.simplefilter("ignore")
                 importlib.import_module(name)
-        # Only something like a sitecustomize module can have spoilt this process for forking.
-        forkable = threading.active_count() == 1 and not _accelerators.any_initialised()
+        # Only something like a sitecustomize module can have made forking unsafe.
+        forkable = threading.active_count() == 1 and not accelerators.any_initialised()
         flush()
         gc.freeze()  # a collection in a fork would copy every page
         if os.fork() == 0:
             requests.close()
             os.setsid()
-            _keeper.keep(*fds, fork=forkable)
+            run_supervisor(*fds, fork=forkable)
             return
         for received in fds:
             os.close(received)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
-import subprocess
-import sys
-from collections.abc import Mapping
 from typing import Any
 
 # Variables that hide devices from a process.
-_MASKS = ("_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
+MASKS = ("_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
 
 
 def module(kind: str) -> Any:
@@ -52,14 +49,8 @@ def default_kind() -> str:
     return next((kind for kind in served if count(kind)), "cpu")
 
 
-def count_gpus(overrides: Mapping[str, str]) -> int:
-    """How many devices of the default type a process sees that has these variables too."""
-    if not any(name.endswith(_MASKS) for name in overrides):
-        return count(default_kind())
-    code = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import count_gpus"
-    code += "; print(count_gpus({}))"
-    command = [sys.executable, "-Wignore", "-c", code, *map(str, sys.path)]
-    return int(subprocess.check_output(command, env={**os.environ, **overrides}).split()[-1])
+def count_gpus() -> int:
+    return count(default_kind())
 
 
 def identities(kind: str) -> list[str]:
@@ -68,7 +59,7 @@ def identities(kind: str) -> list[str]:
     if not (count(kind) and devices.is_available()):
         return []
     describe = getattr(devices, "get_device_properties", lambda index: None)
-    masks = sorted(item for item in os.environ.items() if item[0].endswith(_MASKS))
+    masks = sorted(item for item in os.environ.items() if item[0].endswith(MASKS))
     return [str(getattr(describe(i), "uuid", (masks, i))) for i in range(count(kind))]
 
 

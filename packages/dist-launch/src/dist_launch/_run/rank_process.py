@@ -1,52 +1,55 @@
-"""The keeper's handle on one rank."""
+"""The supervisor's handle on one rank."""
 
 from __future__ import annotations
 
 import os
 import signal
 import socket
+import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 
-from . import _rank
-from ._messages import Channel, Failure, Plan, Returned
-from ._processes import skip_inherited_destructors, start_interpreter
+from .messages import Channel, Failure, Plan, Returned
+from .platform import python_command, skip_inherited_destructors
+from .rank import run_rank
 
 
-class Child:
+class RankProcess:
     """A rank's process, which waits to be told its rank once it has been started."""
 
-    def __init__(self, plan: Plan, fork: bool, siblings: Sequence[Child], caller: Channel) -> None:
-        self.rank = len(siblings)  # the local one, until the nodes have met
+    def __init__(
+        self, plan: Plan, fork: bool, siblings: Sequence[RankProcess], caller: Channel
+    ) -> None:
+        self.number = len(siblings)  # the local rank, until the nodes have met
         self.outcome: Returned | Failure | None = None
         self.exitcode: int | None = None
         self.connected = True
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
-        self._stack = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the keeper
+        self._stack = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the supervisor
         pipes = {fd: os.pipe() for fd in plan.relayed}
         self.outputs = {fd: source for fd, (source, _) in pipes.items()}
         sinks = {fd: sink for fd, (_, sink) in pipes.items()}
         fds = theirs.detach(), os.dup(self._stack.fileno())
 
         if not fork:
-            env = {**plan.env, **plan.overrides}
-            self._process = start_interpreter(
-                "_rank.run", fds, env, stdout=sinks.get(1), stderr=sinks.get(2)
+            command = python_command(run_rank, *fds)
+            self._process = subprocess.Popen(
+                command, env=plan.rank_env, pass_fds=fds, stdout=sinks.get(1), stderr=sinks.get(2)
             )
             self.pid = self._process.pid
         elif pid := os.fork():
             self.pid = pid
         else:
             caller.socket.close()
-            for child in (*siblings, self):
-                child._close()
+            for process in (*siblings, self):
+                process._close()
             for fd, sink in sinks.items():
                 os.dup2(sink, fd)
                 os.close(sink)
             skip_inherited_destructors()
-            _rank.run(*fds)
+            run_rank(*fds)
         for fd in (*fds, *sinks.values()):
             os.close(fd)
 
@@ -70,8 +73,8 @@ class Child:
         fd = self._stack.fileno()
         return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace").strip()
 
-    def death(self) -> Failure:
-        """Describe an exit that came without a word."""
+    def exit_failure(self) -> Failure:
+        """Describe an exit that the rank did not report."""
         code = self.exitcode or 0
         if code > 0:
             message = f"exited with code {code}."
@@ -83,5 +86,5 @@ class Child:
             if code == -signal.SIGKILL:
                 message += " That usually means that the machine or the job ran out of memory."
         return Failure(
-            "died", f"Rank {self.rank} {message}\n\n{self.stack()}".rstrip(), self.rank, code
+            "died", f"Rank {self.number} {message}\n\n{self.stack()}".rstrip(), self.number, code
         )

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from ._errors import LaunchError
+from .._errors import LaunchError
 
 LOOPBACK = "127.0.0.1"
 _CPU_VARIABLES = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
@@ -54,13 +54,13 @@ def loopback_variables() -> dict[str, str]:
     return dict.fromkeys(INTERFACE_VARIABLES, name) if name else {}
 
 
-def interface_variables(own_view: str | None, views: Iterable[str | None]) -> dict[str, str]:
+def interface_variables(own_ip: str | None, ips: Iterable[str | None]) -> dict[str, str]:
     """The variables that make Gloo and RPC listen where the other hosts can reach them.
 
-    A view is the master's address as one process resolves it. The master's own is often loopback,
-    and then another host's view of it says which interface is meant.
+    Each IP is the master's address as one process resolves it. On the master that is often
+    loopback, and then another host's says which interface is meant.
     """
-    master = next((view for view in (own_view, *views) if view and not is_loopback(view)), None)
+    master = next((ip for ip in (own_ip, *ips) if ip and not is_loopback(ip)), None)
     if master is None:
         return loopback_variables()
     own = resolve(socket.gethostname())

@@ -8,15 +8,15 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-PATIENCE = 5.0
+TIMEOUT = 5.0
 
 # Groups that were destroyed while a model, say, still referred to them.
 _destroyed: list[weakref.ref[object]] = []
 
 
-def abandon_groups() -> None:
+def leak_groups() -> None:
     """Keep the groups' destructors from ever running, as they wait for any call still queued."""
-    from ._torch_private import process_groups
+    from .._torch_private import process_groups
 
     for group in (*process_groups(), *(ref() for ref in _destroyed)):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
@@ -27,7 +27,7 @@ def destroy_groups(*, failed: bool, on_devices: bool) -> None:
     """Destroy the default group and its subgroups, in a thread that is not waited for long."""
     import torch.distributed as dist
 
-    from ._torch_private import abort_groups, process_groups
+    from .._torch_private import abort_groups, process_groups
 
     def destroy() -> None:
         groups = process_groups()
@@ -41,11 +41,11 @@ def destroy_groups(*, failed: bool, on_devices: bool) -> None:
             del groups[0]
 
     if failed:
-        abandon_groups()
-    attempt(destroy, PATIENCE)
+        leak_groups()
+    run_with_timeout(destroy, TIMEOUT)
 
 
-def attempt(action: Callable[[], object], seconds: float) -> None:
+def run_with_timeout(action: Callable[[], object], seconds: float) -> None:
     """Do something that may block for good, and wait only so long for it."""
     thread = threading.Thread(target=action, name="dist-launch-teardown", daemon=True)
     with suppress(RuntimeError):  # Python 3.12 starts no thread at exit; then the exit must do

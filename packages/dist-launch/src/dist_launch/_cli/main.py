@@ -1,4 +1,4 @@
-"""The ``dist-launch`` command."""
+"""The command's own process: it makes a plan, runs it, and forwards signals."""
 
 from __future__ import annotations
 
@@ -13,38 +13,41 @@ from contextlib import contextmanager
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from . import _accelerators, _launch, _options, _program
-from ._errors import LaunchError
-from ._keeper import STOP_SIGNALS, USER_SIGNALS
-from ._messages import Channel, Failure, Nodes, Plan, Signal
-from ._rank import cpu_count
+from .._errors import LaunchError
+from .._join import accelerators
+from .._run import caller
+from .._run.messages import Channel, Failure, Nodes, Plan, Signal
+from .._run.platform import cpu_count
+from .._run.supervisor import STOP_SIGNALS, USER_SIGNALS
+from . import script
+from .options import build_parser, parse
 
 _JOIN_TIMEOUT = 900.0  # as long as torchrun waits for the other nodes
 
 
 def main() -> int:
     """Run the command, and return its exit status."""
-    parser = _options.build_parser()
-    options = _options.parse(parser, sys.argv[1:])
+    parser = build_parser()
+    options = parse(parser, sys.argv[1:])
     if options.elastic:
-        _become_torchrun(options)
+        _exec_torchrun(options)
     try:
         plan, signals = _plan(options), _signals(options.signals_to_handle)
         method = "forkserver" if options.start_method == "fork" else options.start_method
-        verdict = _launch.launch(plan, method, functools.partial(_forwarding, signals))
+        outcome = caller.launch(plan, method, functools.partial(_forwarding, signals))
     except ValueError as error:
         parser.error(str(error))
     except LaunchError as error:
-        verdict = Failure("launch", str(error))
+        outcome = Failure("launch", str(error))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `dist-launch ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
-    if not isinstance(verdict, Failure):
+    if not isinstance(outcome, Failure):
         return 0
-    print(f"\ndist-launch: the job failed. {verdict.message}", file=sys.stderr)
-    code = verdict.exitcode or 1
+    print(f"\ndist-launch: the job failed. {outcome.message}", file=sys.stderr)
+    code = outcome.exitcode or 1
     return code if code > 0 else 128 - code
 
 
@@ -55,7 +58,7 @@ def _plan(options: argparse.Namespace) -> Plan:
         address, port = endpoint.hostname, endpoint.port
     nprocs = _count_ranks(options.nproc_per_node)
     nodes = Nodes(nprocs, options.nnodes, options.node_rank, address, port, _JOIN_TIMEOUT)
-    _launch.check_nodes(nodes)
+    caller.check_nodes(nodes)
     if not options.shutdown_timeout >= 0:
         raise ValueError("--shutdown-timeout is not a length of time. Pass 0 or more seconds.")
 
@@ -65,17 +68,17 @@ def _plan(options: argparse.Namespace) -> Plan:
         raise ValueError(f"{target!r} is not an executable. Check its path and its permissions.")
     if not as_executable and not options.module and not os.path.exists(target):
         raise ValueError(f"{target!r} does not exist. Check the path, or put -m before a module.")
-    task = _program.run_module if options.module else _program.run_script
+    task = script.run_module if options.module else script.run_script
     if as_executable:
-        task = _program.run_executable
+        task = script.run_executable
     elif python := os.environ.get("PYTHON_EXEC"):
-        task, argv = _program.run_executable, [python, "-u", *["-m"] * options.module, *argv]
+        task, argv = script.run_executable, [python, "-u", *["-m"] * options.module, *argv]
 
     names = {"TORCHELASTIC_RUN_ID": options.rdzv_id, "ROLE_NAME": options.role}
     return Plan(
         task,
         nodes,
-        _launch.inherited_environment(nodes),
+        caller.inherited_environment(nodes),
         {name: value for name, value in names.items() if value},
         os.getcwd(),
         # Without this command's own directory, in whose place the program's will go.
@@ -94,9 +97,9 @@ def _count_ranks(text: str) -> int:
     if text == "cpu":
         return cpu_count()
     if text in ("auto", "gpu"):
-        gpus = _accelerators.count_gpus({})
-    elif text in _accelerators.own_backends():
-        gpus = _accelerators.count(text)
+        gpus = accelerators.count_gpus()
+    elif text in accelerators.own_backends():
+        gpus = accelerators.count(text)
     else:
         raise ValueError(
             f"--nproc-per-node {text} is not a count. "
@@ -118,9 +121,9 @@ def _signals(extra: str | None) -> set[int]:
 
 
 @contextmanager
-def _forwarding(signals: set[int], keeper: Channel) -> Iterator[None]:
+def _forwarding(signals: set[int], supervisor: Channel) -> Iterator[None]:
     previous = {
-        number: signal.signal(number, lambda number, _: keeper.send(Signal(number)))
+        number: signal.signal(number, lambda number, _: supervisor.send(Signal(number)))
         for number in signals
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # nohup
     }
@@ -131,7 +134,7 @@ def _forwarding(signals: set[int], keeper: Channel) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _become_torchrun(options: argparse.Namespace) -> NoReturn:
+def _exec_torchrun(options: argparse.Namespace) -> NoReturn:
     flags = [flag for flag in options.flags if flag not in ("--rank-prefix", "--rank_prefix")]
     # As variables, since a torchrun that does not know these options would refuse them.
     os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2")

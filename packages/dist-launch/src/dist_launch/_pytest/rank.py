@@ -8,8 +8,7 @@ import marshal
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import spec_from_file_location
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -17,15 +16,16 @@ from typing import Any
 import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
-from . import _job
-from ._rank import Yielding
+from .._join.group import join
+from .._run.imports import LocationFinder
+from .._run.rank import SecondaryError
 
 
-class Outcome(BaseException):
+class PytestOutcome(BaseException):
     """A call of ``pytest.fail`` or its like, whose own exceptions cannot be pickled."""
 
 
-class Excused(Outcome, Yielding):
+class SkipOrXfail(PytestOutcome, SecondaryError):
     """A skip or an xfail, which must not hide another rank's failure."""
 
 
@@ -46,14 +46,8 @@ def prepare(backend: str | None, paths: Mapping[str, str], ready: Mapping[str, b
             code: CodeType = marshal.loads(ready.get(self.path) or rewritten(self.path))
             return code
 
-    class Finder:
-        def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-            if name not in paths:
-                return None
-            return spec_from_file_location(name, paths[name], loader=Loader(name, paths[name]))
-
-    sys.meta_path.insert(0, Finder())
-    _job.join(backend, None, at_exit=False)
+    sys.meta_path.insert(0, LocationFinder(paths, Loader))
+    join(backend, None, at_exit=False)
 
 
 def run_test(
@@ -64,8 +58,8 @@ def run_test(
     try:
         test(**arguments)
     except pytest.skip.Exception as skip:
-        raise Excused("skip", skip.msg) from None
+        raise SkipOrXfail("skip", skip.msg) from None
     except pytest.xfail.Exception as xfail:
-        raise Excused("xfail", xfail.msg) from None
+        raise SkipOrXfail("xfail", xfail.msg) from None
     except pytest.fail.Exception as failure:
-        raise Outcome("fail", failure.msg).with_traceback(failure.__traceback__) from None
+        raise PytestOutcome("fail", failure.msg).with_traceback(failure.__traceback__) from None

@@ -1,7 +1,7 @@
 """What the processes of a launch tell each other, and the channel that they tell it on.
 
-The caller sends a `Plan` to the keeper, which starts the ranks and sends each a `Start`. A rank
-answers with a `Returned` or a `Failure`; the keeper ends with a list of results or one `Failure`.
+The caller sends a `Plan` to the supervisor, which starts the ranks and sends each a `Start`. A rank
+answers with a `Returned` or a `Failure`, and the supervisor with all results or one `Failure`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
+from .._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
 
 _LENGTH = struct.Struct("!Q")
 
@@ -49,6 +49,10 @@ class Plan:
     grace: float = 3.0  # from SIGTERM to SIGKILL
     program: bool = False  # a rank is done when it exits, not when its task returns
 
+    @property
+    def rank_env(self) -> dict[str, str]:
+        return {**self.env, **self.overrides}
+
 
 @dataclass(frozen=True)
 class Start:
@@ -69,7 +73,7 @@ class Output:
 @dataclass(frozen=True)
 class Returned:
     value: bytes
-    preload: tuple[str, ...] = ()  # slow imports that the next launch can be spared
+    preload: tuple[str, ...] = ()  # slow imports that the fork server can do for the next launch
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class Failure:
     message: str
     rank: int | None = None
     exitcode: int | None = None
-    secondary: bool = False  # looks like the echo of another rank's failure
+    secondary: bool = False  # looks like a consequence of another rank's failure
     pickles: tuple[bytes, ...] = ()  # of the exception, the most faithful first
     stacks: dict[int, str] = field(default_factory=dict)
 

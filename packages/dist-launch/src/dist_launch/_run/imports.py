@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib import machinery
 from importlib.util import spec_from_file_location
 
@@ -32,15 +33,17 @@ class _SourceLoader(machinery.SourceFileLoader):
         return super().get_data(path)
 
 
-def find_by_location(locations: Mapping[str, str]) -> None:
-    """As a last resort, import these modules from these files; "" is a package without one."""
+@dataclass(eq=False)
+class LocationFinder:
+    """For ``sys.meta_path``: imports modules from given files; "" is a package without one."""
 
-    class Finder:
-        def find_spec(self, name: str, *_: object) -> machinery.ModuleSpec | None:
-            if name not in locations:
-                return None
-            if locations[name]:
-                return spec_from_file_location(name, locations[name])
+    locations: Mapping[str, str]
+    loader: type[machinery.SourceFileLoader] | None = None
+
+    def find_spec(self, name: str, *_: object) -> machinery.ModuleSpec | None:
+        if (path := self.locations.get(name)) is None:
+            return None
+        if not path:
             return machinery.ModuleSpec(name, None, is_package=True)
-
-    sys.meta_path.append(Finder())
+        loader = self.loader(name, path) if self.loader else None
+        return spec_from_file_location(name, path, loader=loader)

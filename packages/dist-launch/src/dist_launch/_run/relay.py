@@ -13,11 +13,11 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _CHUNK = 1 << 16
 
 
-def relay(source: int, prefix: str, emit: Callable[[str], None], over: Event) -> None:
+def relay(source: int, prefix: str, emit: Callable[[str], None], finished: Event) -> None:
     """Emit what is written to a pipe, with the prefix before every line."""
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     pending = ""
-    while data := _read(source, over):
+    while data := _read(source, finished):
         pending += decoder.decode(data)
         if prefix:
             # A carriage return counts, or a progress bar would not show until it was done.
@@ -34,11 +34,11 @@ def relay(source: int, prefix: str, emit: Callable[[str], None], over: Event) ->
         emit(f"{prefix}{pending}\n" if prefix else pending)
 
 
-def _read(source: int, over: Event) -> bytes:
+def _read(source: int, finished: Event) -> bytes:
     """The next chunk. A process out of our reach may hold the pipe open after the launch."""
     while True:
-        last_chance = over.is_set()
-        if wait([source], 0 if last_chance else 0.5):
+        is_last = finished.is_set()
+        if wait([source], 0 if is_last else 0.5):
             return os.read(source, _CHUNK)
-        if last_chance:
+        if is_last:
             return b""

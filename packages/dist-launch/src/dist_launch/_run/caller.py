@@ -19,11 +19,11 @@ import psutil
 
 from dist_world import launcher_variables
 
-from ._errors import LaunchError
-from ._messages import Channel, Failure, Nodes, Output, Plan
-from ._network import INTERFACE_VARIABLES
-from ._processes import flush, is_alive, start_interpreter
-from ._server import fork_keeper
+from .._errors import LaunchError
+from .._join.network import INTERFACE_VARIABLES
+from .forkserver import fork_supervisor
+from .messages import Channel, Failure, Nodes, Output, Plan
+from .platform import flush, is_alive, python_command
 
 StartMethod = Literal["forkserver", "spawn"]
 
@@ -107,34 +107,38 @@ def launch(
     fork = _forks(start_method)
     flush()  # what the caller has printed comes first
     ours, theirs = socket.socketpair()
-    keeper, fresh, process, verdict = Channel(ours), None, None, None
+    supervisor, interpreter, process, outcome = Channel(ours), None, None, None
     try:
         with theirs:
-            fresh = _start_keeper(theirs.fileno(), fork, {**plan.env, **plan.overrides})
-        if isinstance(pid := keeper.receive(), int):
+            interpreter = _start_supervisor(theirs.fileno(), fork, plan.rank_env)
+        if isinstance(pid := supervisor.receive(), int):
             process = psutil.Process(pid)
-            keeper.send(os.getpid())
-            keeper.send(plan)
-            with while_running(keeper):
-                verdict = _listen(keeper)
+            supervisor.send(os.getpid())
+            supervisor.send(plan)
+            with while_running(supervisor):
+                outcome = _receive_outcome(supervisor)
     finally:
         with ours:
-            _see_off(ours, process, orderly=verdict is not None)
-        if fresh:
-            fresh.kill()
-            fresh.wait()
-    if isinstance(verdict, Failure):
-        return verdict
-    if not isinstance(verdict, list):
+            _wait_for_exit(ours, process, orderly=outcome is not None)
+        if interpreter:
+            interpreter.kill()
+            interpreter.wait()
+    if isinstance(outcome, Failure):
+        return outcome
+    if not isinstance(outcome, list):
         raise LaunchError(
             "The process that watches the ranks was killed, or could not start. Look above for its "
             f"error, and check that `{sys.executable} -c 'import torch, dist_launch'` works."
         )
-    preload(name for returned in verdict for name in returned.preload)
-    return [returned.value for returned in verdict]
+    preload(name for returned in outcome for name in returned.preload)
+    return [returned.value for returned in outcome]
 
 
-def _start_keeper(fd: int, fork: bool, env: Mapping[str, str]) -> subprocess.Popen[bytes] | None:
+def _start_supervisor(
+    fd: int, fork: bool, env: Mapping[str, str]
+) -> subprocess.Popen[bytes] | None:
+    from .supervisor import run_supervisor  # late, since it names signals that Windows lacks
+
     with ExitStack() as stack:
         null = stack.enter_context(open(os.devnull, "r+b")).fileno()
         fds = [fd]
@@ -143,18 +147,19 @@ def _start_keeper(fd: int, fork: bool, env: Mapping[str, str]) -> subprocess.Pop
             fds.append(os.dup(null if own is None else own))
             stack.callback(os.close, fds[-1])
         if not fork:
-            return start_interpreter("_keeper.keep", fds, env, start_new_session=True)
-        fork_keeper(fds, env, sorted(_preload))
+            command = python_command(run_supervisor, *fds)
+            return subprocess.Popen(command, env=env, pass_fds=fds, start_new_session=True)
+        fork_supervisor(fds, env, sorted(_preload))
         return None
 
 
-def _listen(keeper: Channel) -> object:
-    """Show the ranks' output until the verdict comes."""
+def _receive_outcome(supervisor: Channel) -> object:
+    """Show the ranks' output until the outcome comes."""
     while True:
         # In slices, because a signal that another thread received does not end a wait.
-        if not wait([keeper.socket], 0.5):
+        if not wait([supervisor.socket], 0.5):
             continue
-        message = keeper.receive()
+        message = supervisor.receive()
         if not isinstance(message, Output):
             return message
         if stream := sys.stdout if message.fd == 1 else sys.stderr:
@@ -162,17 +167,19 @@ def _listen(keeper: Channel) -> object:
             stream.flush()
 
 
-def _see_off(sock: socket.socket, keeper: psutil.Process | None, *, orderly: bool) -> None:
-    """Wait for the keeper to go. The end of its input tells it to stop the ranks."""
+def _wait_for_exit(
+    sock: socket.socket, supervisor: psutil.Process | None, *, orderly: bool
+) -> None:
+    """Wait for the supervisor to exit. The end of its input tells it to stop the ranks."""
     with suppress(OSError):
         sock.shutdown(socket.SHUT_WR)
-    if keeper is None:
+    if supervisor is None:
         return
-    while is_alive(keeper):
+    while is_alive(supervisor):
         with suppress(ConnectionError):
             if wait([sock], 0.01) and not sock.recv(1 << 20):
                 time.sleep(0.001)
     if not orderly:
-        # If the keeper was killed, its process group is what is left of the launch.
+        # If the supervisor was killed, its process group is what is left of the launch.
         with suppress(OSError):
-            os.killpg(keeper.pid, signal.SIGKILL)
+            os.killpg(supervisor.pid, signal.SIGKILL)

@@ -1,0 +1,200 @@
+"""Creating the default process group, and destroying it again."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import weakref
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from dist_world import WorldInfo, detect, get_world_info, timeout_seconds
+
+from .._errors import LaunchError, translate_timeouts, uncaught
+from .._job import Job
+from . import accelerators, devices, network, rendezvous, teardown
+from .rendezvous import Poller, wait_for_count
+
+if TYPE_CHECKING:
+    import torch
+
+    from .rendezvous import Store
+
+JOIN_TIMEOUT = 1800.0  # as long as init_process_group waits
+_LONGEST = 10 * 365 * 86400.0  # more overflows the backends' clocks
+
+_Identity = tuple[int, object]
+_current: tuple[Job, _Identity] | None = None  # the job that we made, and its group's identity
+
+
+def init(
+    backend: str | None = None,
+    *,
+    timeout: float | timedelta | None = None,
+    device: str | torch.device | None = None,
+) -> Job:
+    """Join the job that started this process, or make a world of one.
+
+    Initialises the default process group and selects this rank's GPU, under plain ``python``,
+    torchrun, ``dist-launch``, ``mpirun`` or ``srun``. If a group is live already, it is described
+    and left alone. A group made here ends with the ``with`` block, or else with the process.
+
+    Args:
+        backend: A backend of torch's. The default is the device's own, such as NCCL, with Gloo for
+            CPU tensors, if every rank has a device to itself, and else Gloo. Without ``device``,
+            ``"gloo"`` keeps the job on the CPU.
+        timeout: How long to wait for the other ranks, here and in each collective. The default is
+            torch's.
+        device: A type such as ``"cuda"``, ``"xpu"``, ``"mps"`` or ``"cpu"``, of which each rank
+            gets that of its local rank, or one device, such as ``"cuda:1"``. The default is this
+            machine's accelerator if torch has a backend for it, which rules out MPS.
+
+    Example:
+        >>> with init() as job:
+        ...     model = torch.nn.Linear(8, 2).to(job.device)
+    """
+    import torch.distributed as dist
+
+    devices.check_backend(backend)
+    wanted = devices.parse(device)
+    seconds = timeout_seconds(timeout)
+    if seconds == 0:
+        raise ValueError("timeout=0 leaves no time to meet. Pass a longer one, or None.")
+    if not dist.is_available():
+        raise LaunchError("This build of torch has no torch.distributed. Install one that has.")
+    if not dist.is_initialized():
+        return join(backend, seconds, wanted)
+    live = str(dist.get_backend_config()).lower()
+    if backend and not all(part.split(":")[-1] in live for part in backend.lower().split(",")):
+        raise LaunchError(
+            f"init({backend!r}) found a live group with the backend {live!r}. Leave out the "
+            "backend to use that group, or destroy it first."
+        )
+    if _current and _current[1] == _identity():
+        own = _current[0].device
+        if wanted is None or (wanted.type == own.type and wanted.index in (None, own.index)):
+            return Job(own, _current[0].world)
+    world = get_world_info()
+    return Job(devices.of_live_group(live, wanted, world), world)
+
+
+@translate_timeouts()
+def join(
+    backend: str | None,
+    seconds: float | None,
+    wanted: torch.device | None = None,
+    *,
+    at_exit: bool = True,
+) -> Job:
+    """Create the default group."""
+    import torch
+    import torch.distributed as dist
+
+    global _current
+    world = detect(os.environ)
+    backend = backend.lower() if backend else None
+    for part in backend.split(",") if backend else ():
+        if part.split(":")[-1] not in dist.Backend.backend_list:
+            raise ValueError(f"{part!r} is not a backend. Pass 'gloo', 'nccl' or None.")
+    info = devices.describe_rank(backend, wanted, world, master_ip(world))
+    limit = seconds or JOIN_TIMEOUT
+    meeting, infos = rendezvous.meet(world, "rank", info, Poller(limit))
+    may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    backend, index = devices.choose(infos, world.rank, backend, may_share=may_share)
+    device = torch.device("cpu") if index is None else torch.device(info["kind"], index)
+    if index is not None:
+        accelerators.select(device.type, index)
+    on_devices = devices.needs_own_devices(backend)
+    added = choose_interface(info["master"], [other["master"] for other in infos])
+    group_timeout = timedelta(seconds=min(seconds, _LONGEST)) if seconds else None
+    meeting.set_timeout(group_timeout or timedelta(seconds=JOIN_TIMEOUT))
+    try:
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("group", meeting),  # type: ignore[attr-defined]
+            rank=world.rank,
+            world_size=world.world_size,
+            timeout=group_timeout,
+            device_id=device if on_devices else None,
+        )
+    except BaseException:
+        _unset(added)
+        raise
+    # A rank that ran ahead and exited would break the connections of those still making them.
+    meeting.add("joined", 1)
+    wait_for_count(meeting, "joined", world.world_size, limit)
+
+    identity = _identity()
+    job = Job(device, world, functools.partial(_leave, identity, meeting, world, on_devices, added))
+    _current = job, identity
+    atexit.unregister(_at_exit)
+    if at_exit:
+        atexit.register(_at_exit)
+    return job
+
+
+def master_ip(world: WorldInfo) -> str | None:
+    """The master's address as this host resolves it, unless the job has only this host."""
+    if world.master_addr is None or rendezvous.on_one_host(world):
+        return None
+    return network.resolve(world.master_addr)
+
+
+def choose_interface(own_ip: str | None, ips: list[str | None]) -> list[str]:
+    """Set the interface variables that the user has not, and return their names.
+
+    They must stay set while the job runs, since every new group reads them again.
+    """
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME")
+    variables = (
+        {"TP_SOCKET_IFNAME": chosen.split(",")[0]}
+        if chosen
+        else network.interface_variables(own_ip, ips)
+    )
+    added = {name: value for name, value in variables.items() if not os.environ.get(name)}
+    os.environ.update(added)
+    return list(added)
+
+
+def _unset(names: list[str]) -> None:
+    for name in names:
+        os.environ.pop(name, None)
+
+
+def _identity() -> _Identity:
+    """Tells the live default group from any other, without keeping it alive."""
+    import torch.distributed as dist
+
+    return os.getpid(), weakref.ref(dist.group.WORLD) if dist.is_initialized() else None
+
+
+def _leave(
+    identity: _Identity,
+    meeting: Store,
+    world: WorldInfo,
+    on_devices: bool,
+    added: list[str],
+    failed: bool,
+) -> None:
+    global _current
+    if not _current or _current[1] is not identity or identity[0] != os.getpid():
+        return  # left already, or this is a forked child
+    _current = None
+    if _identity() == identity:  # else the user has destroyed it, and may have made another
+        teardown.destroy_groups(failed=failed, on_devices=on_devices)
+    _unset(added)
+    if failed or rendezvous.has_agent():
+        return
+    # The store goes with rank 0, and slower ranks may yet have to read what it left there.
+    with suppress(RuntimeError):
+        meeting.add("left", 1)
+    if world.rank == 0:
+        wait_for_count(meeting, "left", world.world_size, teardown.TIMEOUT)
+
+
+def _at_exit() -> None:
+    if _current:
+        _current[0].__exit__(None, uncaught(), None)
+    teardown.leak_groups()

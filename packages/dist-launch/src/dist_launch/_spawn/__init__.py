@@ -1,0 +1,1 @@
+"""`spawn`: sending a function to the ranks, and their results back."""
