@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from launch_helpers import alive, finish, note_pid, noted_pids, started, wait_until, write
 
+import dist_launch
 import dist_world
 from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, spawn
 
@@ -76,6 +77,7 @@ def test_the_first_failure_is_raised_and_nothing_is_left(end, kind, message, exi
         cause = caught.value.__cause__
         assert (type(cause), cause.rank) == (RankFailed, 1)
         assert "in end_rank_one\n    end()" in str(cause)
+        assert os.path.dirname(dist_launch.__file__) not in str(cause)
     assert len(noted_pids(tmp_path)) == 6
     assert alive(noted_pids(tmp_path)) == []
     assert handlers() == before

@@ -1,11 +1,13 @@
 """`init`, given the variables of each launcher. tests/launchers has the real launchers."""
 
 import os
+import pickle
 import socket
 import sys
 import time
 from contextlib import ExitStack
 from datetime import timedelta
+from unittest import mock
 
 import psutil
 import pytest
@@ -140,6 +142,45 @@ def test_a_timeout_says_who_is_missing(rank, awaited):
     with pytest.raises(LaunchTimeout, match=f"waiting for {awaited}"):
         init(timeout=0.2)
     assert not dist.is_initialized()
+
+
+@pytest.mark.ranks(2)
+def test_a_timeout_of_torchs_is_a_timeout_error_and_keeps_its_class():
+    rank = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 1:  # meets rank 0, and then makes no group
+        broken = mock.patch.object(dist, "init_process_group", side_effect=KeyError)
+        with broken, pytest.raises(KeyError):
+            init("gloo")
+        return
+    with pytest.raises(TimeoutError) as caught:
+        init("gloo", timeout=2)
+    original = caught.value.__cause__
+    assert not isinstance(original, LaunchError)
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert isinstance(error, LaunchTimeout)
+        assert isinstance(error, type(original))
+        assert str(error) == str(original)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "is_timeout"),
+    [
+        (dist.DistNetworkError, "The client socket has timed out after 300000ms", True),
+        (RuntimeError, "Socket Timeout", True),
+        (dist.DistNetworkError, "Connection reset by peer\nframe #0: wait(timeout)", False),
+    ],
+)
+def test_torchs_errors_at_the_rendezvous_reach_the_caller_of_spawn(kind, message, is_timeout):
+    def body():
+        dist.destroy_process_group()
+        with mock.patch.object(dist, "PrefixStore", side_effect=kind(message)):
+            init()
+
+    with pytest.raises(kind) as caught:
+        spawn(body, nprocs=1)
+    assert (str(caught.value), isinstance(caught.value, TimeoutError)) == (message, is_timeout)
 
 
 @pytest.mark.ranks(2)

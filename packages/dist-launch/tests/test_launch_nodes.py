@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -91,4 +92,13 @@ def test_a_node_that_falls_silent_counts_as_lost():
     link = nodes.NodeLink(Nodes(1, 2, 0, "127.0.0.1", port), chosen_interface=False)
     store = connect_store("127.0.0.1", lambda: port, poller)
     exchange(store, "node", 1, 2, (1, "127.0.0.1", "name"), poller)
-    assert "node 1, or node 0, has been silent" in wait_until(link.check).message
+    with pytest.raises(LaunchTimeout, match="node 1, or node 0, has been silent"):
+        raise wait_until(link.check).error()
+
+
+@pytest.mark.ranks(1)
+def test_a_store_that_times_out_is_a_timeout():
+    with mock.patch.object(dist, "TCPStore", side_effect=dist.DistStoreError("Socket Timeout")):
+        link = nodes.NodeLink(Nodes(1, 2, 0, "127.0.0.1", free_port()), chosen_interface=False)
+        with pytest.raises(LaunchTimeout, match="the store on node 0 failed"):
+            raise wait_until(link.check).error()

@@ -90,6 +90,10 @@ CASES = """
         def stuck_here(): time.sleep(600)
         stuck_here() if dist.get_rank() else dist.barrier()
 
+    @pytest.mark.ranks(1, timeout=0.1)
+    @pytest.mark.xfail(raises=TimeoutError, strict=True)
+    def test_timeout_error(): time.sleep(600)
+
     @two
     def test_crash(): os._exit(4) if dist.get_rank() else dist.barrier()
 
@@ -137,6 +141,7 @@ EXPECTED = {
     "test_assertion[ranks3]": ("failure", "assert [2, 5] != [2, 5]", "Rank 2", "printed by 2"),
     "test_helper[ranks2]": ("failure", "assert (1 + 10) == 10", "Rank 1"),
     "test_hang[ranks2]": ("failure", "Rank 0:", "in barrier", "Rank 1:", "in stuck_here"),
+    "test_timeout_error[ranks1]": ("skipped", "pytest.xfail"),
     "test_crash[ranks2]": ("failure", "Rank 1 exited with code 4"),
     "test_skip[ranks2]": ("skipped", "no reason to"),
     "test_skip_hides_nothing[ranks2]": ("failure", "assert 1 == 0"),
@@ -177,3 +182,21 @@ def test_outcome(name, outcomes):
     kind, *phrases = EXPECTED[name]
     assert kinds == [kind], text
     assert [phrase for phrase in phrases if phrase not in text] == [], text
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [([], {}), ([], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}), (["-p", "no:dist_launch"], {})],
+    ids=["entry point too", "no entry point", "entry point blocked"],
+)
+def test_the_plugin_can_be_named_on_the_command_line(flags, env, tmp_path):
+    write(tmp_path, "pytest.ini", "[pytest]\nranks_timeout = 80")
+    source = """
+        import pytest, dist_world
+
+        @pytest.mark.ranks(2)
+        def test_size(): assert dist_world.get_world_size() == 2
+    """
+    write(tmp_path, "test_one.py", source)
+    flags = ["-p", "dist_launch._pytest_plugin", *flags, "--strict-config", "--strict-markers"]
+    assert " 1 passed in " in run([sys.executable, "-m", "pytest", *flags], env, cwd=tmp_path)[0]

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from contextlib import ExitStack
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from launch_helpers import finish, free_port, listening, started, total, write
 from torch.distributed import rpc as torch_rpc
 
-from dist_launch import LaunchError, rpc, spawn
+from dist_launch import LaunchError, LaunchTimeout, rpc, spawn
 from dist_world.compat import get_world_info
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -115,6 +116,32 @@ def test_without_a_group_a_failing_worker_exits_at_once_and_records_why(tmp_path
         finish(second, 1)
         assert first.poll() is None
     assert json.loads(record.read_text())["message"]["message"] == "KeyError: 4"
+
+
+@pytest.mark.ranks(2)
+def test_a_barrier_that_times_out_raises_a_timeout_error():
+    options = torch_rpc.TensorPipeRpcBackendOptions(num_worker_threads=1, rpc_timeout=3)
+
+    @rpc.auto_init_rpc(rpc_backend_options=options)
+    def main():
+        if dist.get_rank() == 1:
+            # Worker 0 has no thread left to answer with.
+            busy = torch_rpc.rpc_async("worker0", time.sleep, (4,), timeout=0)
+            with pytest.raises(LaunchTimeout, match="RPC ran for more than"):
+                rpc.barrier()
+            busy.wait()
+        dist.barrier()
+        torch_rpc.shutdown(graceful=False)
+
+    main()
+
+
+@pytest.mark.ranks(1)
+def test_a_start_that_times_out_raises_a_timeout_error():
+    late = mock.patch.object(torch_rpc, "init_rpc", side_effect=dist.DistStoreError("wait timeout"))
+    with late, pytest.raises(LaunchTimeout) as caught:
+        rpc.auto_init_rpc()(os.getpid)()
+    assert isinstance(caught.value, dist.DistStoreError)
 
 
 def test_before_rpc_has_started():

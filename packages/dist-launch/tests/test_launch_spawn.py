@@ -300,6 +300,19 @@ print(before == os.environ, threading.active_count(), {"torch", "dist_launch.rpc
     assert run([sys.executable, "-c", source])[0] == "True 1 set()\n"
 
 
+def test_importing_needs_no_signal_that_windows_lacks():
+    source = """
+import signal, pytest, psutil
+del signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL
+import dist_launch, dist_launch.compat, dist_launch._pytest_plugin
+"""
+    run([sys.executable, "-c", source])
+
+
+def test_the_default_count_of_ranks_is_taken_with_the_added_variables():
+    assert spawn(dist.get_world_size, env={"CUDA_VISIBLE_DEVICES": ""}) == [1]
+
+
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
@@ -330,6 +343,7 @@ def test_a_job_can_be_returned():
     (job,) = spawn(init, nprocs=1, backend="gloo")
     assert (job.device, job.world.world_size) == (torch.device("cpu"), 1)
     assert pickle.loads(pickle.dumps(job)) == job
+    assert type(job).__module__ == "dist_launch._job"  # which saved pickles name
 
 
 def test_a_logger_keeps_its_level_and_filters():

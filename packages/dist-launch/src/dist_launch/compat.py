@@ -1,7 +1,5 @@
 """The launcher of projects that descend from PyTorch's ImageNet example."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable

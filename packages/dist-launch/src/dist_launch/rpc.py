@@ -3,8 +3,6 @@
 RPC workers run whatever they are sent by anybody who can reach their ports.
 """
 
-from __future__ import annotations
-
 import atexit
 import functools
 import os

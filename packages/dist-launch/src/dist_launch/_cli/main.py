@@ -1,7 +1,5 @@
 """The command's own process: it makes a plan, runs it, and forwards signals."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import os

@@ -1,7 +1,5 @@
 """The tasks of the command's ranks: running ``sys.argv`` as ``python`` or a shell would."""
 
-from __future__ import annotations
-
 import builtins
 import os
 import pkgutil

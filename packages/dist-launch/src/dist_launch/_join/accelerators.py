@@ -1,7 +1,5 @@
 """What this build of torch knows about accelerators. "GPU" stands for any kind of them."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -91,7 +91,7 @@ def describe_rank(
 def choose(
     infos: Sequence[RankInfo], rank: int, backend: str | None, *, may_share: bool = False
 ) -> tuple[str, int | None]:
-    """This rank's backend and GPU index. Every rank sees all infos, so they agree on the backend.
+    """This rank's backend and GPU index. All ranks get the same list, so their backends agree.
 
     GPUs are compared by identity, as SLURM may show each task a different GPU as number 0.
     """
@@ -200,10 +200,9 @@ def _publish_device(kind: str, index: int) -> None:
 
     from .._torch_private import default_store
 
+    key = f"dist_launch/{kind}/{dist.get_rank()}"
     with suppress(RuntimeError):  # the store goes with rank 0, which may have finished
-        default_store().set(
-            f"dist_launch/{kind}/{dist.get_rank()}", f"{socket.gethostname()} {index}"
-        )
+        default_store().set(key, f"{socket.gethostname()} {index}")
 
 
 def _published_device(kind: str, rank: int) -> tuple[str, int] | None:

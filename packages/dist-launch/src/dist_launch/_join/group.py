@@ -15,12 +15,9 @@ from dist_world import WorldInfo, detect, get_world_info, timeout_seconds
 from .._errors import LaunchError, translate_timeouts, uncaught
 from .._job import Job
 from . import accelerators, devices, network, rendezvous, teardown
-from .rendezvous import Poller, wait_for_count
 
 if TYPE_CHECKING:
     import torch
-
-    from .rendezvous import Store
 
 JOIN_TIMEOUT = 1800.0  # as long as init_process_group waits
 _LONGEST = 10 * 365 * 86400.0  # more overflows the backends' clocks
@@ -80,7 +77,6 @@ def init(
     return Job(devices.of_live_group(live, wanted, world), world)
 
 
-@translate_timeouts()
 def join(
     backend: str | None,
     seconds: float | None,
@@ -100,7 +96,8 @@ def join(
             raise ValueError(f"{part!r} is not a backend. Pass 'gloo', 'nccl' or None.")
     info = devices.describe_rank(backend, wanted, world, master_ip(world))
     limit = seconds or JOIN_TIMEOUT
-    meeting, infos = rendezvous.meet(world, "rank", info, Poller(limit))
+    with translate_timeouts():
+        meeting, infos = rendezvous.meet(world, "rank", info, rendezvous.Poller(limit))
     may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
     backend, index = devices.choose(infos, world.rank, backend, may_share=may_share)
     device = torch.device("cpu") if index is None else torch.device(info["kind"], index)
@@ -111,20 +108,21 @@ def join(
     group_timeout = timedelta(seconds=min(seconds, _LONGEST)) if seconds else None
     meeting.set_timeout(group_timeout or timedelta(seconds=JOIN_TIMEOUT))
     try:
-        dist.init_process_group(
-            backend,
-            store=dist.PrefixStore("group", meeting),  # type: ignore[attr-defined]
-            rank=world.rank,
-            world_size=world.world_size,
-            timeout=group_timeout,
-            device_id=device if on_devices else None,
-        )
+        with translate_timeouts():
+            dist.init_process_group(
+                backend,
+                store=dist.PrefixStore("group", meeting),  # type: ignore[attr-defined]
+                rank=world.rank,
+                world_size=world.world_size,
+                timeout=group_timeout,
+                device_id=device if on_devices else None,
+            )
     except BaseException:
         _unset(added)
         raise
     # A rank that ran ahead and exited would break the connections of those still making them.
     meeting.add("joined", 1)
-    wait_for_count(meeting, "joined", world.world_size, limit)
+    rendezvous.wait_for_count(meeting, "joined", world.world_size, limit)
 
     identity = _identity()
     job = Job(device, world, functools.partial(_leave, identity, meeting, world, on_devices, added))
@@ -147,12 +145,10 @@ def choose_interface(own_ip: str | None, ips: list[str | None]) -> list[str]:
 
     They must stay set while the job runs, since every new group reads them again.
     """
-    chosen = os.environ.get("GLOO_SOCKET_IFNAME")
-    variables = (
-        {"TP_SOCKET_IFNAME": chosen.split(",")[0]}
-        if chosen
-        else network.interface_variables(own_ip, ips)
-    )
+    if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
+        variables = {"TP_SOCKET_IFNAME": chosen.split(",")[0]}
+    else:
+        variables = network.interface_variables(own_ip, ips)
     added = {name: value for name, value in variables.items() if not os.environ.get(name)}
     os.environ.update(added)
     return list(added)
@@ -172,7 +168,7 @@ def _identity() -> _Identity:
 
 def _leave(
     identity: _Identity,
-    meeting: Store,
+    meeting: rendezvous.Store,
     world: WorldInfo,
     on_devices: bool,
     added: list[str],
@@ -191,7 +187,7 @@ def _leave(
     with suppress(RuntimeError):
         meeting.add("left", 1)
     if world.rank == 0:
-        wait_for_count(meeting, "left", world.world_size, teardown.TIMEOUT)
+        rendezvous.wait_for_count(meeting, "left", world.world_size, teardown.TIMEOUT)
 
 
 def _at_exit() -> None:

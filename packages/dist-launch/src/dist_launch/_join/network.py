@@ -1,7 +1,5 @@
 """Addresses, interfaces and listening sockets."""
 
-from __future__ import annotations
-
 import ipaddress
 import socket
 from collections.abc import Iterable

@@ -67,6 +67,7 @@ def host_store(listener: socket.socket, address: str) -> Store:
     import torch
 
     # The libuv server of early versions refuses a socket, and late ones warn about the other.
+    options: dict[str, Any] = {"use_libuv": False} if torch.__version__ < "2.9" else {}
     return torch.distributed.TCPStore(  # type: ignore[attr-defined]
         address,
         listener.getsockname()[1],
@@ -74,7 +75,7 @@ def host_store(listener: socket.socket, address: str) -> Store:
         wait_for_workers=False,
         multi_tenant=True,  # a later env:// rendezvous in this process shares the server
         master_listen_fd=listener.detach(),
-        use_libuv=torch.__version__ >= "2.9",
+        **options,
     )
 
 

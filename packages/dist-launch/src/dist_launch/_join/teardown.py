@@ -1,7 +1,5 @@
 """Leaving a process group without ever waiting long for a peer."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 import weakref

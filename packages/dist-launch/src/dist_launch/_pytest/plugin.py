@@ -1,7 +1,5 @@
 """The pytest plugin: ``@pytest.mark.ranks(1, 2, 3)`` runs a test on each of these world sizes."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

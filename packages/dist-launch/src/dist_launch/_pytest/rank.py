@@ -1,7 +1,5 @@
 """The side of the pytest plugin that runs in a rank."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import marshal

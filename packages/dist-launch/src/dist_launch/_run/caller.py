@@ -1,7 +1,5 @@
 """The caller's side of a launch, which `spawn` and the command share."""
 
-from __future__ import annotations
-
 import io
 import os
 import signal
@@ -9,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from multiprocessing.connection import wait
 from numbers import Integral
@@ -113,8 +111,7 @@ def launch(
             interpreter = _start_supervisor(theirs.fileno(), fork, plan.rank_env)
         if isinstance(pid := supervisor.receive(), int):
             process = psutil.Process(pid)
-            supervisor.send(os.getpid())
-            supervisor.send(plan)
+            supervisor.send(os.getpid(), plan)
             with while_running(supervisor):
                 outcome = _receive_outcome(supervisor)
     finally:
@@ -134,9 +131,7 @@ def launch(
     return [returned.value for returned in outcome]
 
 
-def _start_supervisor(
-    fd: int, fork: bool, env: Mapping[str, str]
-) -> subprocess.Popen[bytes] | None:
+def _start_supervisor(fd: int, fork: bool, env: dict[str, str]) -> subprocess.Popen[bytes] | None:
     from .supervisor import run_supervisor  # late, since it names signals that Windows lacks
 
     with ExitStack() as stack:
@@ -167,19 +162,17 @@ def _receive_outcome(supervisor: Channel) -> object:
             stream.flush()
 
 
-def _wait_for_exit(
-    sock: socket.socket, supervisor: psutil.Process | None, *, orderly: bool
-) -> None:
+def _wait_for_exit(sock: socket.socket, process: psutil.Process | None, *, orderly: bool) -> None:
     """Wait for the supervisor to exit. The end of its input tells it to stop the ranks."""
     with suppress(OSError):
         sock.shutdown(socket.SHUT_WR)
-    if supervisor is None:
+    if process is None:
         return
-    while is_alive(supervisor):
+    while is_alive(process):
         with suppress(ConnectionError):
             if wait([sock], 0.01) and not sock.recv(1 << 20):
                 time.sleep(0.001)
     if not orderly:
         # If the supervisor was killed, its process group is what is left of the launch.
         with suppress(OSError):
-            os.killpg(supervisor.pid, signal.SIGKILL)
+            os.killpg(process.pid, signal.SIGKILL)

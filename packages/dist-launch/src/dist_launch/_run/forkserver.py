@@ -4,8 +4,6 @@ It forks one supervisor for each launch. It never asks about CUDA and starts no 
 are safe whatever the caller has done.
 """
 
-from __future__ import annotations
-
 import atexit
 import functools
 import gc
@@ -24,6 +22,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from .._join import accelerators
+from .messages import NO_SIGPIPE
 from .platform import flush, python_command
 
 # Variables that Python, the loader or torch read once, at start-up.
@@ -57,7 +56,7 @@ class _Server:
         """Ask for a supervisor. False if the server has gone."""
         message = " ".join(preload).encode().ljust(_REQUEST_SIZE)
         with suppress(ConnectionError):
-            socket.send_fds(self.socket, [message], fds, getattr(socket, "MSG_NOSIGNAL", 0))
+            socket.send_fds(self.socket, [message], fds, NO_SIGPIPE)
             return bool(self.socket.recv(1))
         return False
 

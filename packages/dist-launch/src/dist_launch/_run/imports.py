@@ -1,7 +1,5 @@
 """Making a rank import what its caller would."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping

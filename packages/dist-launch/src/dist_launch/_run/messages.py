@@ -4,8 +4,6 @@ The caller sends a `Plan` to the supervisor, which starts the ranks and sends ea
 answers with a `Returned` or a `Failure`, and the supervisor with all results or one `Failure`.
 """
 
-from __future__ import annotations
-
 import pickle
 import socket
 import struct
@@ -17,6 +15,7 @@ from typing import Literal
 
 from .._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
 
+NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 _LENGTH = struct.Struct("!Q")
 
 
@@ -107,14 +106,14 @@ class Channel:
         self.socket = sock
         self._sending = threading.RLock()  # signal handlers send too, and they can nest
 
-    def send(self, message: object) -> None:
+    def send(self, *messages: object) -> None:
         """Send, unless the other end has gone: `receive` is where that is noticed."""
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        flags = getattr(socket, "MSG_NOSIGNAL", 0)
-        header = _LENGTH.pack(len(data))
-        with self._sending, suppress(ConnectionError):
-            for part in [header + data] if len(data) < 1 << 16 else [header, data]:
-                self.socket.sendall(part, flags)
+        for message in messages:
+            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            header = _LENGTH.pack(len(data))
+            with self._sending, suppress(ConnectionError):
+                for part in [header + data] if len(data) < 1 << 16 else [header, data]:
+                    self.socket.sendall(part, NO_SIGPIPE)
 
     def receive(self) -> object:
         """The next message, or None when the other end has gone."""

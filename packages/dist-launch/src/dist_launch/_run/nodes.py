@@ -56,10 +56,8 @@ class NodeLink:
         """The failure that this node must stop for, if there is one."""
         overdue = time.monotonic() > self._last_heartbeat + HEARTBEAT_TIMEOUT
         if self.variables and not self.closed.is_set() and overdue:
-            silent = f"node {self._neighbour}, or node 0,"
-            self._record_loss(
-                f"{silent} has been silent for {HEARTBEAT_TIMEOUT:g} s", timed_out=True
-            )
+            silence = f"has been silent for {HEARTBEAT_TIMEOUT:g} s"
+            self._record_loss(f"node {self._neighbour}, or node 0, {silence}", timed_out=True)
         return self.failure
 
     @property

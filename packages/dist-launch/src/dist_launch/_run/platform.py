@@ -1,7 +1,5 @@
 """Asking the operating system to start, watch and end processes."""
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import io

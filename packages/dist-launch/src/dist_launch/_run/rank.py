@@ -1,7 +1,5 @@
 """A rank's process: it runs the plan's task, and reports how that ended."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import random

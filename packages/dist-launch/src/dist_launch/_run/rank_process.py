@@ -1,18 +1,25 @@
-"""The supervisor's handle on one rank."""
+"""The supervisor's handle on one rank: its process, its channel and its output."""
 
 from __future__ import annotations
 
+import codecs
 import os
+import re
 import signal
 import socket
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
+from threading import Event, Thread
 
-from .messages import Channel, Failure, Plan, Returned
+from .messages import Channel, Failure, Output, Plan, Returned, Start
 from .platform import python_command, skip_inherited_destructors
 from .rank import run_rank
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
+_CHUNK = 1 << 16
 
 
 class RankProcess:
@@ -29,7 +36,7 @@ class RankProcess:
         self.channel = Channel(ours)
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the supervisor
         pipes = {fd: os.pipe() for fd in plan.relayed}
-        self.outputs = {fd: source for fd, (source, _) in pipes.items()}
+        self._outputs = {fd: source for fd, (source, _) in pipes.items()}
         sinks = {fd: sink for fd, (_, sink) in pipes.items()}
         fds = theirs.detach(), os.dup(self._stack.fileno())
 
@@ -53,10 +60,24 @@ class RankProcess:
         for fd in (*fds, *sinks.values()):
             os.close(fd)
 
+    def start(self, plan: Plan, start: Start, caller: Channel, finished: Event) -> list[Thread]:
+        """Send the rank its plan. Returns the threads that relay its output to the caller."""
+        self.number = int(start.variables["RANK"])
+        # In a thread, since a large plan blocks until it is read.
+        Thread(target=self.channel.send, args=(plan, start), daemon=True).start()
+        prefix = f"[rank {self.number}] " if plan.prefix else ""
+        relays = [
+            Thread(target=_relay, args=(source, fd, prefix, caller, finished))
+            for fd, source in self._outputs.items()
+        ]
+        for thread in relays:
+            thread.start()
+        return relays
+
     def _close(self) -> None:
         self.channel.socket.close()
         self._stack.close()
-        for source in self.outputs.values():
+        for source in self._outputs.values():
             os.close(source)
 
     @property
@@ -88,3 +109,34 @@ class RankProcess:
         return Failure(
             "died", f"Rank {self.number} {message}\n\n{self.stack()}".rstrip(), self.number, code
         )
+
+
+def _relay(source: int, fd: int, prefix: str, caller: Channel, finished: Event) -> None:
+    """Send the caller what is written to a pipe, with the prefix before every line."""
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    pending = ""
+    while data := _read(source, finished):
+        pending += decoder.decode(data)
+        if prefix:
+            # A carriage return counts, or a progress bar would not show until it was done.
+            end = max(pending.rfind("\n"), pending.rfind("\r")) + 1
+            text = "".join(prefix + line for line in _LINE.findall(pending[:end]))
+        else:
+            # A full read has probably cut a line in two.
+            end = (len(data) == _CHUNK and pending.rfind("\n") + 1) or len(pending)
+            text = pending[:end]
+        pending = pending[end:]
+        if text:
+            caller.send(Output(fd, text))
+    if pending := pending + decoder.decode(b"", final=True):
+        caller.send(Output(fd, f"{prefix}{pending}\n" if prefix else pending))
+
+
+def _read(source: int, finished: Event) -> bytes:
+    """The next chunk. A process out of our reach may hold the pipe open after the launch."""
+    while True:
+        is_last = finished.is_set()
+        if wait([source], 0 if is_last else 0.5):
+            return os.read(source, _CHUNK)
+        if is_last:
+            return b""

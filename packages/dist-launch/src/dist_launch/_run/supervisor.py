@@ -4,9 +4,6 @@ It does this in place of the caller, which can be killed at any moment, and so n
 handler of ours.
 """
 
-from __future__ import annotations
-
-import functools
 import math
 import os
 import signal
@@ -27,7 +24,6 @@ from .messages import Channel, Failure, Output, Plan, Returned, Signal, Start
 from .nodes import NodeLink
 from .rank import DUMP_STACK
 from .rank_process import RankProcess
-from .relay import relay
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -36,7 +32,7 @@ _POLL_INTERVAL = 0.05
 _DEATH_WAIT = 0.05  # for a death to show that came before a report
 _CAUSE_WAIT = 3.0  # for the cause of a broken connection to show
 _EXIT_WAIT = 10.0  # for the threads and exit handlers of a rank that has returned
-_REPORT_WAIT = 6.0  # for the other nodes to hear of a failure
+_REPORT_WAIT = 6.0  # for the other nodes to learn of a failure
 _ORPHAN_GRACE = 2.0  # from SIGTERM to SIGKILL, when the caller no longer waits for a result
 
 
@@ -119,7 +115,7 @@ class _Supervisor:
         if self.failures:
             return self.failures[0]
         for rank, variables in zip(self.ranks, self.link.variables or (), strict=True):
-            self._start(rank, variables)
+            self.relays += rank.start(self.plan, Start(variables), self.caller, self.finished)
 
         def done() -> bool:
             return not any(rank.working for rank in self.ranks)
@@ -139,26 +135,8 @@ class _Supervisor:
         return None
 
     def _first_failure(self) -> Failure:
-        """The first failure. A rank that dies is noticed later than the errors that it causes."""
+        """A rank that dies is noticed later than the errors that it causes."""
         return min(self.failures, key=lambda failure: (failure.secondary, failure.kind != "died"))
-
-    def _start(self, rank: RankProcess, variables: dict[str, str]) -> None:
-        rank.number = int(variables["RANK"])
-        prefix = f"[rank {rank.number}] " if self.plan.prefix else ""
-
-        def send() -> None:
-            rank.channel.send(self.plan)
-            rank.channel.send(Start(variables))
-
-        threading.Thread(target=send, daemon=True).start()  # a large plan blocks until it is read
-        for fd, source in rank.outputs.items():
-            emit = functools.partial(self._emit, fd)
-            arguments = source, prefix, emit, self.finished
-            self.relays.append(threading.Thread(target=relay, args=arguments))
-            self.relays[-1].start()
-
-    def _emit(self, fd: int, text: str) -> None:
-        self.caller.send(Output(fd, text))
 
     def _until(self, condition: Callable[[], object], deadline: float) -> bool:
         """Handle events until the condition holds. False if something else ends the wait."""
@@ -260,12 +238,12 @@ class _Supervisor:
         for rank in left:
             rank.signal(signal.SIGKILL)
             if not failure and not self.caller_gone:
-                self._emit(
-                    2,
+                note = (
                     f"dist-launch: rank {rank.number} was killed, as a thread, a process or an "
                     f"exit handler of its own kept it alive for {_EXIT_WAIT:g} s after it had "
-                    "returned.\n",
+                    "returned.\n"
                 )
+                self.caller.send(Output(2, note))
         platform.end_descendants(known)
         for rank in left:
             rank.exitcode = -signal.SIGKILL

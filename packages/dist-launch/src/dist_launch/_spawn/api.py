@@ -1,7 +1,5 @@
 """Calling a function on several ranks."""
 
-from __future__ import annotations
-
 import functools
 import os
 import subprocess
