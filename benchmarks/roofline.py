@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dist_autograd import _kernels, losses
-from dist_collectives import lowlevel
+from dist_autograd import _contrastive, _kernels, losses
+from dist_collectives.operations import AllGather, Axis, Outcome, ReduceScatter
 
 FEATURES = 768
 FLOPS = {torch.float32: 50e12, torch.bfloat16: 700e12}
@@ -104,19 +104,15 @@ class _Gather(torch.autograd.Function):
 
 @contextlib.contextmanager
 def _pretend_ranks(ranks):
-    def all_gather(x, scope):
-        return _gathered(x, ranks), [lowlevel.Split(0, [len(x)] * ranks)]
-
-    def all_reduce(x, op, scope):
-        return tree_map_only(torch.Tensor, lambda leaf: leaf.clone().mul_(1), x)
+    def run(operation, x, scope, terms=()):
+        if isinstance(operation, AllGather):
+            return Outcome(_gathered(x, ranks), axes=[Axis(0, [len(x)] * ranks)])
+        if isinstance(operation, ReduceScatter):
+            return Outcome(_scattered(x, ranks))
+        return Outcome(tree_map_only(torch.Tensor, lambda leaf: leaf.clone().mul_(1), x))
 
     with (
-        mock.patch.multiple(
-            lowlevel,
-            all_gather=all_gather,
-            all_reduce=all_reduce,
-            reduce_scatter=lambda x, op, scope, splits: (_scattered(x, ranks), splits),
-        ),
+        mock.patch.object(_contrastive, "run", run),
         mock.patch.object(_kernels, "all_reduce_", lambda x, op, **scope: x.mul_(1)),
         mock.patch.object(
             importlib.import_module("open_clip.loss"),

@@ -8,6 +8,7 @@ import doctest
 import functools
 import inspect
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -142,7 +143,10 @@ def place(group=None):
 
 
 def run_examples(module):
-    """Run the docstring examples of a module's public functions, each of which must have one."""
+    """Run the docstring examples of a module's public functions, each of which must have one.
+
+    An example's output is the same on all ranks, or has a line `rank N: ...` for each.
+    """
     names = {"torch": torch, "rank": dist.get_rank(), **vars(module)}
     for name in module.__all__:
         member = getattr(module, name)
@@ -150,4 +154,7 @@ def run_examples(module):
         if inspect.isfunction(member):
             test = doctest.DocTestParser().get_doctest(member.__doc__, dict(names), name, None, 0)
             assert test.examples, f"{name} has no example"
+            for example in test.examples:
+                if by_rank := re.findall(r"^rank \d+: (.*\n)", example.want, re.MULTILINE):
+                    example.want = by_rank[dist.get_rank()].removeprefix("None\n")
             assert not doctest.DocTestRunner().run(test).failed, f"the example of {name} failed"

@@ -5,118 +5,13 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+from collective_cases import CASES, REAL_ONLY
 from torch.testing import assert_close
 
 import dist_autograd as da
 import dist_world
+from in_memory import in_memory
 from routes import HOST, on_ranks, place, run_examples
-
-
-def lengths(rng, size, ragged):
-    return [rng.choice([0, 1, 3]) for _ in range(size)] if ragged else [2] * size
-
-
-def shaped(dim, length):
-    shape = [2, 3, 2]
-    shape[dim] = length
-    return shape
-
-
-# Each case gives every rank's input shape, the call, and all ranks' outputs from all their inputs.
-def gather(rng, rank, size, options):
-    dim, stack = rng.randrange(-3, 3), rng.random() < 0.3
-    sizes = lengths(rng, size, not stack)
-    extra = {} if stack or options["check"] else {"sizes": sizes}
-    join = torch.stack if stack else torch.cat
-    return (
-        [shaped(dim, n) for n in sizes],
-        lambda x: da.all_gather(x, dim=dim, stack=stack, **extra, **options),
-        lambda xs: [join(xs, dim)] * size,
-    )
-
-
-def gather_scalars(rng, rank, size, options):
-    return [[]] * size, lambda x: da.all_gather(x, **options), lambda xs: [torch.stack(xs)] * size
-
-
-def reduce_scatter(rng, rank, size, options):
-    dim, op = rng.randrange(-3, 3), rng.choice(["sum", "mean"])
-    sizes = rng.choice([None, lengths(rng, size, True)])
-
-    def alone(xs):
-        total = getattr(torch.stack(xs), op)(0)
-        return total.split(sizes, dim) if sizes else total.tensor_split(size, dim)
-
-    return (
-        [shaped(dim, sum(sizes) if sizes else 5)] * size,
-        lambda x: da.reduce_scatter(x, op, dim=dim, sizes=sizes, **options),
-        alone,
-    )
-
-
-def all_reduce(rng, rank, size, options):
-    op = rng.choice(["sum", "mean"])
-    return (
-        [[3, 2]] * size,
-        lambda x: da.all_reduce(x, op, **options),
-        lambda xs: [getattr(torch.stack(xs), op)(0)] * size,
-    )
-
-
-def extreme(rng, rank, size, options):
-    op = rng.choice(["min", "max"])  # the inputs are whole numbers, so ranks tie
-    return (
-        [[3, 4]] * size,
-        lambda x: da.all_reduce(x, op, **options),
-        lambda xs: [getattr(torch.stack(xs), f"a{op}")(0)] * size,
-    )
-
-
-def weighted_mean(rng, rank, size, options):
-    weights = [2, *lengths(rng, size - 1, True)]
-    return (
-        [[3]] * size,
-        lambda x: da.all_reduce(x, "mean", weight=weights[rank], **options),
-        lambda xs: [sum(w * x for w, x in zip(weights, xs, strict=True)) / sum(weights)] * size,
-    )
-
-
-def broadcast(rng, rank, size, options):
-    src = rng.randrange(size)
-    return (
-        [[2, 3]] * size,
-        lambda x: da.broadcast(x, group_src=src, **options),
-        lambda xs: [xs[src]] * size,
-    )
-
-
-def ring_shift(rng, rank, size, options):
-    shift = rng.randint(-3, 3)
-    return (
-        [[n, 2] for n in lengths(rng, size, options["check"])],
-        lambda x: da.ring_shift(x, shift, **options),
-        lambda xs: [xs[(r - shift) % size] for r in range(size)],
-    )
-
-
-def all_to_all(rng, rank, size, options):
-    table = [lengths(rng, size, True) for _ in range(size)]
-    table = table if options["check"] else table[:1] * size
-
-    def call(x):
-        chunks = [{k: v.split(table[rank])[r] for k, v in x.items()} for r in range(size)]
-        received = da.all_to_all(chunks, **options)
-        return {key: torch.cat([chunk[key] for chunk in received]) for key in x}
-
-    def alone(xs):
-        chunks = [x.split(sizes) for x, sizes in zip(xs, table, strict=True)]
-        return [torch.cat(column) for column in zip(*chunks, strict=True)]
-
-    return [[sum(sizes), 2] for sizes in table], call, alone
-
-
-CASES = [gather, gather_scalars, reduce_scatter, all_reduce, extreme, weighted_mean]
-CASES += [broadcast, ring_shift, all_to_all]
 
 
 def loss(outputs, rank):
@@ -133,13 +28,18 @@ def penalty(grads, rank):
 def compare(case, seed, group):
     rng, (rank, size) = random.Random(seed), place(group)
     shapes, call, alone = case(rng, rank, size, {"group": group, "check": seed % 3 > 0})
-    torch.manual_seed(seed)
-    second = torch.complex128 if seed % 2 and case is not extreme else torch.float64
+    generator = torch.Generator("cpu").manual_seed(seed)  # ranks in memory share the global one
+
+    def randn(shape, dtype):
+        values = torch.randn(shape, dtype=dtype, generator=generator, device="cpu")
+        return values.to(torch.get_default_device())
+
+    second = torch.complex128 if seed % 2 and case not in REAL_ONLY else torch.float64
     inputs = [
         {
-            "a": torch.randn(shape, dtype=torch.float64).round().requires_grad_(),
-            "b": torch.randn(shape, dtype=second).div(3).requires_grad_(),
-            "frozen": torch.randn(shape, dtype=torch.float64),
+            "a": randn(shape, torch.float64).round().requires_grad_(),
+            "b": randn(shape, second).div(3).requires_grad_(),
+            "frozen": randn(shape, torch.float64),
         }
         for shape in shapes
     ]
@@ -163,17 +63,18 @@ def compare(case, seed, group):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_without_a_group(case):
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_in_memory(case, size):
     for seed in range(6):
-        compare(case, seed, None)
+        in_memory(size, lambda group, seed=seed: compare(case, seed, group))
 
 
-@on_ranks(1, 2, 3, 4)
+@on_ranks(1, 3)
 def test_on_the_world_and_a_subgroup():
     rank, size = place()
     without_rank_zero = dist.new_group(list(range(1, size))) if size > 1 else None
     for case in CASES:
-        for seed in range(6):
+        for seed in range(3):
             compare(case, seed, None)
         if rank:
             compare(case, 7, without_rank_zero)

@@ -20,6 +20,7 @@ from random_values import (
 
 import dist_collectives as dc
 import dist_world
+from in_memory import in_memory
 from routes import on_ranks, place
 
 OPS = ["sum", "mean", "min", "max", "prod", "any", "all"]
@@ -141,6 +142,12 @@ def test_without_a_group(body):
         body(rng, None)
 
 
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("size", [2, 5])
+def test_in_memory(body, size):
+    in_memory(size, lambda group: [body(rng, group) for rng in cases(40)])
+
+
 @on_ranks(3, routes=["nccl_rules"])
 def test_the_device_transport_on_this_version_of_torch():
     for body in BODIES:
@@ -149,7 +156,7 @@ def test_the_device_transport_on_this_version_of_torch():
 
 
 @pytest.mark.parametrize("body", BODIES)
-@on_ranks(1, 2, 3, 4)
+@on_ranks(1, 3)
 def test_on_the_world_a_subgroup_and_alone(body):
     rank, size = place()
     for rng in cases(40):

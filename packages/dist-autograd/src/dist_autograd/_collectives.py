@@ -70,18 +70,22 @@ def all_gather(
     check: bool = True,
     tag: Tag = None,
 ) -> T:
-    """Concatenate each tensor over the ranks along `dim`, whose lengths may differ or be 0.
+    """Concatenate each tensor over the ranks. Backward sums all ranks' gradients for each part.
 
-    Backward gives each rank the sum of all ranks' gradients for its own part. `grad="local"` keeps
-    only this rank's and communicates nothing. `stack=True` joins along a new dim, and a 0-d tensor
-    gives shape `(world_size,)`. `pad=VALUE` lets the other dims differ, and fills their ends. With
-    `check=False`, `sizes` gives the lengths if they differ.
+    Args:
+        x: Lengths along `dim` may differ and may be 0. A 0-d tensor gives shape `(world_size,)`.
+        dim: The dim to join along.
+        stack: Join along a new dim instead.
+        pad: Lets the other dims differ, and fills their ends.
+        sizes: With `check=False`, each rank's length if they differ.
+        grad: `"local"` keeps only this rank's gradient, and communicates nothing in backward.
 
     Examples:
-        >>> x = torch.ones(rank + 1, requires_grad=True)  # on 2 ranks
+        >>> x = torch.ones(rank + 1, requires_grad=True)
         >>> all_gather(x).sum().backward()
-        >>> x.grad.tolist() == [2.0] * (rank + 1)  # both ranks' losses used each element
-        True
+        >>> x.grad  # both ranks' losses used each element
+        rank 0: tensor([2.])
+        rank 1: tensor([2., 2.])
     """
     scope, operation = Scope(group, timeout, check, tag), AllGather(dim, stack, pad, sizes)
     result: T = _call("all_gather", scope, _all_gather, operation, x, grad)
@@ -105,16 +109,22 @@ def gather(
     check: bool = True,
     tag: Tag = None,
 ) -> T:
-    """`all_gather` to one rank, by default the group's first. Backward scatters its gradient.
+    """`all_gather` to one rank. Backward scatters its gradient.
 
-    The other ranks get tensors of length 0 along `dim`. They must join backward, by `attach`.
+    Args:
+        dst: The global rank that gets the result; by default the group's first.
+        group_dst: The same, counted within the group.
+
+    Returns:
+        On the other ranks, tensors of length 0 along `dim`. Pass them to `attach`.
 
     Examples:
-        >>> x = torch.ones(rank + 1, requires_grad=True)  # on 2 ranks
+        >>> x = torch.ones(rank + 1, requires_grad=True)
         >>> rows = gather(x)
         >>> attach(3 * rows.sum() if rank == 0 else torch.zeros(()), rows).backward()
-        >>> (len(rows), x.grad.tolist()) == [(3, [3.0]), (0, [3.0, 3.0])][rank]
-        True
+        >>> len(rows), x.grad
+        rank 0: (3, tensor([3.]))
+        rank 1: (0, tensor([3., 3.]))
     """
     scope = Scope(group, timeout, check, tag)
     result: T = _call("gather", scope, _linear, Gather(dst, group_dst, dim), x)
@@ -132,9 +142,11 @@ def reduce_scatter(
     check: bool = True,
     tag: Tag = None,
 ) -> T:
-    """Sum or average each tensor over the ranks, and give each rank its part along `dim`.
+    """Sum or average each tensor over the ranks, and give each rank its part. Backward gathers.
 
-    The parts have lengths `sizes`, or those of torch.tensor_split. Backward is `all_gather`.
+    Args:
+        dim: The dim to cut along.
+        sizes: The length of each rank's part; by default those of torch.tensor_split.
 
     Examples:
         >>> x = torch.ones(3, requires_grad=True)  # on 2 ranks
@@ -165,15 +177,17 @@ def all_reduce(
 ) -> T:
     """The sum, mean, min or max of each tensor over the ranks. Ranks that tie share the gradient.
 
-    `weight` is this rank's weight in a mean, such as its number of samples. `grad="local"` keeps
-    only this rank's gradient and communicates nothing in backward.
+    Args:
+        weight: This rank's weight in a mean, such as its number of samples.
+        grad: `"local"` keeps only this rank's gradient, and communicates nothing in backward.
 
     Examples:
-        >>> x = torch.tensor([1.0, 5.0][rank], requires_grad=True)  # on 2 ranks
+        >>> x = torch.tensor([1.0, 5.0][rank], requires_grad=True)
         >>> mean = all_reduce(x, "mean", weight=[3, 1][rank])
         >>> mean.backward()
-        >>> mean.item(), x.grad.item() == [1.5, 0.5][rank]
-        (2.0, True)
+        >>> mean.item(), x.grad.item()
+        rank 0: (2.0, 1.5)
+        rank 1: (2.0, 0.5)
     """
     scope = Scope(group, timeout, check, tag)
     result: T = _call("all_reduce", scope, _all_reduce, x, op, weight, grad)
@@ -199,9 +213,14 @@ def reduce(
     check: bool = True,
     tag: Tag = None,
 ) -> T:
-    """`all_reduce` to one rank, by default the group's first. Backward broadcasts its gradient.
+    """`all_reduce` to one rank. Backward broadcasts its gradient.
 
-    The other ranks get tensors of shape `(0, *shape)`. They must join backward, by `attach`.
+    Args:
+        dst: The global rank that gets the result; by default the group's first.
+        group_dst: The same, counted within the group.
+
+    Returns:
+        On the other ranks, tensors of shape `(0, *shape)`. Pass them to `attach`.
 
     Examples:
         >>> x = torch.tensor(1.0 + rank, requires_grad=True)  # on 2 ranks
@@ -252,17 +271,21 @@ def broadcast(
     check: bool = True,
     tag: Tag = None,
 ) -> T:
-    """The `x` of one rank, by default the group's first, which gets the sum of all gradients.
+    """The `x` of one rank, which gets the sum of all ranks' gradients.
 
-    Other ranks pass None, or a value of the same form whose gradient is zero. They must pass one
-    that has the source's derivatives to take part in anything but `backward()`, such as
-    `torch.autograd.grad`, a second derivative, forward mode or torch.func.
+    Args:
+        x: On the other ranks None, or a value of the same form, whose gradient is zero. Anything
+            but `backward()` needs such a value, with the derivatives that the source's has:
+            `torch.autograd.grad`, a second derivative, forward mode and torch.func.
+        src: The global rank that sends; by default the group's first.
+        group_src: The same, counted within the group.
 
     Examples:
-        >>> x = torch.tensor(3.0, requires_grad=True)  # on 2 ranks
+        >>> x = torch.tensor(3.0, requires_grad=True)
         >>> broadcast(x).backward()
-        >>> x.grad.item() == [2.0, 0.0][rank]
-        True
+        >>> x.grad
+        rank 0: tensor(2.)
+        rank 1: tensor(0.)
     """
     scope = Scope(group, timeout, check, tag)
     result: T = _call("broadcast", scope, _linear, Broadcast(src, group_src), x)
@@ -279,15 +302,19 @@ def scatter(
     check: bool = True,
     tag: Tag = None,
 ) -> T:
-    """Give rank r `chunks[r]` of one rank, by default the group's first, which gets the gradients.
+    """Give rank r `chunks[r]` of one rank, which gets the gradients.
 
-    The other ranks pass None or chunks of the same form, by the rules of `broadcast`.
+    Args:
+        chunks: On the other ranks None or chunks of the same form, by the rules of `broadcast`.
+        src: The global rank that sends; by default the group's first.
+        group_src: The same, counted within the group.
 
     Examples:
-        >>> x = torch.ones(3, requires_grad=True)  # on 2 ranks
+        >>> x = torch.ones(3, requires_grad=True)
         >>> (scatter(x.split([1, 2]) if rank == 0 else None).sum() * (rank + 1)).backward()
-        >>> x.grad is None if rank else x.grad.tolist() == [1.0, 2.0, 2.0]
-        True
+        >>> x.grad
+        rank 0: tensor([1., 2., 2.])
+        rank 1: None
     """
     scope = Scope(group, timeout, check, tag)
     result: T = _call("scatter", scope, _linear, Scatter(src, group_src), chunks)
@@ -306,10 +333,11 @@ def ring_shift(
     """The `x` of rank `rank - shift`, round a ring. Backward shifts the other way.
 
     Examples:
-        >>> x = torch.ones(rank + 1, requires_grad=True)  # on 2 ranks
+        >>> x = torch.ones(rank + 1, requires_grad=True)
         >>> (ring_shift(x).sum() * rank).backward()
-        >>> x.grad.tolist() == [[1.0], [0.0, 0.0]][rank]
-        True
+        >>> x.grad
+        rank 0: tensor([1.])
+        rank 1: tensor([0., 0.])
     """
     result: T = _call("ring_shift", Scope(group, timeout, check, tag), _linear, RingShift(shift), x)
     return result

@@ -19,8 +19,10 @@ _state = threading.local()
 class AwaitingBackward:
     """Exists from a collective's forward until its graph is used up or dropped."""
 
+    _peers: set[int] = set()  # noqa: RUF012 - for one whose __init__ was interrupted
+
     def __init__(self) -> None:
-        self._peers: set[int] = _state.__dict__.setdefault("awaiting", set())
+        self._peers = _state.__dict__.setdefault("awaiting", set())
         self._peers.add(id(self))
         if len(self._peers) > 1 and torch.autograd.is_multithreading_enabled():
             torch.autograd.set_multithreading_enabled(False)

@@ -110,6 +110,26 @@ def _from_torchrun() -> tuple[int, int] | None:
 
 def place_in(group: Any, dist: Any) -> tuple[int, int]:
     """This process's rank in a group, and the group's size."""
+    try:
+        return _place_in_registered(group, dist)
+    except (WorldError, ValueError, TypeError):
+        if not _is_built_by_hand(group):
+            raise
+    return group.rank(), group.size()
+
+
+def _is_built_by_hand(group: Any) -> bool:
+    """torch names each group that it makes, and the name outlives its destruction."""
+    dist = sys.modules.get("torch.distributed")
+    if not isinstance(group, getattr(dist, "ProcessGroup", ())):
+        return isinstance(group, getattr(dist, "ProcessGroupGloo", ()))
+    try:
+        return not getattr(group, "group_name", "")
+    except RuntimeError:
+        return True
+
+
+def _place_in_registered(group: Any, dist: Any) -> tuple[int, int]:
     if dist is None:
         raise WorldError(
             f"group={group!r} was given, but no process group is initialised. "

@@ -73,15 +73,20 @@ def all_gather(
 ) -> Any:
     """Concatenate each leaf over the ranks, in rank order, and give every rank the result.
 
-    Lengths along `dim` may differ and may be 0; a rank with nothing may pass None. A 0-d tensor
-    gives shape `(world_size,)`, and a number a list. `stack=True` joins along a new dim instead.
-    `pad=VALUE` lets the other dims differ, and fills their ends. With `check=False`, `sizes` gives
-    each rank's length if they differ.
+    Args:
+        x: Lengths along `dim` may differ and may be 0. A rank with nothing may pass None.
+        dim: The dim to join along.
+        stack: Join along a new dim instead.
+        pad: Lets the other dims differ, and fills their ends.
+        sizes: With `check=False`, each rank's length if they differ.
+
+    Returns:
+        The nesting of `x`. A 0-d tensor gives shape `(world_size,)`, and a number gives a list.
 
     Examples:
         >>> all_gather(torch.arange(rank + 1))  # on 2 ranks: [0] | [0, 1]
         tensor([0, 0, 1])
-        >>> all_gather({"seen": 10 * rank})
+        >>> all_gather({"seen": 10 * rank}, async_op=True).wait()
         {'seen': [0, 10]}
     """
     scope = Scope(group, timeout, check, tag)
@@ -109,12 +114,16 @@ def gather(
     check: bool = True,
     tag: Tag = None,
 ) -> Any:
-    """`all_gather` to one rank, by default the group's first. The others get None.
+    """`all_gather` to one rank. The others get None.
+
+    Args:
+        dst: The global rank that gets the result; by default the group's first.
+        group_dst: The same, counted within the group.
 
     Examples:
-        >>> result = gather(torch.arange(rank + 1), dst=1)  # on 2 ranks
-        >>> result is None if rank == 0 else result.tolist() == [0, 0, 1]
-        True
+        >>> gather(torch.arange(rank + 1), dst=1)
+        rank 0: None
+        rank 1: tensor([0, 0, 1])
     """
     return result(Gather(dst, group_dst, dim), x, Scope(group, timeout, check, tag))
 
@@ -158,8 +167,10 @@ def all_gather_samples(
 ) -> T:
     """Gather rows into the order of `index`, keeping the first of any that a sampler repeated.
 
-    Each leaf has one row per entry of `index`, the rows' positions in the dataset. A rank without
-    rows may pass None and an empty index. `pad` is as in `all_gather`.
+    Args:
+        x: Each leaf has one row per entry of `index`. A rank without rows may pass None.
+        index: The rows' positions in the dataset.
+        pad: Lets the other dims differ, and fills their ends.
 
     Examples:
         >>> index = torch.tensor([[0, 2], [1, 0]])[rank]  # 3 samples, padded for 2 ranks

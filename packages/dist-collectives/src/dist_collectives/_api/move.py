@@ -26,9 +26,12 @@ def broadcast(
     check: bool = True,
     tag: Tag = None,
 ) -> T:
-    """The `x` of one rank, by default the group's first, on every rank.
+    """The `x` of one rank, on every rank.
 
-    The other ranks pass None, or a value of the same form whose contents are ignored.
+    Args:
+        x: On the other ranks None, or a value of the same form whose contents are ignored.
+        src: The global rank that sends; by default the group's first.
+        group_src: The same, counted within the group.
 
     Examples:
         >>> broadcast({"seed": 7} if rank == 1 else None, src=1)  # on 2 ranks
@@ -48,12 +51,17 @@ def scatter(
     check: bool = True,
     tag: Tag = None,
 ) -> T:
-    """Give rank r `chunks[r]` of one rank, by default the group's first. Others may pass None.
+    """Give rank r `chunks[r]` of one rank.
+
+    Args:
+        chunks: One value per rank, whose shapes may differ. The other ranks may pass None.
+        src: The global rank that sends; by default the group's first.
+        group_src: The same, counted within the group.
 
     Examples:
-        >>> chunk = scatter([torch.ones(1), torch.ones(3)] if rank == 0 else None)  # on 2 ranks
-        >>> len(chunk) == [1, 3][rank]
-        True
+        >>> scatter([torch.arange(1), torch.arange(3)] if rank == 0 else None)
+        rank 0: tensor([0])
+        rank 1: tensor([0, 1, 2])
     """
     chunk: T = result(Scatter(src, group_src), chunks, Scope(group, timeout, check, tag))
     return chunk
@@ -79,8 +87,9 @@ def all_to_all(
     """Send `chunks[r]` to rank r, and return one chunk from each rank. Shapes may differ.
 
     Examples:
-        >>> all_to_all([10 * rank, 10 * rank + 1]) == [[0, 10], [1, 11]][rank]  # on 2 ranks
-        True
+        >>> all_to_all([10 * rank, 10 * rank + 1])
+        rank 0: [0, 10]
+        rank 1: [1, 11]
     """
     received: list[T] = result(AllToAll(), chunks, Scope(group, timeout, check, tag), async_op)
     return received
@@ -98,8 +107,9 @@ def ring_shift(
     """Pass `x` round a ring: the result is the `x` of rank `rank - shift`. Shapes may differ.
 
     Examples:
-        >>> ring_shift(rank) == 1 - rank  # on 2 ranks
-        True
+        >>> ring_shift(10 * rank)
+        rank 0: 10
+        rank 1: 0
     """
     value: T = result(RingShift(shift), x, Scope(group, timeout, check, tag))
     return value

@@ -136,11 +136,16 @@ def gather_object(
     timeout: Timeout = None,
     tag: Tag = None,
 ) -> list[T] | None:
-    """`all_gather_object` to one rank, by default the group's first. The others get None.
+    """`all_gather_object` to one rank. The others get None.
+
+    Args:
+        dst: The global rank that gets the result; by default the group's first.
+        group_dst: The same, counted within the group.
 
     Examples:
-        >>> gather_object({rank}) == [[{0}, {1}], None][rank]  # on 2 ranks
-        True
+        >>> gather_object({rank})
+        rank 0: [{0}, {1}]
+        rank 1: None
     """
 
     def send(call: Call) -> list[bytes] | None:
@@ -163,7 +168,11 @@ def broadcast_object(
     timeout: Timeout = None,
     tag: Tag = None,
 ) -> T:
-    """A copy of the object of one rank, by default the group's first. The others' is ignored.
+    """A copy of the object of one rank, on every rank. The others' `obj` is ignored.
+
+    Args:
+        src: The global rank that sends; by default the group's first.
+        group_src: The same, counted within the group.
 
     Examples:
         >>> broadcast_object("run-17" if rank == 0 else None)  # on 2 ranks

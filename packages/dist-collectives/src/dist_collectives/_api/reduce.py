@@ -81,10 +81,15 @@ def all_reduce(
 ) -> Any:
     """Combine each leaf over the ranks, and give every rank the result.
 
-    `op` is sum, mean, min, max, prod, any, all or a ReduceOp. Leaves keep their shape and dtype,
-    except that a mean of integers is float64, a sum or product of bools is int64, and any and all
-    give bools. `weight` is this rank's weight in a mean, such as its number of samples; a rank of
-    weight 0 does not count, even if its value is NaN.
+    Args:
+        x: The same shapes on every rank.
+        op: sum, mean, min, max, prod, any, all or a ReduceOp.
+        weight: This rank's weight in a mean, such as its number of samples. A rank of weight 0
+            does not count, even if its value is NaN.
+
+    Returns:
+        The nesting, shapes and dtypes of `x`. But a mean of integers is float64, a sum or product
+        of bools is int64, and any and all give bools.
 
     Examples:
         >>> all_reduce({"loss": torch.tensor(1.0 + rank), "step": 7}, "mean")  # on 2 ranks
@@ -184,11 +189,16 @@ def reduce(
     check: bool = True,
     tag: Tag = None,
 ) -> Any:
-    """`all_reduce` to one rank, by default the group's first. The others get None.
+    """`all_reduce` to one rank. The others get None.
+
+    Args:
+        dst: The global rank that gets the result; by default the group's first.
+        group_dst: The same, counted within the group.
 
     Examples:
-        >>> reduce(1 + rank, "max") == [2, None][rank]  # on 2 ranks
-        True
+        >>> reduce(1 + rank, "max")
+        rank 0: 2
+        rank 1: None
     """
     return result(Reduce(op, dst, group_dst), x, Scope(group, timeout, check, tag))
 
@@ -217,14 +227,16 @@ def reduce_scatter(
     tag: Tag = None,
     async_op: bool = False,
 ) -> Any:
-    """Reduce each leaf, and give each rank its part along `dim`.
+    """Reduce each leaf as `all_reduce` does, and give each rank its part.
 
-    Rank r's part has length `sizes[r]`; the default is the split of torch.tensor_split.
+    Args:
+        dim: The dim to cut along.
+        sizes: The length of each rank's part; by default those of torch.tensor_split.
 
     Examples:
-        >>> part = reduce_scatter(torch.tensor([1, 2, 3]))  # on 2 ranks
-        >>> part.tolist() == [[2, 4], [6]][rank]
-        True
+        >>> reduce_scatter(torch.tensor([1, 2, 3]))
+        rank 0: tensor([2, 4])
+        rank 1: tensor([6])
     """
     scope = Scope(group, timeout, check, tag)
     return result(ReduceScatter(op, dim, sizes), x, scope, async_op)

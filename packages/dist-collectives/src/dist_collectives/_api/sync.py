@@ -42,8 +42,9 @@ def batch_span(n: int, *, group: Group = None, timeout: Timeout = None, tag: Tag
     """Where this rank's `n` rows lie in the result of `all_gather`.
 
     Examples:
-        >>> batch_span([3, 2][rank]) == [(0, 3, 5), (3, 5, 5)][rank]  # on 2 ranks
-        True
+        >>> batch_span([3, 2][rank])
+        rank 0: Span(start=0, stop=3, total=5)
+        rank 1: Span(start=3, stop=5, total=5)
     """
 
     def span(call: Call) -> Span:

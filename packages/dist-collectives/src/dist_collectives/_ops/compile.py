@@ -84,16 +84,18 @@ def _call_operator(
         op = op_name(operation.op)
     elif isinstance(operation, AllGather) and operation.divided:
         op = "mean"
-    layout = [n for axis in axes for n in (axis.dim, int(axis.is_new), *axis.sizes)]
-    ndims, extents = [len(shape) for shape in due], [n for shape in due for n in shape]
+    # Neither list is ever empty: torch would take that for a list of tensors.
+    layout = [size] + [n for axis in axes for n in (axis.dim, int(axis.is_new), *axis.sizes)]
+    shapes = [n for shape in due for n in (len(shape), *shape)]
     results: list[Tensor] = _operator(
-        operation.name, op, list(tensors), weight, layout, ndims, extents, group, size, timeout
+        operation.name, op, list(tensors), weight, layout, shapes, group, timeout
     )
     return results
 
 
-def _operation(name: str, op: Any, weight: Any, layout: Sequence[int], size: int) -> Operation:
-    rows = [layout[start : start + 2 + size] for start in range(0, len(layout), 2 + size)]
+def _operation(name: str, op: Any, weight: Any, layout: Sequence[int]) -> Operation:
+    width = 2 + layout[0]
+    rows = [layout[start : start + width] for start in range(1, len(layout), width)]
     axes = [Axis(row[0], row[2:], bool(row[1])) for row in rows]
     if name == AllGather.name:
         return AllGather(axes=axes, divided=op == "mean")
@@ -102,13 +104,15 @@ def _operation(name: str, op: Any, weight: Any, layout: Sequence[int], size: int
     return AllReduce(op, weight) if name == AllReduce.name else AllToAll()
 
 
-def _templates(
-    op: str, tensors: Sequence[Tensor], ndims: Sequence[int], extents: Sequence[int]
-) -> list[Template]:
-    rest = iter(extents)
+def _templates(op: str, tensors: Sequence[Tensor], shapes: Sequence[int]) -> list[Template]:
+    rest = iter(shapes)
     return [
-        Template([next(rest) for _ in range(n)], result_dtype(op, t) if op else t.dtype, t.device)
-        for t, n in zip(tensors, ndims, strict=True)
+        Template(
+            [next(rest) for _ in range(next(rest))],
+            result_dtype(op, tensor) if op else tensor.dtype,
+            tensor.device,
+        )
+        for tensor in tensors
     ]
 
 
@@ -116,8 +120,8 @@ def _templates(
     "dist_collectives::unchecked",
     mutates_args=(),
     # torch 2.6 cannot infer this from modern annotations.
-    schema="(str name, str op, Tensor[] tensors, Tensor? weight, SymInt[] layout, int[] ndims,"
-    " SymInt[] extents, str group, SymInt size, float? timeout) -> Tensor[]",
+    schema="(str name, str op, Tensor[] tensors, Tensor? weight, SymInt[] layout,"
+    " SymInt[] shapes, str group, float? timeout) -> Tensor[]",
 )
 def _operator(
     name: str,
@@ -125,37 +129,33 @@ def _operator(
     tensors: list[Tensor],
     weight: Tensor | None,
     layout: list[int],
-    ndims: list[int],
-    extents: list[int],
+    shapes: list[int],
     group: str,
-    size: int,
     timeout: float | None,
 ) -> list[Tensor]:
-    """`layout` has the axes, and `ndims` and `extents` have the results' shapes."""
+    """`layout` is the group's size and the axes. `shapes` is each result's ndim and lengths."""
     resolved = None if group in (ALONE, DEFAULT) else group_named(group)
     with dist_world.standalone(group == ALONE), torch.no_grad():
-        if (now := pin(resolved).size) != size:
+        if (now := pin(resolved).size) != layout[0]:
             raise GroupError(
-                f"This {name} was compiled for {size} ranks, but its group now has {now}. "
+                f"This {name} was compiled for {layout[0]} ranks, but its group now has {now}. "
                 "Call torch.compiler.reset() after making a new group."
             )
-        operation = _operation(name, op, weight, layout, size)
-        due = _templates(op, tensors, ndims, extents)
-        results: list[Tensor] = run_linear(
-            operation, tensors, due, Scope(resolved, timeout, False)
-        )[0]
-        return results
+        operation, due = _operation(name, op, weight, layout), _templates(op, tensors, shapes)
+        outcome = run_linear(operation, tensors, due, Scope(resolved, timeout, False))
+        return list(outcome.result)
 
 
 @_operator.register_fake
 def _(name: str, op: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
-    due = _templates(op, tensors, *rest[2:4])
+    due = _templates(op, tensors, rest[2])
     return [t.new_empty(like.shape, dtype=like.dtype) for t, like in zip(tensors, due, strict=True)]
 
 
 def _setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
-    name, op, tensors, weight, layout, _, _, group, size, timeout = inputs
-    ctx.operation, ctx.where = _operation(name, op, weight, layout, size), (group, size, timeout)
+    name, op, tensors, weight, layout, _, group, timeout = inputs
+    size = layout[0]
+    ctx.operation, ctx.where = _operation(name, op, weight, layout), (group, size, timeout)
     ctx.shapes = [tensor.shape for tensor in tensors]
     # What arrives needs a gradient if it does on the sender, so all chunks are treated alike.
     width = len(tensors) // size if ctx.operation.takes_chunks else len(tensors)
@@ -171,7 +171,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     results = dict(
         zip(ctx.active, _call_operator(transpose, axes, active, due, None, *ctx.where), strict=True)
     )
-    return None, None, [results.get(index) for index in range(len(grads))], *[None] * 7
+    return None, None, [results.get(index) for index in range(len(grads))], *[None] * 5
 
 
 _operator.register_autograd(_backward, setup_context=_setup_context)

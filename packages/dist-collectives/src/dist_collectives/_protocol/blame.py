@@ -18,6 +18,8 @@ _PREFIX = "dist_collectives/"
 _CAUSE, _SURVIVORS = _PREFIX + "cause", _PREFIX + "survivors"
 _STORE_SECONDS = 3.0
 _SURVIVOR_SECONDS = 2.0
+# A waiting rank asks the store ever less often, since a thousand may be waiting.
+_FIRST_LOOK_SECONDS, _LONGEST_GAP_SECONDS = 1.0, 30.0
 _ONE_SURVIVOR = 1 << 40  # the counter holds their number, and below that the sum of their ranks
 _ENDED = "The group has ended: restart the job, or destroy the group and make a new one."
 
@@ -49,12 +51,23 @@ class Blame:
         self._store, self._rank, self._ranks = store, rank, ranks
         self.calls = 0  # how many calls this rank has begun
         self._marked = 0
+        self._waiting_since = self._next_look = 0.0
+        self._old_cause = self._announced()  # perhaps of an earlier group of the same name
 
-    def mark(self) -> None:
-        """Say that this rank is waiting in its latest call."""
+    def on_slow(self) -> None:
+        """Say that this rank is waiting in its latest call, and stop if the group has ended.
+
+        NCCL never tells a rank that a peer has given up, and Gloo sometimes misses it.
+        """
+        now = time.monotonic()
         if self._marked != self.calls:
             number = self._marked = self.calls
+            self._waiting_since, self._next_look = now, now + _FIRST_LOOK_SECONDS
             self._ask(lambda store: store.set(f"{_PREFIX}at/{self._rank}", str(number)))
+        elif now >= self._next_look:
+            self._next_look = now + min(now - self._waiting_since, _LONGEST_GAP_SECONDS)
+            if self._announced() not in (None, self._old_cause):
+                raise Disconnected
 
     def left(self, error: BaseException, call: str) -> Cause:
         """The cause, if this rank gives up a call."""

@@ -63,19 +63,19 @@ class GroupRoutes(Routes):
         self._device_types = {"cuda", *backends} - {"cpu"}
         # Gloo would stage device tensors through the host anyway, so it is never given any.
         native = [kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"]
-        self._native = DeviceBackend(group, blame.mark, native[0]) if native else None
+        self._native = DeviceBackend(group, blame.on_slow, native[0]) if native else None
         # NCCL and its relatives need a device for each rank. MPI and the like do not.
         self._settled = not (native and backends[native[0]].endswith("ccl"))
         self._store: StoreMeetings | None = None  # stands in for `host` until that is chosen
         hosts = ["cpu"] if "cpu" in backends else [kind for kind in backends if kind not in native]
         if hosts:
-            self._use(Gloo(group, blame.mark, hosts[0]))
+            self._use(Gloo(group, blame.on_slow, hosts[0]))
         elif self._native:
             self._use(self._native)
             if store is None:  # built by hand, so nothing but the device could compare devices
                 self._settled = True
             else:
-                self._store = StoreMeetings(store, group.rank(), len(ranks), blame.mark)
+                self._store = StoreMeetings(store, group.rank(), len(ranks), blame.on_slow)
         self.timeout = _internals.own_timeout(group, (hosts or native)[0])
         bound = getattr(group, "bound_device_id", None)
         self._is_bound = bound is not None
@@ -133,9 +133,9 @@ class GroupRoutes(Routes):
         with Negotiation(self.host.rank, self.host.size) as negotiation:
             packets = meet(negotiation.offer + packet, timeout)
             shared = negotiation.settle([packet[:OFFER_BYTES] for packet in packets], all_say)
+            self._use(shared or self.host)
         if self._store and not shared:  # the device has to carry the handshakes
             self.open_device(timeout)
-        self._use(shared or self.host)
         self._negotiated, self._store = True, None
         self._blame.reset()
         return [packet[OFFER_BYTES:] for packet in packets]

@@ -18,7 +18,7 @@ _GATHERED_BYTES = 8 << 20
 
 
 class Backend(Transport):
-    """`on_slow` is called when a wait outlasts its first slice."""
+    """`on_slow` is called after each slice of a wait, and may raise `Disconnected`."""
 
     def __init__(self, group: ProcessGroup, on_slow: Callable[[], None]) -> None:
         super().__init__(group.rank(), group.size())

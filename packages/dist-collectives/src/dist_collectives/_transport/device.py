@@ -39,7 +39,7 @@ class DeviceBackend(Backend):
 
     def __init__(self, group: ProcessGroup, on_slow: Callable[[], None], device_type: str) -> None:
         super().__init__(group, on_slow)
-        self.device = torch.device(device_type)  # the channel gives it an index before any transfer
+        self.device = torch.device(device_type)  # the routes give it an index before any transfer
         self.is_connected = False
         self._stuck = False
 

@@ -85,7 +85,9 @@ class Negotiation(contextlib.ExitStack):
             self._accept(pids)
             memory = mmap.mmap(self._file, buffer_bytes(self._size))
             peers = {rank: connection.dup() for rank, connection in self._peers.items()}
-            transport = SharedMemory(self._rank, peers, memory)
+            transport = made = SharedMemory(self._rank, peers, memory)
+            # After our vote the peers may wait on these sockets, which a traceback would keep open.
+            self.push(lambda error, *_: made.abort() if error else None)
         except (OSError, ValueError):
             transport = None
         return transport if all_say(transport is not None) else None

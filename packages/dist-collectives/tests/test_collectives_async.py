@@ -1,0 +1,164 @@
+"""`async_op=True` gives the blocking call's result, however its `Pending` is treated."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from random_values import REAL, assert_same, cases, draw, random_form
+from torch.nn.parallel import DistributedDataParallel
+
+import dist_collectives as dc
+from in_memory import in_memory
+from routes import HOST, on_ranks, place
+
+
+def random_calls(rng, group):
+    """Each of the four, as a function of `async_op`."""
+    rank, size = place(group)
+    options = {"group": group, "check": rng.random() < 0.7}
+    form, op = random_form(rng, REAL, least_dims=1), rng.choice(["sum", "mean", "max"])
+    even = [draw(rng, form) for _ in range(size)][rank]
+    ragged = [draw(rng, form, 0 if options["check"] else None) for _ in range(size)][rank]
+    return [
+        lambda **mode: dc.all_gather(ragged, **options, **mode),
+        lambda **mode: dc.all_reduce(even, op, **options, **mode),
+        lambda **mode: dc.all_reduce(even, "mean", weight=rank + 1, **options, **mode),
+        lambda **mode: dc.reduce_scatter(even, op, **options, **mode),
+        lambda **mode: dc.all_to_all([ragged] * size, **options, **mode),
+    ]
+
+
+def as_blocking_calls(group, count):
+    for rng in cases(count):
+        calls = random_calls(rng, group)
+        pending = [call(async_op=True) for call in calls]
+        pairs = list(zip(pending, [call() for call in calls], strict=True))
+        for one, expected in pairs[:: 1 if place(group)[0] % 2 else -1]:  # each in its own order
+            assert_same(one.wait(), expected)
+            assert one.wait() is one.wait()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_random_values(size):
+    in_memory(size, lambda group: as_blocking_calls(group, 40))
+
+
+@on_ranks(3)
+def test_random_values_on_real_processes():
+    as_blocking_calls(None, 8)
+
+
+def large_calls(x, size, **mode):
+    yield dc.all_gather(x, **mode)
+    yield dc.all_gather(x[: 1000 * place()[0]], **mode)
+    for op in ("sum", "max"):
+        yield dc.all_reduce({"x": x, "n": x[:9].long()}, op, **mode)
+        yield dc.reduce_scatter(x, op, **mode)
+    yield dc.all_to_all(x.tensor_split(size), **mode)
+
+
+@on_ranks(3)
+def test_the_input_may_change_at_once():
+    rank, size = place()
+    original = torch.arange(400_000.0) * (rank + 1)
+    x, pending = original.clone(), []
+    for started in large_calls(x, size, async_op=True):
+        x.fill_(-1)
+        pending.append(started.wait())
+        x.copy_(original)
+    torch.testing.assert_close(pending, list(large_calls(original, size)), rtol=0, atol=0)
+
+
+@on_ranks(3)
+def test_one_rank_drops_its_calls_and_another_waits_after_the_group_is_gone():
+    rank, size = place()
+    x = torch.arange(400_000.0) * (rank + 1)
+    with torch.inference_mode():
+        pending = list(large_calls(x, size, async_op=True))
+    if rank == 0:
+        pending.clear()
+        gc.collect()
+    expected = list(large_calls(x, size))
+    if rank == 1:
+        torch.testing.assert_close([one.wait() for one in pending], expected)
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 2:
+        torch.testing.assert_close([one.wait() for one in pending], expected)
+
+
+def test_a_mismatch_is_raised_by_the_call_and_blocking_calls_pair_with_async_ones():
+    def body(group):
+        rank = group.rank()
+        with pytest.raises(dc.MismatchError):
+            dc.all_reduce(torch.ones(rank), group=group, async_op=True)
+        got = dc.all_reduce(torch.ones(9000), group=group, async_op=rank == 1)
+        return (got.wait() if rank == 1 else got).unique().item()
+
+    assert in_memory(3, body) == [3] * 3
+
+
+@on_ranks(3)
+def test_among_ddps_collectives():
+    rank, _ = place()
+    model = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    for _ in range(3):
+        pending = dc.all_reduce(torch.full((400_000,), rank + 1.0), async_op=True)
+        if rank == 0:
+            pending.wait()
+        model.zero_grad()
+        model(torch.tensor([[rank + 1.0]])).backward()
+        assert pending.wait().unique() == 6
+        assert model.module.weight.grad.item() == pytest.approx(2)
+
+
+PROGRAM = """
+import sys
+import torch, torch.distributed as dist
+import dist_collectives as dc
+
+rank, fate = int(sys.argv[1]), sys.argv[2]
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=2)
+pending = dc.all_reduce(torch.ones(20_000_000), async_op=True)
+if rank == 0:
+    assert pending.wait().unique() == 2
+else:
+    del pending
+if fate == "destroyed":
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("fate", ["destroyed", "left"])
+def test_a_rank_may_exit_without_waiting(fate, tmp_path):
+    env = {**os.environ, "DIST_COLLECTIVES_SHM": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    processes = [
+        subprocess.Popen([sys.executable, "-c", PROGRAM, rank, fate, tmp_path / "s"], env=env)
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(90) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@on_ranks(2, routes=HOST[1:])
+def test_a_failed_transfer_is_raised_by_every_wait():
+    dc.barrier()
+    store = dist.distributed_c10d._get_default_store()
+    if place()[0] == 1:
+        store.wait(["done"])
+        return
+    pending = dc.all_reduce(torch.ones(9), check=False, timeout=0.5, async_op=True)
+    for _ in range(2):
+        with pytest.raises(dc.CollectiveTimeout) as caught:
+            pending.wait()
+        assert caught.value.absent == [1]
+    store.set("done", "")
+    with pytest.raises(dc.GroupError, match="An earlier call failed"):
+        dc.barrier()
