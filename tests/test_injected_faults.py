@@ -73,9 +73,7 @@ CALLS = {
     "none": lambda s, r, g: dc.all_gather({"n": s + r} if r else None, group=g),
     "scatter": lambda s, r, g: dc.reduce_scatter(values(s, r, 5), group=g).tolist(),
     "broadcast": lambda s, r, g: dc.broadcast(None if r else [s], group=g),
-    "async": lambda s, r, g: (
-        dc.all_to_all([values(s, r, 99)] * 3, group=g, async_op=True).wait()[1].tolist()
-    ),
+    "async": lambda s, r, g: dc.all_reduce(values(s, r, 900), group=g, async_op=True).wait().sum(),
     "unchecked": lambda s, r, g: dc.ring_shift(s + r, group=g, check=False),
     "objects": lambda s, r, g: dc.all_gather_object({s, r}, group=g),
     "autograd": lambda s, r, g: gradient(lambda x: da.all_gather(x, group=g), values(s, r)),
@@ -136,7 +134,7 @@ def test_at_some_lines_on_real_processes():
             call, victim, trial = CALLS[name], rng.randrange(3), Tracer()
             expected = three_steps(call, new_group(is_first_call), victim, trial)
             length = dc.broadcast(len(trial.lines), victim)
-            for _ in range(4):
+            for _ in range(12):
                 at = int(rng.random() * length)
                 tracer = Tracer(at, rng.choice([Injected, KeyboardInterrupt]))
                 outcomes = three_steps(call, new_group(is_first_call), victim, tracer)

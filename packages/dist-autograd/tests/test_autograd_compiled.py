@@ -96,3 +96,74 @@ def test_checked_calls_break_the_graph():
         assert_compiles(compiled, checked_loss, rows)
     with dist_world.standalone():
         assert_compiles(compiled, checked_loss)
+
+
+def differs_between_ranks(x):
+    """A compiler could drop, merge or reorder these calls in another way on each rank."""
+    rank = place()[0]
+    first, second, third = (da.all_reduce(x * 10**i, check=False) for i in range(3))
+    twice = [dc.all_reduce(x if rank else x + i, check=False) for i in range(2)]
+    rows = da.all_gather(x[: 1 + 3 * rank], sizes=[1, 4], check=False)
+    parts = [da.reduce_scatter(rows, "mean", check=False)]
+    parts += da.all_to_all(x.tensor_split(2), check=False)
+    total = (third.sin() + first if rank else first + second + third).sum()
+    return da.attach(total, second) + (twice[0] * twice[1]).sum() + torch.cat(parts).cos().sum()
+
+
+@quiet_compiler
+@pytest.mark.timeout(400)  # it runs a C++ compiler for every kernel
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@on_ranks(2, routes=["shm"])
+def test_the_compiler_keeps_every_call_in_its_place(backend, tmp_path):
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(tmp_path), TORCHINDUCTOR_COMPILE_THREADS="1")
+    os.environ["ATEN_CPU_CAPABILITY"] = "default"  # vector code takes far longer to build
+    compiled = torch.compile(differs_between_ranks, fullgraph=True, backend=backend)
+    assert_compiles(compiled, differs_between_ranks)
+    assert_compiles(torch.compile(checked_gather, backend=backend), checked_gather)
+
+
+def checked_gather(x):
+    return da.all_gather(x[: place()[0] + 1]).sum()
+
+
+@quiet_compiler
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: dc.all_gather(x.detach(), pad="x", check=False),
+        lambda x: dc.all_gather(x.detach(), dim=2, check=False),
+        lambda x: dc.all_gather(x.detach(), sizes=[9], check=False),
+        lambda x: dc.all_gather(x, check=False),
+        lambda x: dc.all_reduce(x, "avrage", check=False),
+        lambda x: dc.all_reduce(x, weight=2, check=False),
+        lambda x: dc.all_reduce(x, tag=[], check=False),
+        lambda x: dc.all_reduce(x, timeout=-1, check=False),
+        lambda x: dc.reduce_scatter(x.sum(), check=False),
+        lambda x: da.all_gather(x, pad="x", check=False),
+        lambda x: da.all_to_all([x, x], check=False),
+    ],
+)
+def test_what_eager_mode_refuses_is_refused(call):
+    torch.compiler.reset()
+    x = torch.ones(2, 2, requires_grad=True)
+    with pytest.raises(dc.ArgumentError) as eager:
+        call(x)
+    with pytest.raises(dc.ArgumentError) as compiled:
+        torch.compile(call, backend="aot_eager")(x)
+    assert str(compiled.value) == str(eager.value)
+
+
+def transformed(x):
+    return torch.func.vmap(torch.func.grad(small_loss))(x[:, None])
+
+
+@quiet_compiler
+@on_ranks(2, routes=["shm"])
+def test_transforms_and_the_rooted_calls_inside_compiled_code():
+    def rooted(x):
+        rows = da.gather(x.sin(), check=False)
+        return da.attach(da.scatter([x, 2 * x], check=False).sum() + da.reduce(x).sum(), rows)
+
+    x = torch.arange(6.0).view(3, 2) + place()[0]
+    assert_close(torch.compile(transformed, backend="aot_eager")(x), transformed(x))
+    assert_compiles(torch.compile(rooted, backend="aot_eager"), rooted)

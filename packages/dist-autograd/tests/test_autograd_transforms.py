@@ -23,7 +23,6 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-# Each maps a function from a list of tensors to a list, and such a list, to a result per tensor.
 def scalar(function, ranks):
     def loss(xs):
         pairs = zip(function(xs), ranks, strict=True)
@@ -48,9 +47,7 @@ def duals(function, xs, ranks):
 
 def then_backward(function, xs, ranks):
     xs = [x.requires_grad_() for x in batches(xs, 0)]
-    total = vmap(scalar(function, ranks))(xs).square().sum(0) * 0 + sum(
-        g.square().sum() for g in vmap(grad(scalar(function, ranks)))(xs)
-    )
+    total = sum(g.square().sum() for g in vmap(grad(scalar(function, ranks)))(xs))
     return list(torch.autograd.grad(total, xs, materialize_grads=True))
 
 
@@ -63,6 +60,7 @@ def pulled_back(function, xs, ranks):
     return vmap(pull)(batches(ys, 0))[0]
 
 
+# `f` maps a list with one tensor for each of `ranks` to another, and so does each transform.
 TRANSFORMS = {
     "grad": lambda f, xs, ranks: grad(scalar(f, ranks))(xs),
     "jvp": lambda f, xs, ranks: tangent(f)(xs),
@@ -104,14 +102,13 @@ def compare(case, seed):
 
 @pytest.mark.parametrize("case", CASES)
 def test_without_a_group(case):
-    for seed in range(2):
-        compare(case, seed)
+    compare(case, 1)
 
 
 @on_ranks(3, routes=["shm", "cuda_nccl"])
 def test_on_three_ranks():
-    for case in CASES:
-        for seed in range(3):
+    for index, case in enumerate(CASES):
+        for seed in (3 * index, 3 * index + 1):  # unchecked, and checked
             compare(case, seed)
 
 

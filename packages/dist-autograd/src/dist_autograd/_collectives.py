@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Group, Scope, Timeout, eager, op_name
+from dist_collectives.lowlevel import Group, Scope, Timeout, op_name
 from dist_collectives.operations import (
     AllGather,
     AllReduce,
@@ -20,25 +20,23 @@ from dist_collectives.operations import (
     ReduceScatter,
     RingShift,
     Scatter,
-    together,
 )
 
 from . import _composites
-from ._graph import apply
+from ._graph import apply, run_together
 
 T = TypeVar("T")
 Grad = Literal["sum", "local"]
 Tag = str | int | None
 
 _REDUCTIONS = ("sum", "mean", "min", "max")
-_uncompiled = eager(together)
 
 
 def _call(name: str, scope: Scope, body: Callable[..., Any], *args: Any) -> Any:
     """`body(scope, *args)`. A checked call stays out of a compiled graph as a whole."""
     if not scope.check and torch.compiler.is_compiling():
         return body(scope, *args)
-    return _uncompiled(name, scope, body, scope, *args)
+    return run_together(name, scope, body, scope, *args)
 
 
 def _linear(scope: Scope, operation: Operation, x: Any) -> Any:

@@ -41,6 +41,7 @@ SAME_LEAVES = {
     "rows.",
     "tangents": "Give the same leaves a tangent on every rank, even on one that only receives.",
 }
+run_together = eager(together)
 
 
 def apply(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) -> Outcome:
@@ -179,7 +180,7 @@ class _Node(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         derivative: _Derivative = ctx.derivative
         calls = derivative.calls
-        return None, None, *together(calls.name, calls.scope, derivative.backward, ctx, grads)
+        return None, None, *run_together(calls.name, calls.scope, derivative.backward, ctx, grads)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:

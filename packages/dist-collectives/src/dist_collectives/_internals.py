@@ -1,5 +1,6 @@
 """Every private or version-dependent torch name that this package needs."""
 
+import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
@@ -70,6 +71,13 @@ def constant_when_compiled(function: F) -> F:
     return function
 
 
+def keep_in_order(operator: Any) -> None:
+    """Forbid compilers to remove, merge, repeat or reorder the calls of a custom operator."""
+    effects: Any = importlib.import_module("torch._higher_order_ops.effects")
+    effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
+
+
+set_compiler_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 without_transforms: Callable[[], AbstractContextManager[None]] = torch._C._DisableFuncTorch

@@ -18,10 +18,12 @@ from torch import Tensor
 import dist_world
 
 from .._errors import GroupError
-from .._internals import group_named, transforms_active
-from .._protocol.group import ALONE, DEFAULT, Pinned, Scope, pin
+from .._internals import group_named, keep_in_order, transforms_active
+from .._protocol.group import ALONE, DEFAULT, Pinned, Scope, pin, seconds
 from .._protocol.signature import plain_tag
+from .._values.leaves import LeafRefused
 from .._values.tree import flatten, unflatten
+from .._values.value import leaf_error
 from . import arguments
 from .base import Axis, Operation, Outcome, Shapes, Template
 from .bulk import AllGather, AllReduce, ReduceScatter
@@ -52,7 +54,10 @@ def trace(operation: Operation, x: Any, scope: Scope) -> Outcome:
     plain_tag(scope.tag)
     leaves = flatten(x)
     shapes: Shapes = [leaf.shape for leaf in leaves]
-    axes = operation._plan(shapes, rank, size)[1]
+    try:
+        axes = operation._plan(shapes, rank, size)[1]
+    except LeafRefused as reason:
+        raise leaf_error(x, "x", reason.leaf, str(reason)) from None
     form, weight = x, None
     if isinstance(operation, AllGather):
         shapes = [arguments.whole_shape(shapes[i], a, sum(a.sizes)) for i, a in enumerate(axes)]
@@ -64,7 +69,7 @@ def trace(operation: Operation, x: Any, scope: Scope) -> Outcome:
         shapes = [leaf.shape for leaf in flatten(form)]
     elif isinstance(operation, AllReduce) and operation.weight is not None:
         weight = weight_for(operation.weight, op_name(operation.op), leaves).detach()
-    timeout = dist_world.timeout_seconds(scope.timeout)
+    timeout = seconds(scope.timeout)
     results = _call_operator(operation, axes, leaves, shapes, weight, group, size, timeout)
     return Outcome(unflatten(form, results), 0, axes, ())
 
@@ -175,3 +180,5 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 _operator.register_autograd(_backward, setup_context=_setup_context)
+# Inductor orders steps by their sizes, which may differ between ranks.
+keep_in_order(_operator)

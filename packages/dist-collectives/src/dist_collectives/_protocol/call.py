@@ -15,7 +15,7 @@ from .._internals import in_backward, stops_recomputation
 from .._transport.base import Completion, Disconnected, Stalled, Transport
 from .._values.value import Value
 from . import handshake, mismatch
-from .group import Scope, name_ranks
+from .group import Scope, name_ranks, seconds
 from .handshake import ANY_VALUE, INVALID
 from .signature import Options, Signature, Term, call_digest, call_site, plain_tag, value_digest
 from .state import GroupState, SharedState, state_for
@@ -182,11 +182,8 @@ class Call:
         return handshake.share(self.state, note, self.timeout)
 
     def _read_timeout(self) -> None:
-        try:
-            seconds = dist_world.timeout_seconds(self.scope.timeout)
-        except (TypeError, ValueError) as error:
-            raise ArgumentError(str(error)) from None
-        self.timeout = self.timeout if seconds is None else min(seconds, _LONGEST_TIMEOUT)
+        limit = seconds(self.scope.timeout)
+        self.timeout = self.timeout if limit is None else min(limit, _LONGEST_TIMEOUT)
 
     def _begin(self, state: SharedState) -> None:
         self._phase = _Phase.IN_TURN

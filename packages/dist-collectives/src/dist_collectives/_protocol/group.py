@@ -93,6 +93,13 @@ def _from_other(group: Any) -> ProcessGroup:
     )
 
 
+def seconds(timeout: Timeout) -> float | None:
+    try:
+        return dist_world.timeout_seconds(timeout)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(str(error)) from None
+
+
 def require_world_of_one() -> None:
     """Without a group, acting alone is right only if no launcher started other ranks."""
     if not dist_world.is_standalone() and (size := dist_world.get_world_size()) > 1:
