@@ -2,11 +2,13 @@
 
 import functools
 import os
+import statistics
+import time
 import warnings
 
 import torch
 import torch.distributed as dist
-from measuring import Contenders, Samples, extra_megabytes, race
+from measuring import Contenders, Samples, extra_megabytes, race, seconds
 
 import dist_autograd
 import dist_collectives
@@ -146,6 +148,28 @@ def scaling() -> dict[str, dict[str, tuple[list[float], float]]]:
     label = "all_reduce_, 1,000 leaves of 256,000 bytes"
     results[label] = row(dist_collectives.all_reduce_, dist.all_reduce, gradients, gradients)
     return results
+
+
+def overlap() -> dict[str, Samples]:
+    """A transfer on Gloo and a wait as long as it, such as one for a GPU or a disk."""
+    group, x = _our_groups()[GLOO], torch.rand(12_800_000)
+    rows = {}
+    for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
+        value = x.tensor_split(dist.get_world_size()) if name == "all_to_all" else x
+        call = functools.partial(getattr(dist_collectives, name), value, group=group)
+        pause = functools.partial(time.sleep, statistics.median(seconds(call, 5)))
+
+        def overlapped(call=call, pause=pause):
+            pending = call(async_op=True)
+            pause()
+            pending.wait()
+
+        def in_turn(call=call, pause=pause):
+            call()
+            pause()
+
+        rows[name] = race({"async_op=True": overlapped, "blocking": in_turn})
+    return rows
 
 
 def one_process() -> dict[str, Samples]:

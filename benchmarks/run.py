@@ -78,6 +78,11 @@ def scaling() -> None:
         show(row, samples, ours=0)
 
 
+def overlap() -> None:
+    for row, samples in on_ranks(2, collectives.overlap)[0].items():
+        show(f"{row} of 51 MB on Gloo, and a wait as long", samples, ours=1)
+
+
 def loss() -> None:
     for batch, rounds in [(512, 31), (16_384, 3)]:
         results = on_ranks(2, losses.beside_open_clip, batch, rounds)[0]
@@ -116,6 +121,7 @@ BENCHMARKS = {
     "peers-4": lambda: peers(4, rounds=9),
     "peers-8": lambda: peers(8, rounds=5),
     "scaling": scaling,
+    "overlap": overlap,
     "loss": loss,
     "large-loss": large_loss,
     "gpu-estimate": gpu_estimate,

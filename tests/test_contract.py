@@ -4,6 +4,7 @@ After a deliberate change, `python tests/test_contract.py` rewrites the listings
 """
 
 import ast
+import graphlib
 import importlib
 import inspect
 import re
@@ -22,10 +23,25 @@ NEEDS = {
     "dist_autograd": {"torch", "dist_world", "dist_collectives"},
     "dist_launch": {"torch", "dist_world", "cloudpickle", "psutil"},
 }
+# Each layer imports only from those before it. A package's other files come last if they are
+# public, and first if they are private.
+LAYERS = {
+    "dist_collectives": ["_values", "_transport", "_protocol", "_ops", "_api"],
+    "dist_launch": ["_join", "_run", "_spawn", "_cli", "_pytest"],
+}
+PUBLIC_WITH_PRIVATE_NAMES = {"__init__", "__main__", "_pytest_plugin"}
+
+
+def source_folder(package):
+    return ROOT / "packages" / package.replace("_", "-") / "src" / package
 
 
 def source_files(package):
-    return sorted((ROOT / "packages" / package.replace("_", "-") / "src" / package).rglob("*.py"))
+    return sorted(source_folder(package).rglob("*.py"))
+
+
+def module_of(package, path):
+    return path.relative_to(source_folder(package)).with_suffix("").parts
 
 
 def signature(function):
@@ -59,8 +75,9 @@ def describe(name, member, package):
 def listing(package):
     lines = []
     for path in source_files(package):
-        if path.parent.name == package and (path.stem == "__init__" or path.stem[0] != "_"):
-            name = package if path.stem == "__init__" else f"{package}.{path.stem}"
+        parts = [package, *(part for part in module_of(package, path) if part != "__init__")]
+        if not any(part.startswith("_") for part in parts):
+            name = ".".join(parts)
             module = importlib.import_module(name)
             for member in sorted(getattr(module, "__all__", ())):
                 lines += describe(f"{name}.{member}", getattr(module, member), package)
@@ -94,6 +111,37 @@ def test_imports_keep_to_the_dependency_table(package):
             assert top in allowed, f"{path.name} imports {name}"
             if top in NEEDS:
                 assert not any(part.startswith("_") for part in rest), f"{path.name}: {name}"
+
+
+def own_imports(package):
+    """For each module of a package, those of the package that it imports, anywhere in its code."""
+    files = {module_of(package, path): path for path in source_files(package)}
+    graph = {module: set() for module in files}
+    for module, path in files.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = (*module[: -node.level], *(node.module.split(".") if node.module else ()))
+                for alias in node.names:
+                    candidates = [(*base, alias.name), base, (*base, "__init__")]
+                    graph[module].add(next(name for name in candidates if name in files))
+    return graph
+
+
+@pytest.mark.parametrize("package", NEEDS)
+def test_no_import_cycle(package):
+    graphlib.TopologicalSorter(own_imports(package)).prepare()
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_layers_import_one_way(package):
+    def level(module):
+        if len(module) > 1:
+            return LAYERS[package].index(module[0])
+        is_private = module[0].startswith("_") and module[0] not in PUBLIC_WITH_PRIVATE_NAMES
+        return -1 if is_private else len(LAYERS[package])
+
+    for module, imported in own_imports(package).items():
+        assert not [other for other in imported if level(other) > level(module)], module
 
 
 if __name__ == "__main__":

@@ -59,6 +59,10 @@ def collectives(x: Tensor, named: dict[str, Tensor], metrics: dict[str, float], 
     assert_type(dc.all_gather_samples_object(["a"], [0]), list[str])
     assert_type(dc.batch_span(n).total, int)
     assert_type(dc.lockstep([x]), Iterator[Tensor])
+    assert_type(dc.all_reduce(x, async_op=True), dc.Pending[Tensor])
+    assert_type(dc.all_gather(x, dim=1, async_op=True).wait(), Tensor)
+    assert_type(dc.reduce_scatter(named, async_op=True).wait(), dict[str, Tensor])
+    assert_type(dc.all_to_all([x, x], async_op=True).wait(), list[Tensor])
     dc.all_reduce(x, "avrage")  # type: ignore[call-overload]
     dc.all_gather(x, dimension=1)  # type: ignore[call-overload]
 
@@ -66,6 +70,8 @@ def collectives(x: Tensor, named: dict[str, Tensor], metrics: dict[str, float], 
 def gradients(x: Tensor, weight: nn.Parameter, named: dict[str, Tensor]) -> None:
     assert_type(dist_autograd.all_gather(x), Tensor)
     assert_type(dist_autograd.all_reduce(named, "max"), dict[str, Tensor])
+    assert_type(dist_autograd.gather(x, 0, tag="rows"), Tensor)
+    assert_type(dist_autograd.scatter([x, x]), Tensor)
     assert_type(dist_autograd.losses.clip_loss(x, x, weight), Tensor)
     dist_autograd.testing.assert_same_as_one_process(nn.Linear(1, 1), lambda m, b: m.weight * b, x)
     dist_autograd.all_gather(x, grad="mean")  # type: ignore[arg-type]

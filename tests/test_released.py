@@ -1,0 +1,102 @@
+"""Today's packages beside the first release, of which released-0.1.0.tar.gz holds a part."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(ROOT / "tests/released-0.1.0.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def entries(listing):
+    """Each listed name, and the rest of its line."""
+    lines = listing.read_text().splitlines()
+    return dict(re.match(r"(?:class )?([\w.]+)(.*)", line).groups() for line in lines)
+
+
+def parameters(signature):
+    """Those that go by position, and those that go by name: each with its default."""
+    args = ast.parse(f"def f{signature}: ...").body[0].args
+    ordered = [arg.arg for arg in args.posonlyargs + args.args]
+    defaults = [None] * (len(ordered) - len(args.defaults)) + args.defaults + args.kw_defaults
+    names = ordered + [arg.arg for arg in args.kwonlyargs]
+    named = {name: node and ast.unparse(node) for name, node in zip(names, defaults, strict=True)}
+    return ordered, named | {"*": args.vararg is not None, "**": args.kwarg is not None}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "tests/api").iterdir()), ids=lambda path: path.stem)
+def test_the_listings_have_only_grown(path, released):
+    now, listing = entries(path), released / "tests/api" / path.name
+    classes = re.findall(r"^class ([\w.]+)", listing.read_text(), re.MULTILINE)
+    for name, old in entries(listing).items():
+        assert name in now
+        if name in classes:
+            assert set(re.findall(r"\w+", old)) <= set(re.findall(r"\w+", now[name])), name
+        elif old:
+            (old_order, old_named), (order, named) = parameters(old), parameters(now[name])
+            assert order[: len(old_order)] == old_order, name
+            assert old_named.items() <= named.items(), name
+            assert all(named[added] for added in named.keys() - old_named.keys()), name
+
+
+@pytest.mark.timeout(400)
+def test_the_released_dist_autograd_passes_its_own_tests(released):
+    package = released / "packages/dist-autograd"
+    for path in package.glob("tests/*.py"):  # the list of routes has another name now
+        path.write_text(re.sub(r"(import |routes=)CPU\b", r"\1HOST", path.read_text()))
+    (package / "tests/conftest.py").write_text(
+        f"import dist_autograd\nassert dist_autograd.__file__.startswith({str(package)!r})\n"
+    )
+    # One route and few sizes are enough, since these tests are about the seam.
+    chosen = "(shm-2 or shm-3) and not break_the_graph and not one_graph"
+    command = [sys.executable, "-m", "pytest", "-q", "-c", ROOT / "pyproject.toml", "-k", chosen]
+    env = {**os.environ, "PYTHONPATH": f"{package / 'src'}:{os.environ.get('PYTHONPATH', '')}"}
+    subprocess.run([*command, package / "tests"], env=env, check=True, timeout=380)
+
+
+PROGRAM = """
+import sys
+import torch.distributed as dist
+import dist_collectives as dc
+
+dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+for _ in range(2):
+    try:
+        dc.all_reduce(1, timeout=30)
+    except dc.MismatchError as error:
+        print(str(error).replace("\\n", " "))
+dist.destroy_process_group()
+"""
+
+
+def test_a_rank_with_the_released_dist_collectives_is_told_so(released, tmp_path):
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    old = f"{released / 'packages/dist-collectives/src'}:{env.get('PYTHONPATH', '')}"
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", PROGRAM, rank, tmp_path / "store"],
+            env=env | extra,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank, extra in [("0", {}), ("1", {"PYTHONPATH": old})]
+    ]
+    try:
+        for process in processes:
+            assert process.communicate(timeout=90)[0].count("different protocol versions") == 2
+    finally:
+        for process in processes:
+            process.kill()
