@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from programs import run_in_a_group
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -68,35 +70,18 @@ def test_the_released_dist_autograd_passes_its_own_tests(released):
 
 
 PROGRAM = """
-import sys
-import torch.distributed as dist
 import dist_collectives as dc
 
-dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
 for _ in range(2):
     try:
         dc.all_reduce(1, timeout=30)
     except dc.MismatchError as error:
-        print(str(error).replace("\\n", " "))
+        print(error)
 dist.destroy_process_group()
 """
 
 
 def test_a_rank_with_the_released_dist_collectives_is_told_so(released, tmp_path):
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    old = f"{released / 'packages/dist-collectives/src'}:{env.get('PYTHONPATH', '')}"
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-c", PROGRAM, rank, tmp_path / "store"],
-            env=env | extra,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank, extra in [("0", {}), ("1", {"PYTHONPATH": old})]
-    ]
-    try:
-        for process in processes:
-            assert process.communicate(timeout=90)[0].count("different protocol versions") == 2
-    finally:
-        for process in processes:
-            process.kill()
+    old = f"{released / 'packages/dist-collectives/src'}:{os.environ.get('PYTHONPATH', '')}"
+    for output in run_in_a_group(PROGRAM, [{}, {"PYTHONPATH": old}], tmp_path):
+        assert output.count("different protocol versions") == 2

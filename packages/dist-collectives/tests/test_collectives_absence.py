@@ -83,7 +83,7 @@ if rank == 1:
 try:
     dc.all_reduce(1, timeout=2 if fate == "stuck" else 600)
 except (dc.GroupError, dc.CollectiveTimeout) as error:
-    print(type(error).__name__, error)
+    print(type(error).__name__, error, getattr(error, "absent", None) or [error.lost_rank])
 """
 
 
@@ -91,7 +91,7 @@ except (dc.GroupError, dc.CollectiveTimeout) as error:
     ("shm", "fate", "message"),
     [
         ("1", "killed with a child", "GroupError Lost the connection to rank 1"),
-        ("0", "killed", "GroupError Lost the connection"),
+        ("0", "killed", "GroupError Lost the connection to rank 1"),
         ("0", "stuck", "CollectiveTimeout Timed out after 2 s waiting for rank 1"),
     ],
 )
@@ -105,7 +105,9 @@ def test_the_others_raise_and_exit_by_themselves(shm, fate, message, tmp_path):
     deadline = time.monotonic() + 90
     try:
         for process in processes[::2]:
-            assert message in process.communicate(timeout=deadline - time.monotonic())[0]
+            output = process.communicate(timeout=deadline - time.monotonic())[0]
+            assert message in output
+            assert output.endswith("[1]\n")
             assert process.returncode == 0
     finally:
         for process in processes:

@@ -1,9 +1,6 @@
 """`async_op=True` gives the blocking call's result, however its `Pending` is treated."""
 
 import gc
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +9,9 @@ from random_values import REAL, assert_same, cases, draw, random_form
 from torch.nn.parallel import DistributedDataParallel
 
 import dist_collectives as dc
+from dist_collectives._transport import gloo
 from in_memory import in_memory
+from programs import run_in_a_group
 from routes import HOST, on_ranks, place
 
 
@@ -117,34 +116,29 @@ def test_among_ddps_collectives():
 
 
 PROGRAM = """
-import sys
-import torch, torch.distributed as dist
+import torch
 import dist_collectives as dc
 
-rank, fate = int(sys.argv[1]), sys.argv[2]
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=2)
 pending = dc.all_reduce(torch.ones(20_000_000), async_op=True)
 if rank == 0:
-    assert pending.wait().unique() == 2
-else:
-    del pending
-if fate == "destroyed":
-    dist.destroy_process_group()
+    print(pending.wait().unique().item())
+del pending
 """
 
 
-@pytest.mark.parametrize("fate", ["destroyed", "left"])
-def test_a_rank_may_exit_without_waiting(fate, tmp_path):
-    env = {**os.environ, "DIST_COLLECTIVES_SHM": "0", "GLOO_SOCKET_IFNAME": "lo"}
-    processes = [
-        subprocess.Popen([sys.executable, "-c", PROGRAM, rank, fate, tmp_path / "s"], env=env)
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(90) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+@pytest.mark.parametrize("ending", ["", "dist.destroy_process_group()"])
+def test_a_rank_may_exit_without_waiting(ending, tmp_path):
+    envs = [{"DIST_COLLECTIVES_SHM": "0"}] * 2
+    assert run_in_a_group(PROGRAM + ending, envs, tmp_path) == ["2.0\n", ""]
+
+
+@on_ranks(2, routes=HOST[1:])
+def test_dropped_calls_are_freed():
+    for _ in range(20):
+        dc.all_reduce(torch.ones(400_000), async_op=True)
+        dist.barrier()  # Gloo's waits for the calls before it
+    dc.barrier()
+    assert not gloo._running
 
 
 @on_ranks(2, routes=HOST[1:])

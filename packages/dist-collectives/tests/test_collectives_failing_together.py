@@ -3,8 +3,6 @@
 import enum
 import os
 import pickle
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -15,6 +13,7 @@ import dist_collectives as dc
 import dist_world
 from dist_collectives._protocol.state import state_for
 from in_memory import in_memory
+from programs import run_in_a_group
 from routes import HOST, on_ranks, place
 
 
@@ -185,10 +184,8 @@ def test_a_forked_child_is_refused_before_the_groups_first_call():
 
 
 LATE_IMPORT = """
-import os, sys
-import torch.distributed as dist
+import os
 
-dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
 if (child := os.fork()) == 0:
     import dist_collectives as dc
     try:
@@ -197,22 +194,13 @@ if (child := os.fork()) == 0:
         os._exit(7 * ("forked process" in str(error)))
 assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 import dist_collectives as dc
-assert dc.all_reduce(1) == 2
+print(dc.all_reduce(1))
 dist.destroy_process_group()
 """
 
 
 def test_a_child_that_was_forked_before_our_import_is_refused(tmp_path):
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    processes = [
-        subprocess.Popen([sys.executable, "-c", LATE_IMPORT, rank, tmp_path / "s"], env=env)
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(90) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    assert run_in_a_group(LATE_IMPORT, [{}, {}], tmp_path) == ["2\n"] * 2
 
 
 def built_by_hand(name, bare):

@@ -85,7 +85,8 @@ def all_gather(
         rank 0: tensor([2.])
         rank 1: tensor([2., 2.])
     """
-    scope, operation = Scope(group, timeout, check, tag), AllGather(dim, stack, pad, sizes)
+    scope = Scope(group, timeout, check, tag)
+    operation = AllGather(dim=dim, stack=stack, pad=pad, sizes=sizes)
     result: T = _call("all_gather", scope, _all_gather, operation, x, grad)
     return result
 
@@ -159,7 +160,7 @@ def reduce_scatter(
 
 def _reduce_scatter(scope: Scope, x: Any, op: Any, dim: int, sizes: Sequence[int] | None) -> Any:
     op = _choice("reduce_scatter", "op", op, ("sum", "mean"))
-    return apply(ReduceScatter(op, dim, sizes), x, scope).result
+    return apply(ReduceScatter(op=op, dim=dim, sizes=sizes), x, scope).result
 
 
 def all_reduce(
@@ -196,7 +197,7 @@ def _all_reduce(scope: Scope, x: Any, op: Any, weight: Any, grad: Any) -> Any:
     op = _choice("all_reduce", "op", op, _REDUCTIONS)
     grad = _choice("all_reduce", "grad", grad, ("sum", "local"))
     if weight is None:
-        return _composites.reduction(AllReduce(op), x, scope, grad)
+        return _composites.reduction(AllReduce(op=op), x, scope, grad)
     return _composites.weighted_mean(x, op, weight, scope, grad)
 
 

@@ -63,10 +63,10 @@ def _extreme(operation: AllReduce | Reduce, x: Any, scope: Scope, grad: str) -> 
     if not active:
         return apply(operation, x, scope).result
     term = Term("requires_grad", tuple(active), SAME_LEAVES["requires_grad"], True)
-    best = flatten(apply(AllReduce(operation.op), _detached(x), scope, (term,)).result)
+    best = flatten(apply(AllReduce(op=operation.op), _detached(x), scope, (term,)).result)
     wins = [(leaves[index] == best[index]) | leaves[index].isnan() for index in active]
     winning = [leaves[index].masked_fill(~wins[i], 0) for i, index in enumerate(active)]
-    summed: AllReduce | Reduce = AllReduce("sum")
+    summed: AllReduce | Reduce = AllReduce(op="sum")
     if isinstance(operation, Reduce):
         summed = Reduce("sum", operation.dst, operation.group_dst)
     sums, counts = reduction(summed, (winning, wins), scope, grad)
@@ -96,7 +96,7 @@ def weighted_mean(x: Any, op: str, weight: Any, scope: Scope, grad: str) -> Any:
         wide = leaf.to(own.dtype if exact else torch.promote_types(leaf.dtype, torch.float32))
         # A rank without samples has a mean of NaN and must not count.
         terms.append(wide.masked_fill((own == 0) & ~wide.isfinite(), 0) * own.to(wide.dtype))
-    sums, totals = reduction(AllReduce("sum"), (unflatten(x, terms), weights), scope, grad)
+    sums, totals = reduction(AllReduce(op="sum"), (unflatten(x, terms), weights), scope, grad)
     means = []
     for index, term in enumerate(flatten(sums)):
         mean, leaf = term / totals[term.device.type].to(term.device, term.dtype), leaves[index]

@@ -89,12 +89,12 @@ def all_gather(
     if splits:
         is_new = [stack or not getattr(leaf, "ndim", 0) for leaf in flatten(x)]
         axes = [Axis(split.dim, split.sizes, is_new[i]) for i, split in enumerate(splits)]
-    return _with_splits(AllGather(dim, stack, None, sizes, axes=axes), x, scope)
+    return _with_splits(AllGather(dim=dim, stack=stack, sizes=sizes, axes=axes), x, scope)
 
 
 def all_reduce(x: Any, op: Op, scope: Scope, *, weight: Any = None) -> Any:
     """The reduced value."""
-    return dispatch(AllReduce(op, weight), x, scope).result
+    return dispatch(AllReduce(op=op, weight=weight), x, scope).result
 
 
 def reduce_scatter(
@@ -108,12 +108,12 @@ def reduce_scatter(
 ) -> tuple[Any, Sequence[Split]]:
     """This rank's part and each leaf's Split. Given `splits` replace `dim` and `sizes`."""
     axes = [Axis(split.dim, split.sizes, False) for split in splits or ()]
-    return _with_splits(ReduceScatter(op, dim, sizes, axes=axes), x, scope)
+    return _with_splits(ReduceScatter(op=op, dim=dim, sizes=sizes, axes=axes), x, scope)
 
 
 def all_to_all(chunks: Any, scope: Scope, *, like: Sequence[Any] | None = None) -> list[Any]:
     """One chunk from each rank. With `check=False`, `like` gives the shapes that will arrive."""
-    received: list[Any] = dispatch(AllToAll(like), chunks, scope).result
+    received: list[Any] = dispatch(AllToAll(like=like), chunks, scope).result
     return received
 
 

@@ -90,7 +90,7 @@ def all_gather(
         {'seen': [0, 10]}
     """
     scope = Scope(group, timeout, check, tag)
-    return result(AllGather(dim, stack, pad, sizes), x, scope, async_op)
+    return result(AllGather(dim=dim, stack=stack, pad=pad, sizes=sizes), x, scope, async_op)
 
 
 @overload

@@ -97,7 +97,7 @@ def all_reduce(
         >>> all_reduce([1.0, 5.0][rank], "mean", weight=[3, 1][rank])
         2.0
     """
-    return result(AllReduce(op, weight), x, Scope(group, timeout, check, tag), async_op)
+    return result(AllReduce(op=op, weight=weight), x, Scope(group, timeout, check, tag), async_op)
 
 
 @untransformed
@@ -239,4 +239,4 @@ def reduce_scatter(
         rank 1: tensor([6])
     """
     scope = Scope(group, timeout, check, tag)
-    return result(ReduceScatter(op, dim, sizes), x, scope, async_op)
+    return result(ReduceScatter(op=op, dim=dim, sizes=sizes), x, scope, async_op)

@@ -62,6 +62,8 @@ class Operation(ABC):
 
     Given `axes` replace those that it would work out. It then treats any dims after those that the
     axes were found for as a batch, which is all that `vmap` needs.
+
+    In code that may be compiled, give the arguments by name: torch 2.6 cannot trace them otherwise.
     """
 
     name: ClassVar[str]

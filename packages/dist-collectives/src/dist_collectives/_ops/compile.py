@@ -94,7 +94,7 @@ def _call_operator(
     shapes = [n for shape in due for n in (len(shape), *shape)]
     results: list[Tensor] = _operator(
         operation.name, op, list(tensors), weight, layout, shapes, group, timeout
-    )
+    )[0]
     return results
 
 
@@ -126,7 +126,7 @@ def _templates(op: str, tensors: Sequence[Tensor], shapes: Sequence[int]) -> lis
     mutates_args=(),
     # torch 2.6 cannot infer this from modern annotations.
     schema="(str name, str op, Tensor[] tensors, Tensor? weight, SymInt[] layout,"
-    " SymInt[] shapes, str group, float? timeout) -> Tensor[]",
+    " SymInt[] shapes, str group, float? timeout) -> (Tensor[], Tensor)",
 )
 def _operator(
     name: str,
@@ -137,8 +137,11 @@ def _operator(
     shapes: list[int],
     group: str,
     timeout: float | None,
-) -> list[Tensor]:
-    """`layout` is the group's size and the axes. `shapes` is each result's ndim and lengths."""
+) -> tuple[list[Tensor], Tensor]:
+    """`layout` is the group's size and the axes. `shapes` is each result's ndim and lengths.
+
+    The second output is empty. In torch 2.6, Inductor fails if an ordered one gives only a list.
+    """
     resolved = None if group in (ALONE, DEFAULT) else group_named(group)
     with dist_world.standalone(group == ALONE), torch.no_grad():
         if (now := pin(resolved).size) != layout[0]:
@@ -148,16 +151,17 @@ def _operator(
             )
         operation, due = _operation(name, op, weight, layout), _templates(op, tensors, shapes)
         outcome = run_linear(operation, tensors, due, Scope(resolved, timeout, False))
-        return list(outcome.result)
+        return list(outcome.result), tensors[0].new_empty(0, dtype=torch.bool)
 
 
 @_operator.register_fake
-def _(name: str, op: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
-    due = _templates(op, tensors, rest[2])
-    return [t.new_empty(like.shape, dtype=like.dtype) for t, like in zip(tensors, due, strict=True)]
+def _(name: str, op: str, tensors: list[Tensor], *rest: Any) -> tuple[list[Tensor], Tensor]:
+    pairs = zip(tensors, _templates(op, tensors, rest[2]), strict=True)
+    results = [tensor.new_empty(like.shape, dtype=like.dtype) for tensor, like in pairs]
+    return results, tensors[0].new_empty(0, dtype=torch.bool)
 
 
-def _setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: Any, output: tuple[list[Tensor], Tensor]) -> None:
     name, op, tensors, weight, layout, _, group, timeout = inputs
     size = layout[0]
     ctx.operation, ctx.where = _operation(name, op, weight, layout), (group, size, timeout)
@@ -166,10 +170,10 @@ def _setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     width = len(tensors) // size if ctx.operation.takes_chunks else len(tensors)
     columns = {index % width for index, tensor in enumerate(tensors) if tensor.requires_grad}
     ctx.active = [index for index in range(len(tensors)) if index % width in columns]
-    ctx.mark_non_differentiable(*[t for i, t in enumerate(output) if i % width not in columns])
+    ctx.mark_non_differentiable(*[t for i, t in enumerate(output[0]) if i % width not in columns])
 
 
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+def _backward(ctx: Any, grads: list[Tensor], _: object) -> tuple[Any, ...]:
     axes = [ctx.operation.axes[index] for index in ctx.active] if ctx.operation.axes else []
     transpose = ctx.operation.linear(axes).transpose()
     active, due = ([items[index] for index in ctx.active] for items in (grads, ctx.shapes))

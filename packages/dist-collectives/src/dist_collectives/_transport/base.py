@@ -46,7 +46,7 @@ class Completion:
     """
 
     def __init__(self, timeout: float, deferred: bool = False) -> None:
-        self.timeout = timeout
+        self.timeout, self.is_deferred = timeout, deferred
         self._steps: deque[Callable[[], object]] | None = deque() if deferred else None
 
     def then(self, step: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
