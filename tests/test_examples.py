@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import dist_launch
-from dist_autograd import _adjoints
+from dist_collectives.operations import AllGather, ReduceScatter
 from routes import gpu_marks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -29,10 +29,10 @@ def train(out, averaging):
     sys.path.insert(0, str(EXAMPLES))
     import train_digits
 
-    def reduce_scatter(x, op, *args, real=_adjoints.reduce_scatter, **kwargs):
-        return real(x, "mean" if averaging else op, *args, **kwargs)
+    def transpose(self):
+        return ReduceScatter("mean" if averaging else "sum", axes=self.axes)
 
-    with mock.patch.object(_adjoints, "reduce_scatter", reduce_scatter):
+    with mock.patch.object(AllGather, "transpose", transpose):
         train_digits.train(20, out, torch.float64)
 
 

@@ -79,9 +79,10 @@ TRANSFORMS = {
     "jvp of jvp": lambda f, xs, ranks: tangent(tangent(f))(xs),
     "backward of vmap of grad": then_backward,
 }
+FORWARD = [name for name in TRANSFORMS if "jvp" in name or "forward" in name]
 
 
-def compare(case, seed):
+def compare(case, seed, names=TRANSFORMS):
     rng, (rank, size) = random.Random(seed), place()
     shapes, call, alone = case(rng, rank, size, {"group": None, "check": seed % 3 > 0})
     torch.manual_seed(seed)
@@ -94,7 +95,8 @@ def compare(case, seed):
     def everyones(xs):
         return list(alone([x.sin() for x in xs]))
 
-    for name, transform in TRANSFORMS.items():
+    for name in names:
+        transform = TRANSFORMS[name]
         expected = transform(everyones, inputs, range(size))[rank]
         (got,) = transform(mine, [inputs[rank]], [rank])
         assert_close(got, expected, rtol=1e-9, atol=1e-9, msg=lambda m, n=name: f"{n}: {m}")
@@ -105,11 +107,20 @@ def test_without_a_group(case):
     compare(case, 1)
 
 
-@on_ranks(3, routes=["shm", "cuda_nccl"])
-def test_on_three_ranks():
+def compare_all(names):
     for index, case in enumerate(CASES):
         for seed in (3 * index, 3 * index + 1):  # unchecked, and checked
-            compare(case, seed)
+            compare(case, seed, names)
+
+
+@on_ranks(3, routes=["shm", "cuda_nccl"])
+def test_backward_mode_and_vmap():
+    compare_all([name for name in TRANSFORMS if name not in FORWARD])
+
+
+@on_ranks(3, routes=["shm", "cuda_nccl"], lacking="forward mode")
+def test_forward_mode():
+    compare_all(FORWARD)
 
 
 @on_ranks(3, routes=["shm"])

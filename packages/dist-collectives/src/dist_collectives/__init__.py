@@ -10,6 +10,7 @@ that take `x` or `chunks` also take `check`: False promises that all ranks pass 
 skips the handshake. With `async_op=True`, a call returns a `Pending` once its transfers are issued.
 """
 
+from . import lowlevel as lowlevel
 from ._api.gather import all_gather, all_gather_list, all_gather_samples, gather
 from ._api.move import all_to_all, broadcast, ring_shift, scatter
 from ._api.objects import (
