@@ -5,6 +5,7 @@ import os
 import statistics
 import time
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from measuring import Contenders, Samples, extra_megabytes, race, seconds
 import dist_autograd
 import dist_collectives
 import dist_world
+from dist_collectives._transport import negotiation
 
 SHARED, GLOO = "ours, shared memory", "ours, Gloo only"
 
@@ -27,11 +29,43 @@ def _our_groups() -> dict[str, dist.ProcessGroup]:
     return groups
 
 
-def _work() -> dict[str, Contenders]:
-    import accelerate
+def _raw_sum(x):
+    total = x.clone()
+    dist.all_reduce(total)
+    return total
+
+
+def _mmengine_mean(metrics):
     import mmengine.dist
+
+    result = dict(metrics)
+    mmengine.dist.all_reduce_dict(result, "mean")
+    return result
+
+
+def _with_backward(length: int, groups: dict[str, dist.ProcessGroup]) -> Contenders:
     import torch.distributed._functional_collectives as functional
     import torch.distributed.nn.functional as torch_nn
+
+    x = torch.rand(length, 512, requires_grad=True)
+    upstream = torch.rand(dist.get_world_size() * length, 512)
+    gathers = {
+        **{n: functools.partial(dist_autograd.all_gather, x, group=g) for n, g in groups.items()},
+        "torch.distributed.nn": lambda: torch.cat(torch_nn.all_gather(x)),
+        "functional collectives": lambda: functional.wait_tensor(
+            functional.all_gather_tensor_autograd(x, 0, dist.group.WORLD)
+        ),
+    }
+
+    def step(gather):
+        gathered = gather()
+        return gathered.detach(), torch.autograd.grad(gathered, x, upstream)[0]
+
+    return {name: functools.partial(step, gather) for name, gather in gathers.items()}
+
+
+def _work() -> dict[str, Contenders]:
+    import accelerate
     from lightning_fabric import Fabric
     from lightning_fabric.plugins.environments import TorchElasticEnvironment
     from torchmetrics.utilities.distributed import gather_all_tensors
@@ -51,78 +85,52 @@ def _work() -> dict[str, Contenders]:
     metrics = {f"metric {i}": torch.rand(()) for i in range(50)}
     scalar, rows = torch.rand(()), torch.rand(256 - 3 * rank, 512)
 
-    def mmengine_mean():
-        result = dict(metrics)
-        mmengine.dist.all_reduce_dict(result, "mean")
-        return result
-
     def fabric_mean():  # it reduces in place
         return fabric.all_reduce({key: x.clone() for key, x in metrics.items()}, reduce_op="mean")
-
-    def raw_sum():
-        total = scalar.clone()
-        dist.all_reduce(total)
-        return total
 
     def accelerate_gather():
         lengths = accelerator.gather(torch.tensor([len(rows)])).tolist()
         padded = accelerator.gather(accelerator.pad_across_processes(rows)).chunk(size)
         return torch.cat([part[:n] for part, n in zip(padded, lengths, strict=True)])
 
-    def with_backward(length):
-        x, upstream = torch.rand(length, 512, requires_grad=True), torch.rand(size * length, 512)
-        gathers = {
-            **ours(dist_autograd.all_gather, x),
-            "torch.distributed.nn": lambda: torch.cat(torch_nn.all_gather(x)),
-            "functional collectives": lambda: functional.wait_tensor(
-                functional.all_gather_tensor_autograd(x, 0, dist.group.WORLD)
-            ),
-        }
-
-        def step(gather):
-            gathered = gather()
-            return gathered.detach(), torch.autograd.grad(gathered, x, upstream)[0]
-
-        return {name: functools.partial(step, gather) for name, gather in gathers.items()}
-
     return {
         "mean of a dict of 50 scalar tensors": {
             **ours(dist_collectives.all_reduce, metrics, "mean"),
-            "mmengine": mmengine_mean,
+            "mmengine": lambda: _mmengine_mean(metrics),
             "Accelerate": lambda: accelerator.reduce(metrics, "mean"),
             "Fabric": fabric_mean,
         },
         "sum of one scalar tensor": {
             **ours(dist_collectives.all_reduce, scalar),
-            "dist.all_reduce": raw_sum,
+            "dist.all_reduce": lambda: _raw_sum(scalar),
         },
         "ragged gather, about 256x512": {
             **ours(dist_collectives.all_gather, rows),
             "torchmetrics": lambda: torch.cat(gather_all_tensors(rows)),
             "Accelerate": accelerate_gather,
         },
-        "gather and backward, 256x512": with_backward(256),
-        "gather and backward, 4096x512": with_backward(4096),
+        "gather and backward, 256x512": _with_backward(256, groups),
+        "gather and backward, 4096x512": _with_backward(4096, groups),
     }
 
 
-def beside_peers(rounds: int) -> dict[str, Samples]:
+def _compare(work: dict[str, Contenders], rounds: int, turn: float = 0.03) -> dict[str, Samples]:
     """Samples by row and contender, after checking that all contenders give the same result."""
-    warnings.simplefilter("ignore")  # some peers are deprecated
-    work = _work()
     for row, contenders in work.items():
-        expected = contenders[SHARED]()
+        expected = next(iter(contenders.values()))()
         for name, call in contenders.items():
             torch.testing.assert_close(call(), expected, msg=f"{name} differs in: {row}")
-    return {row: race(contenders, rounds) for row, contenders in work.items()}
+    return {row: race(contenders, rounds, turn) for row, contenders in work.items()}
+
+
+def beside_peers(rounds: int) -> dict[str, Samples]:
+    warnings.simplefilter("ignore")  # some peers are deprecated
+    return _compare(_work(), rounds)
 
 
 def scaling() -> dict[str, dict[str, tuple[list[float], float]]]:
     """Samples and extra megabytes as the bytes or the leaves grow, by row and contender."""
     groups = _our_groups()
-
-    def raw_sum(x):
-        dist.all_reduce(x.clone())
 
     def raw_gather(x):
         parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
@@ -136,7 +144,7 @@ def scaling() -> dict[str, dict[str, tuple[list[float], float]]]:
         return {name: (samples[name], extra_megabytes(call)) for name, call in contenders.items()}
 
     results = {}
-    for name, raw in [("all_reduce", raw_sum), ("all_gather", raw_gather)]:
+    for name, raw in [("all_reduce", _raw_sum), ("all_gather", raw_gather)]:
         function = getattr(dist_collectives, name)
         for nbytes in (8, 2_560, 25_600, 256_000, 2_560_000, 25_600_000, 256_000_000):
             x = torch.rand(nbytes // 4)
@@ -148,6 +156,30 @@ def scaling() -> dict[str, dict[str, tuple[list[float], float]]]:
     label = "all_reduce_, 1,000 leaves of 256,000 bytes"
     results[label] = row(dist_collectives.all_reduce_, dist.all_reduce, gradients, gradients)
     return results
+
+
+def across_hosts(ranks_per_host: int, rounds: int) -> dict[str, Samples]:
+    """Each rank is told which host it is on. The hosts share this machine's loopback."""
+    warnings.simplefilter("ignore")
+    rank = dist.get_rank()
+    host = b"%8d" % (rank // ranks_per_host)
+    with mock.patch.object(negotiation, "host_identity", return_value=host):
+        dist_collectives.barrier()
+    torch.manual_seed(rank)
+    scalar, metrics = torch.rand(()), {f"metric {i}": torch.rand(()) for i in range(50)}
+
+    work = {
+        "sum of one scalar tensor": {
+            "ours": lambda: dist_collectives.all_reduce(scalar),
+            "dist.all_reduce": lambda: _raw_sum(scalar),
+        },
+        "mean of a dict of 50 scalar tensors": {
+            "ours": lambda: dist_collectives.all_reduce(metrics, "mean"),
+            "mmengine": lambda: _mmengine_mean(metrics),
+        },
+        "gather and backward, 32x512": _with_backward(32, {"ours": dist.group.WORLD}),
+    }
+    return _compare(dict(list(work.items())[: 1 if ranks_per_host == 1 else None]), rounds, 0.3)
 
 
 def overlap() -> dict[str, Samples]:

@@ -16,6 +16,8 @@ from matplotlib.figure import Figure
 from measuring import on_ranks
 from tqdm import tqdm
 
+from dist_launch._run.caller import preload
+
 PLOT = Path("outputs/benchmark.png")
 
 
@@ -78,6 +80,13 @@ def scaling() -> None:
         show(row, samples, ours=0)
 
 
+def hosts() -> None:
+    preload(["mmengine.dist", "torch._dynamo"])  # or each of 64 ranks would hold a copy
+    for count, ranks in [(8, 8), (64, 1)]:
+        for row, samples in on_ranks(count * ranks, collectives.across_hosts, ranks, 7)[0].items():
+            show(f"{row}, {count} hosts of {ranks}", samples, ours=1)
+
+
 def overlap() -> None:
     for row, samples in on_ranks(2, collectives.overlap)[0].items():
         show(f"{row} of 51 MB on Gloo, and a wait as long", samples, ours=1)
@@ -121,6 +130,7 @@ BENCHMARKS = {
     "peers-4": lambda: peers(4, rounds=9),
     "peers-8": lambda: peers(8, rounds=5),
     "scaling": scaling,
+    "hosts": hosts,
     "overlap": overlap,
     "loss": loss,
     "large-loss": large_loss,

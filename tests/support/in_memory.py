@@ -4,7 +4,9 @@ Only the transport is replaced. Each rank gets a `group` that it must pass to ev
 global in a process is shared by these ranks: the seed, forward-mode levels and compiled code.
 """
 
+import functools
 import itertools
+import queue
 import threading
 import time
 
@@ -21,6 +23,7 @@ from dist_collectives._transport.base import (
     Transport,
     fold,
 )
+from dist_collectives._transport.spanning_tree import SpanningTree, Wire
 
 
 class _Round:
@@ -33,6 +36,14 @@ class _Round:
 class _Hub:
     def __init__(self, size):
         self.size, self.lock, self.rounds, self.gone = size, threading.Lock(), {}, []
+        self.queues = {}
+
+    def queue(self, source, target):
+        with self.lock:
+            frames = self.queues.setdefault(source, {}).setdefault(target, queue.SimpleQueue())
+            if source in self.gone:
+                frames.put((None, 0))
+        return frames
 
     def post(self, number, method, rank, item):
         with self.lock:
@@ -49,6 +60,8 @@ class _Hub:
     def leave(self, rank):
         with self.lock:
             self.gone.append(rank)
+            for frames in self.queues.get(rank, {}).values():
+                frames.put((None, 0))
             for current in self.rounds.values():
                 current.is_over.set()
 
@@ -112,17 +125,60 @@ class InMemory(Transport):
         self._hub.leave(self.rank)
 
 
-def in_memory(size, body, timeout=60):
-    """Each rank's `body(group)`. The first exception of any rank is raised here."""
-    hub, store = _Hub(size), dist.HashStore()
+class Traffic:
+    """One rank's bytes along the tree, and the longest chain of frames that has reached it."""
+
+    def __init__(self):
+        self.sent = self.received = self.hops = 0
+
+
+class _Wire(Wire):
+    def __init__(self, hub, rank, peer, traffic):
+        self.peer, self._traffic = peer, traffic
+        self._out, self._in = hub.queue(rank, peer), hub.queue(peer, rank)
+
+    def send(self, frame, timeout):
+        self._traffic.sent += len(frame)
+        self._out.put((frame, self._traffic.hops + 1))
+
+    def receive(self, timeout):
+        try:
+            frame, hops = self._in.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        if frame is None:
+            raise Disconnected(self.peer)
+        self._traffic.received += len(frame)
+        self._traffic.hops = max(self._traffic.hops, hops)
+        return frame
+
+
+def traffic(group):
+    """This rank's counts, which a test may reset."""
+    return states[group].traffic
+
+
+def die(group):
+    """Hang up without a word, as a killed process does."""
+    states[group].routes.host.abort()
+
+
+def in_memory(size, body, timeout=60, hosts=None, store=None):
+    """Each rank's `body(group)`. The first exception of any rank is raised here.
+
+    With `hosts`, which lists the ranks of each, the handshakes go along the tree.
+    """
+    hub, store = _Hub(size), store or dist.HashStore()
     results, errors = [None] * size, []
 
     def run(rank):
         group, ranks = dist.ProcessGroup(rank, size), range(size)
         if size > 1:
-            blame, routes = Blame(lambda: store, rank, ranks), Routes(InMemory(hub, rank))
-            states[group] = SharedState(rank, ranks, routes, blame, "the group in memory")
-            states[group].timeout = timeout
+            blame, counts = Blame(lambda: store, rank, ranks), Traffic()
+            wire_to = functools.partial(_Wire, hub, rank, traffic=counts)
+            tree = hosts and SpanningTree(rank, hosts, wire_to, blame.on_slow)
+            state = SharedState(rank, ranks, Routes(InMemory(hub, rank), tree), blame, "the group")
+            state.timeout, state.traffic, states[group] = timeout, counts, state
         try:
             results[rank] = body(group)
         except BaseException as error:

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 import dist_world
 import simulated_gpus
 from dist_collectives._protocol import routes as _routes
+from dist_collectives._transport import negotiation
 from dist_collectives._transport.device import DeviceBackend
 from dist_collectives._values import value as _value
 from dist_launch._run.caller import preload
@@ -28,10 +29,11 @@ from dist_launch._run.caller import preload
 if simulated_gpus.ACTIVE or not torch.cuda.device_count():
     preload(["torch._dynamo", "torch.distributed.tensor", "numpy.testing"])
 
-HOST = ("shm", "gloo_only")
-CUDA = ("cuda_nccl", "cuda_mixed", "cuda_gloo")
-NCCL = CUDA[:2]
-_BACKENDS = {"cuda_nccl": "nccl", "cuda_shm": "nccl", "cuda_mixed": "cpu:gloo,cuda:nccl"}
+HOST = ("shm", "gloo_only", "hosts")
+CUDA = ("cuda_nccl", "cuda_mixed", "cuda_hosts", "cuda_gloo")
+NCCL = CUDA[:3]
+_BACKENDS = dict.fromkeys(["cuda_nccl", "cuda_shm", "cuda_hosts"], "nccl")
+_BACKENDS["cuda_mixed"] = "cpu:gloo,cuda:nccl"
 
 needs_simulator = pytest.mark.skipif(
     not simulated_gpus.ACTIVE, reason="only the simulated GPUs can count or refuse this"
@@ -66,6 +68,8 @@ def on_ranks(*sizes, routes=HOST + CUDA, lacking=None):
 
 
 def _sizes(route, sizes):
+    if route.endswith("hosts"):
+        return [max(sizes)]
     if route == "cuda_gloo":  # two ranks share one GPU
         return [size for size in sizes if size == 2] or sizes[:1]
     if route.startswith("cuda"):  # a body that takes one rank takes any number
@@ -84,15 +88,34 @@ def _case(name, route, size, lacking):
 
 @contextlib.contextmanager
 def _use(route):
-    shared = route in ("shm", "cuda_shm", "cuda_mixed", "cuda_gloo")
-    os.environ["DIST_COLLECTIVES_SHM"] = "1" if shared else "0"
+    private = route in ("gloo_only", "unlinked", "cuda_nccl", "nccl_rules")
+    os.environ["DIST_COLLECTIVES_SHM"] = "0" if private else "1"
+    os.environ["DIST_COLLECTIVES_LINK"] = "0" if route in ("unlinked", "nccl_rules") else "1"
     with contextlib.ExitStack() as stack:
+        if route.endswith("hosts"):
+            stack.enter_context(on_host(dist.get_rank() % 2))
         if route.startswith("cuda"):
             stack.enter_context(torch.device("cuda", torch.cuda.current_device()))
         if route == "nccl_rules":  # the simulator needs one version of torch, and this takes any
             stack.enter_context(mock.patch.object(_routes, "Gloo", DeviceBackend))
             stack.enter_context(mock.patch.object(_value, "to_tensor", _floats_on_a_device))
         yield
+
+
+def on_host(name):
+    """Make this rank believe that it is on another host than the ranks with other names."""
+    return mock.patch.object(negotiation, "host_identity", return_value=f"{name:<8}".encode())
+
+
+def group_without_cpu_backend(**options):
+    """A new group that, like a plain NCCL one, has a backend for GPUs only. That is never used."""
+
+    def create(store, rank, size, timeout):
+        return dist.ProcessGroupGloo(store, 0, 1)
+
+    if "unusable" not in dist.Backend.backend_list:
+        dist.Backend.register_backend("unusable", create, devices=["cuda"])
+    return dist.new_group(backend="unusable", **options)
 
 
 def _floats_on_a_device(leaf, to_tensor=_value.to_tensor):

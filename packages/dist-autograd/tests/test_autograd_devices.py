@@ -150,7 +150,7 @@ def every_backward():
     return calls
 
 
-@on_ranks(3, routes=["cuda_shm", "cuda_mixed"])
+@on_ranks(3, routes=["cuda_shm", "cuda_mixed", "cuda_hosts"])
 def test_no_forward_or_backward_waits_for_the_device():
     calls = every_backward()
     torch.cuda.set_sync_debug_mode("error")

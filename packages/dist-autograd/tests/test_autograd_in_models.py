@@ -112,7 +112,7 @@ def test_a_sparse_gradient():
     assert torch.autograd.grad(rows.sum(), x)[0].tolist() == [[size] * 3, [0] * 3]
 
 
-@on_ranks(3, routes=["gloo_only"])
+@on_ranks(3, routes=["unlinked"])
 def test_a_gathers_backward_receives_only_its_slice():
     x = torch.ones(1000 * (1 + 9 * (place()[0] == 0)), 8, requires_grad=True)
     total = da.all_gather(x).sum()

@@ -12,7 +12,7 @@ import dist_collectives as dc
 from dist_collectives._transport import gloo
 from in_memory import in_memory
 from programs import run_in_a_group
-from routes import HOST, on_ranks, place
+from routes import on_ranks, place
 
 
 def random_calls(rng, group):
@@ -132,16 +132,16 @@ def test_a_rank_may_exit_without_waiting(ending, tmp_path):
     assert run_in_a_group(PROGRAM + ending, envs, tmp_path) == ["2.0\n", ""]
 
 
-@on_ranks(2, routes=HOST[1:])
+@on_ranks(2, routes=["gloo_only"])
 def test_dropped_calls_are_freed():
     for _ in range(20):
         dc.all_reduce(torch.ones(400_000), async_op=True)
         dist.barrier()  # Gloo's waits for the calls before it
-    dc.barrier()
+    dc.all_reduce(torch.ones(9000))
     assert not gloo._running
 
 
-@on_ranks(2, routes=HOST[1:])
+@on_ranks(2, routes=["gloo_only"])
 def test_a_failed_transfer_is_raised_by_every_wait():
     dc.barrier()
     store = dist.distributed_c10d._get_default_store()

@@ -17,8 +17,9 @@ def backend_calls(function, *args, **kwargs):
     return seen.calls
 
 
-@on_ranks(3, routes=["gloo_only"])
+@on_ranks(3, routes=["unlinked"])
 def test_a_small_reduce_is_one_round():
+    dc.barrier()
     for dtype in (torch.bool, torch.float16, torch.float64, torch.complex128):
         scalars = {f"metric {i}": torch.ones((), dtype=dtype) for i in range(64)}
         assert len(backend_calls(dc.all_reduce, scalars)) == 1
@@ -28,8 +29,9 @@ def test_a_small_reduce_is_one_round():
     assert len(backend_calls(dc.barrier)) == 1
 
 
-@on_ranks(3, routes=["gloo_only"])
+@on_ranks(3, routes=["unlinked"])
 def test_many_leaves_take_the_transfers_of_one():
+    dc.barrier()
     rank, size = place()
     one, many = [torch.ones(6000).long()], [torch.ones(6).long() for _ in range(1000)]
     functions = [dc.all_reduce, dc.all_reduce_, dc.reduce, dc.reduce_scatter, dc.all_gather]

@@ -20,6 +20,7 @@ def every_tensor_collective():
         "None": lambda: dc.all_gather(x if rank else None),
         "padded": lambda: dc.all_gather(torch.ones(2, rank + 1), pad=-1.5),
         "samples": lambda: dc.all_gather_samples(ragged, range(rank)),
+        "on the CPU": lambda: dc.all_reduce(torch.ones(9000, device="cpu")),
         "ragged gather": lambda: dc.gather(ragged, dst=1),
         "ragged ring": lambda: dc.ring_shift(ragged),
         "ragged parts": lambda: dc.reduce_scatter(x[1:]),
@@ -43,7 +44,7 @@ def every_tensor_collective():
 
 
 @pytest.mark.parametrize("first", ["ragged gather", "weights"])
-@on_ranks(2, 3, routes=["cuda_shm", "cuda_mixed"])
+@on_ranks(2, 3, routes=["cuda_shm", "cuda_mixed", "cuda_hosts"])
 def test_no_call_waits_for_the_device(first):
     calls = every_tensor_collective()
     torch.cuda.set_sync_debug_mode("error")

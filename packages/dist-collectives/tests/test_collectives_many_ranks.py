@@ -1,5 +1,7 @@
 """The real protocol on hundreds of ranks, which are threads of this process."""
 
+import threading
+
 import pytest
 import torch
 
@@ -60,14 +62,14 @@ def test_a_timeout_lists_the_absent_ranks():
 
 
 def test_ranks_of_another_protocol_version_are_named(monkeypatch):
-    def meet(state, digests, note, timeout):
-        version = signature.PROTOCOL_VERSION + (state.rank >= 3)
-        return handshake._meet(state, digests, note, version, timeout)
+    class Version(threading.local):
+        PROTOCOL_VERSION, call_site = 1, staticmethod(signature.call_site)
 
     def body(group):
+        handshake.signature.PROTOCOL_VERSION += group.rank() >= 3
         for x in (1, "not even valid" if group.rank() == 4 else 1):
             with pytest.raises(dc.MismatchError, match=r"versions.*1 on ranks 0-2; 2 on ranks 3-4"):
                 dc.all_reduce(x, group=group)
 
-    monkeypatch.setattr(handshake, "meet", meet)
-    in_memory(5, body)
+    monkeypatch.setattr(handshake, "signature", Version())
+    in_memory(5, body, hosts=[[0, 1], [2, 3, 4]])

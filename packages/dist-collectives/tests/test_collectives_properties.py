@@ -21,7 +21,7 @@ from random_values import (
 import dist_collectives as dc
 import dist_world
 from in_memory import in_memory
-from routes import on_ranks, place
+from routes import group_without_cpu_backend, on_host, on_ranks, place
 
 OPS = ["sum", "mean", "min", "max", "prod", "any", "all"]
 
@@ -143,16 +143,26 @@ def test_without_a_group(body):
 
 
 @pytest.mark.parametrize("body", BODIES)
-@pytest.mark.parametrize("size", [2, 5])
-def test_in_memory(body, size):
-    in_memory(size, lambda group: [body(rng, group) for rng in cases(40)])
+@pytest.mark.parametrize(("size", "hosts"), [(2, None), (5, [[0, 3], [1], [2, 4]])])
+def test_in_memory(body, size, hosts):
+    in_memory(size, lambda group: [body(rng, group) for rng in cases(40)], hosts=hosts)
 
 
-@on_ranks(3, routes=["nccl_rules"])
-def test_the_device_transport_on_this_version_of_torch():
+@on_ranks(3, routes=["nccl_rules", "unlinked"])
+def test_the_backends_without_a_link():
     for body in BODIES:
         for rng in cases(20):
             body(rng, None)
+
+
+@pytest.mark.ranks(5, backend="gloo")
+@pytest.mark.parametrize("hosts", ["aabbc", "abcab"])
+def test_a_private_link_carries_all_cpu_data(hosts):
+    with on_host(hosts[dist.get_rank()]):
+        group = group_without_cpu_backend()
+        for body in BODIES:
+            for rng in cases(15):
+                body(rng, group)
 
 
 @pytest.mark.parametrize("body", BODIES)

@@ -36,10 +36,6 @@ def failing(name):
 
 DOUBTS = {
     "turned off": (1, lambda: mock.patch.dict(os.environ, DIST_COLLECTIVES_SHM="0")),
-    "another host": (
-        2,
-        lambda: mock.patch.object(negotiation, "host_identity", return_value=b"far"),
-    ),
     "no memory file": (0, failing("os.memfd_create")),
     "no memory": (0, failing("os.posix_fallocate")),
     "no mapping": (1, failing("mmap.mmap")),

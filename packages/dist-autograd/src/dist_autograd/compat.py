@@ -3,6 +3,7 @@
 Without a process group, each acts as a world of one whatever the launcher says.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -103,7 +104,8 @@ def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
     # Slices, unlike the views from split or unbind, may be edited in place.
     if not tensor.ndim:
         return tuple(rows[rank] for rank in range(len(lengths)))
-    return tuple(rows.narrow(0, sum(lengths[:rank]), n) for rank, n in enumerate(lengths))
+    stops = itertools.accumulate(lengths)
+    return tuple(rows[stop - n : stop] for stop, n in zip(stops, lengths, strict=True))
 
 
 def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Group = None) -> Tensor:

@@ -1,13 +1,16 @@
 """Every private or version-dependent torch name that this package needs."""
 
 import importlib
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
 from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import ProcessGroup, distributed_c10d
@@ -53,6 +56,34 @@ def own_timeout(group: ProcessGroup, device_type: str) -> float:
         return float(backend_for(group, device_type).options._timeout.total_seconds())
     except (AttributeError, RuntimeError):
         return dist.default_pg_timeout.total_seconds()
+
+
+def plain_gloo(group: ProcessGroup, device_type: str) -> Any:
+    """The group's backend if it is Gloo itself. torch's debugging wrapper counts each send."""
+    backend = backend_for(group, device_type)
+    if not isinstance(backend, getattr(dist, "ProcessGroupGloo", ())):
+        return None
+    return weakref.proxy(backend) if backend is group else backend  # or it could never be freed
+
+
+def new_gloo(store: Store, rank: int, size: int, address: str | None, timeout: timedelta) -> Any:
+    """A backend that has connected within `timeout`, and whose calls have no limit of its own."""
+    kind: Any = dist.ProcessGroupGloo
+    if address:
+        options = kind._Options()
+        options._devices, options._timeout = [kind.create_device(hostname=address)], timeout
+        backend = kind(store, rank, size, options)
+    else:
+        backend = kind(store, rank, size, timeout)
+    backend.barrier().wait()  # it may connect lazily
+    backend._set_default_timeout(timedelta(days=10_000))
+    return backend
+
+
+def store_host(store: Any) -> str | None:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "host", None)
 
 
 def group_named(name: Any) -> ProcessGroup:

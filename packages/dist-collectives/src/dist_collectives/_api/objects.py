@@ -79,8 +79,9 @@ def _loads(call: Call, data: bytes) -> Any:
 def _send(call: Call, obj: object, address: int | None) -> list[bytes]:
     """What each rank pickled for us. Callers unpickle after the call, where a failure is local."""
     outgoing = {} if address is None else {address: _dumps(obj)}
-    pattern = messages.pattern_for(EVERYONE if address is None else address)
-    received = messages.send(call, outgoing, pattern)()
+    address = EVERYONE if address is None else address
+    senders = messages.senders_to(call, address)
+    received = messages.send(call, outgoing, messages.pattern_for(address), senders)()
     return [read(piece) for piece in received.host.split_with_sizes(received.host_counts)]
 
 

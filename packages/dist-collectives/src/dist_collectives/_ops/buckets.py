@@ -53,7 +53,9 @@ class Limits(NamedTuple):
 
     def keeps_whole(self, conversion: Conversion, place: str) -> bool:
         """Whether a leaf of any size can be one transfer, as it needs no working memory."""
-        return place != "cpu" and self.stays_on_device and self.contiguous and conversion.is_native
+        if place != "cpu" and self.stays_on_device:
+            return self.contiguous and conversion.is_native
+        return place == "cpu" and not self.in_place and conversion.is_native
 
 
 @functools.lru_cache(maxsize=128)

@@ -15,7 +15,8 @@ from .base import Axis, Finish, Operation, Outcome, Shapes, Template
 from .concatenation import Concatenation
 from .dtypes import Op, op_name
 from .messages import EVERYONE
-from .reduction import reduce_leaves, reduce_scatter_leaves
+from .reduction import reduce_leaves
+from .scattered_reduction import reduce_scatter_leaves
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Concatenation:
         pattern = messages.pattern_for(dst)
         self._received: Callable[[], Received]
         if call.check:
-            self._received = messages.send(call, outgoing, pattern)
+            self._received = messages.send(call, outgoing, pattern, messages.senders_to(call, dst))
             if 0 < len(call.without_value) < call.size:
                 self._learn_form()
         else:
@@ -54,7 +54,7 @@ class Concatenation:
     def _promised_shapes(self) -> dict[int, Shapes]:
         """Without a handshake, the shapes that this rank gets from each, with any new dim."""
         pairs = list(zip(self.value.shapes, self.axes, strict=True))
-        senders = range(self._call.size if self._dst in (EVERYONE, self._call.rank) else 0)
+        senders = messages.senders_to(self._call, self._dst)
         return {r: [whole_shape(s, axis, axis.sizes[r]) for s, axis in pairs] for r in senders}
 
     def _learn_form(self) -> None:

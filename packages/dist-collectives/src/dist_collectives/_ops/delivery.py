@@ -27,7 +27,7 @@ def deliver(
     """
     if call.check:
         packed = {rank: messages.pack(value, list(recording)) for rank, value in outgoing.items()}
-        arrived = messages.send(call, packed, pattern)
+        arrived = messages.send(call, packed, pattern, due)
     else:
         packed = {rank: messages.pack(value) for rank, value in outgoing.items()}
         specs = [spec for value in every for spec in value.specs]

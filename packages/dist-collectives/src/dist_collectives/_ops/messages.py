@@ -1,10 +1,12 @@
 """Move whole values as bytes: one transfer for CPU data and one for device data, at most."""
 
 import functools
+import itertools
 import json
 import math
+import struct
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from .._errors import ArgumentError
 from .._protocol import handshake
 from .._protocol.call import Call
+from .._transport.base import Completion
 from .._values import skeleton
 from .._values.leaves import Spec
 from .._values.raw import CPU, as_bytes, carrier, empty_bytes, from_bytes, join, move, read, wrap
@@ -23,9 +26,16 @@ EVERYONE = -1
 # Who gets messages: everyone the same one, a few pairs of ranks each their own, or every pair.
 Pattern = Literal["shared", "few pairs", "all pairs"]
 # How much of every message fits in the handshake.
-_NOTHING, _LABELS, _EVERYTHING = range(3)
+_NOTHING, _SIZES, _LABELS, _EVERYTHING = range(4)
+# A note starts with: what fits, what is asked of the devices, whether there is a refusal, and the
+# number of messages. Then come, as far as they fit, three sizes for each, the labels and the data.
+_START = struct.Struct("<BB?I")
+_SIZES_BYTES = 24
 # What a rank's messages ask of the devices: nothing, to know them, or to carry bytes.
 _UNUSED, _KNOWN, _CARRYING = range(3)
+# The three sizes of a message, and its label and CPU data if they came in the handshake.
+_Part = tuple[Sequence[int], bytes, bytes]
+_NO_MESSAGE: _Part = (0, 0, 0), b"", b""
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -43,14 +53,25 @@ class Message(NamedTuple):
     refusal: str = ""
 
 
-class Received(NamedTuple):
+class Received:
     """What arrived. `host` and `device` hold each rank's bytes end to end."""
 
-    labels: Sequence[bytes]
-    host: Tensor
-    host_counts: Sequence[int]
-    device: Tensor
-    device_counts: Sequence[int]
+    def __init__(
+        self,
+        labels: Sequence[bytes],
+        host: Tensor,
+        host_counts: Sequence[int],
+        device: Tensor,
+        device_counts: Sequence[int],
+    ) -> None:
+        self.labels, self.host, self.device = labels, host, device
+        self.host_counts, self._device_counts = host_counts, device_counts
+
+    @functools.cached_property
+    def starts(self) -> list[tuple[int, ...]]:
+        """Where each rank's bytes start in the two."""
+        counts = self.host_counts, self._device_counts
+        return list(zip(*[itertools.accumulate(each, initial=0) for each in counts], strict=True))
 
 
 def pack(value: Value, recording: Sequence[int] | None = None) -> Message:
@@ -86,49 +107,40 @@ def _transfer(
     data: Mapping[int, Sequence[Tensor]],
     counts: Sequence[int],
     pattern: Pattern,
+    done: Completion | None = None,
 ) -> Tensor:
+    done = done or call.completion
     transport = call.transport("cpu" if to_host else "device")
     outgoing = join([piece for pieces in data.values() for piece in pieces], transport.device)
     recv = empty_bytes(sum(counts), transport.device)
     if pattern != "shared":
         send_counts = [_count(data.get(rank, ())) for rank in range(call.size)]
         move_bytes = transport.exchange if pattern == "all pairs" else transport.send_receive
-        move_bytes(outgoing, send_counts, recv, counts, call.completion)
+        move_bytes(outgoing, send_counts, recv, counts, done)
     elif any(counts):
-        transport.gather(outgoing, recv, counts, call.completion)
+        transport.gather(outgoing, recv, counts, done)
     return recv
 
 
-def send(call: Call, messages: Mapping[int, Message], pattern: Pattern) -> Callable[[], Received]:
-    """Shake hands and issue `messages`, keyed by rising rank, or by EVERYONE if shared.
+def send(
+    call: Call, messages: Mapping[int, Message], pattern: Pattern, senders: Container[int]
+) -> Callable[[], Received]:
+    """Shake hands and issue `messages`: one, or one for each rank in order.
 
-    Once the call is complete, the returned function gives what arrived.
+    They are keyed by rank, or by EVERYONE if shared. Of the ranks that have any, only `senders`
+    have one for us. Once the call is complete, the returned function gives what arrived.
     """
-    # The note is: what fits, what is asked of the devices, whether there is a refusal, the number
-    # of messages, their ranks, three sizes for each, and then what fits.
     refusal = max([message.refusal for message in messages.values()], default="")
-    table = array("q", [_NOTHING, _UNUSED, bool(refusal), len(messages), *messages])
-    for message in messages.values():
-        table.extend((len(message.label), _count(message.host), _count(message.device)))
-        if message.device or message.needs_device:
-            table[1] = _KNOWN
-    sizes = table[4 + len(messages) :]
-    if any(sizes[2::3]):
-        table[1] = _CARRYING
-    room = handshake.NOTE_BYTES - 8 * len(table) - sum(sizes[0::3])
-    table[0] = _NOTHING if room < 0 else _LABELS if room < sum(sizes[1::3]) else _EVERYTHING
-    note = [table.tobytes()]
-    if table[0] >= _LABELS:
-        note += [message.label for message in messages.values()]
-    if table[0] == _EVERYTHING:
-        note += [read(piece) for message in messages.values() for piece in message.host]
-
-    notes = call.agree(b"".join(note))
-    address = EVERYONE if pattern == "shared" else call.rank
-    found = zip(*[_find(note, address) for note in notes], strict=True)
-    fits, on_device, refused, counts, labels, in_notes = found
+    sizes = [(len(m.label), _count(m.host), _count(m.device)) for m in messages.values()]
+    notes = call.agree(_note(list(messages.values()), sizes, bool(refusal)))
+    parsed = {note: _parse(note, call.rank) for note in set(notes)}
+    fits, on_device, refused, _ = zip(*parsed.values(), strict=True)
     if call.without_value and any(refused):
         raise ArgumentError(max(call.share(refusal.encode())).decode())
+    ours = [parsed[note][3] if rank in senders else None for rank, note in enumerate(notes)]
+    counts, labels, in_notes = zip(*[part or _NO_MESSAGE for part in ours], strict=True)
+    if min(fits) == _NOTHING:
+        counts = _exchange_sizes(call, dict(zip(messages, sizes, strict=True)), ours, pattern)
     _, host_counts, device_counts = zip(*counts, strict=True)
     if min(fits) == _EVERYTHING:
         host = wrap(b"".join(in_notes))
@@ -146,7 +158,7 @@ def send(call: Call, messages: Mapping[int, Message], pattern: Pattern) -> Calla
         device = empty_bytes(0, call.transport("device").device)
 
     def received() -> Received:
-        if min(fits) > _NOTHING:
+        if min(fits) >= _LABELS:
             return Received(labels, move(host, CPU), host_counts, device, device_counts)
         pieces = move(host, CPU).split_with_sizes([n for count in counts for n in count[:2]])
         sent_labels = list(map(read, pieces[0::2]))
@@ -155,20 +167,53 @@ def send(call: Call, messages: Mapping[int, Message], pattern: Pattern) -> Calla
     return received
 
 
-def _find(note: bytes, address: int) -> tuple[int, int, int, Sequence[int], bytes, bytes]:
-    """Read one rank's note for the message that it addressed to us."""
-    fits, on_device, refused, number = array("q", note[:32])
-    ranks = array("q", note[32 : 32 + 8 * number])
-    if address not in ranks:
-        return fits, on_device, refused, (0, 0, 0), b"", b""
-    start = 32 + 32 * number
-    sizes = array("q", note[32 + 8 * number : start])
-    at = 3 * ranks.index(address)
+def _note(messages: list[Message], sizes: list[tuple[int, int, int]], refused: bool) -> bytes:
+    """It names no rank, so that ranks with equal shapes have equal notes, which travel as one."""
+    on_device, room, needed = _UNUSED, handshake.NOTE_BYTES - _START.size, 0
+    for message, (label, host, device) in zip(messages, sizes, strict=True):
+        needed += _SIZES_BYTES + label + host
+        if message.device or message.needs_device:
+            on_device = max(on_device, _CARRYING if device else _KNOWN)
+    if needed <= room:
+        fits = _EVERYTHING
+    else:
+        if len(set(sizes)) == len({message.label for message in messages}) == 1:
+            messages, sizes = messages[:1], sizes[:1]  # it stands for all
+        room -= _SIZES_BYTES * len(sizes)
+        fits = _NOTHING if room < 0 else _SIZES if room < sum([s[0] for s in sizes]) else _LABELS
+    note = [_START.pack(fits, on_device, refused, len(messages))]
+    if fits >= _SIZES:
+        note += [array("q", size).tobytes() for size in sizes]
+    if fits >= _LABELS:
+        note += [message.label for message in messages]
+    if fits == _EVERYTHING:
+        note += [read(piece) for message in messages for piece in message.host]
+    return b"".join(note)
+
+
+def _parse(note: bytes, rank: int) -> tuple[int, int, bool, _Part | None]:
+    """The start of a note, and what it has of its message for `rank`, if it has one."""
+    fits, on_device, refused, number = _START.unpack_from(note)
+    if not number or fits == _NOTHING:
+        return fits, on_device, refused, _NO_MESSAGE if number else None
+    start = _START.size + _SIZES_BYTES * number
+    sizes, at = array("q", note[_START.size : start]), 0 if number == 1 else 3 * rank
     label = start + sum(sizes[0:at:3])
     data = start + sum(sizes[0::3]) + sum(sizes[1:at:3])
     counts = sizes[at : at + 3]
-    contents = note[label : label + counts[0]], note[data : data + counts[1]]
-    return fits, on_device, refused, counts, *contents
+    part = counts, note[label : label + counts[0]], note[data : data + counts[1]]
+    return fits, on_device, refused, part
+
+
+def _exchange_sizes(
+    call: Call, sizes: Mapping[int, Sequence[int]], ours: Sequence[_Part | None], pattern: Pattern
+) -> tuple[Sequence[int], ...]:
+    """One more round, in which each rank gets only the sizes of its own messages."""
+    data = {rank: [wrap(array("q", size).tobytes())] for rank, size in sizes.items()}
+    counts = [_SIZES_BYTES if part else 0 for part in ours]
+    table = _transfer(call, True, data, counts, pattern, Completion(call.timeout))
+    rows = iter(move(table, CPU).view(torch.int64).view(-1, 3).tolist())
+    return tuple([next(rows) if part else (0, 0, 0) for part in ours])
 
 
 def send_unchecked(
@@ -197,7 +242,7 @@ def send_unchecked(
 
 def views(received: Received, rank: int, specs: Sequence[Spec], shapes: Shapes) -> list[Tensor]:
     """The leaves from one rank, still in the buffer and with their carrier dtypes."""
-    starts = [sum(received.host_counts[:rank]), sum(received.device_counts[:rank])]
+    starts = list(received.starts[rank])
     buffers = (received.host, received.device)
     leaves = []
     for (_, dtype, place), shape in zip(specs, shapes, strict=True):
@@ -206,6 +251,11 @@ def views(received: Received, rank: int, specs: Sequence[Spec], shapes: Shapes) 
         leaves.append(from_bytes(buffers[side][starts[side] : stop], carrier(dtype), shape))
         starts[side] = stop
     return leaves
+
+
+def senders_to(call: Call, address: int) -> range:
+    """Who may have a message for this rank, if all messages go to one address."""
+    return range(call.size if address in (EVERYONE, call.rank) else 0)
 
 
 def pattern_for(address: int) -> Pattern:

@@ -4,6 +4,7 @@ Python adds a few numbers sooner than torch can start to. Whether the short cut 
 only on what the handshake compares, so all ranks take it or none.
 """
 
+import functools
 import operator
 from array import array
 from typing import Any
@@ -22,6 +23,16 @@ _ARRAY_CODES = {
 }
 
 
+def _add(code: str, notes: list[bytes]) -> bytes:
+    totals: array[Any] = array(code, notes[0])
+    for note in notes[1:]:
+        totals = array(code, map(operator.add, totals, array(code, note)))
+    return totals.tobytes()
+
+
+_ADD = {code: functools.partial(_add, code) for code in "fd"}
+
+
 def applies(value: Value, op: str) -> bool:
     specs = value.specs
     return (
@@ -38,10 +49,8 @@ def reduce(call: Call, value: Value, op: str) -> Any:
     kind, dtype, _ = spec = value.specs[0]
     code = _ARRAY_CODES[spec]
     call.expect(value, value.shapes)
-    first, *others = call.agree(array(code, [leaf.item() for leaf in value.tensors]).tobytes())
-    totals: array[Any] = array(code, first)
-    for note in others:
-        totals = array(code, map(operator.add, totals, array(code, note)))
+    note = array(code, map(torch.Tensor.item, value.tensors)).tobytes()
+    totals: array[Any] = array(code, _ADD[code](call.agree(note, _ADD[code])))
     if op == "mean":
         totals = array(code, [total / call.size for total in totals])
     if kind == "python":

@@ -1,5 +1,6 @@
 """The work behind every reduction: pack buckets, fold them over the ranks, and unpack them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,10 +15,8 @@ from .._values.leaves import LeafRefused, to_int
 from .._values.raw import as_bytes, flat, move, read
 from .._values.value import Value
 from . import metrics
-from .arguments import part_shape
-from .base import Axis
-from .buckets import Bucket, Limits, by_conversion, padded, plan
-from .dtypes import Conversion, needs_narrow_mean
+from .buckets import Bucket, Limits, padded, plan
+from .dtypes import needs_narrow_mean
 from .weights import weight_for
 
 # Python ints are folded as Python ints, so that a sum or a product cannot overflow.
@@ -81,7 +80,7 @@ def _weights_by_place(weight: Any, op: str, value: Value) -> dict[str, Tensor]:
     return {place: weight_for(weight, op, group).detach() for place, group in leaves.items()}
 
 
-def _is_narrow(value: Value, op: str) -> bool:
+def is_narrow(value: Value, op: str) -> bool:
     return value.device is not None and any(needs_narrow_mean(op, t) for t in value.tensors)
 
 
@@ -92,12 +91,12 @@ def _agree_on_buckets(
     weight: Tensor | None,
     targets: Sequence[Tensor | None] | None,
 ) -> tuple[Sequence[Bucket], list[bytearray], int]:
-    """The buckets, and each rank's note: those that fit, and at the offset its CPU weight."""
-    limits = Limits(NOTE_BYTES - _WEIGHT_BYTES if call.check else 0)
+    """The buckets, and notes to fold. They have those that fit, and at the offset a CPU weight."""
+    in_place = targets is not None
+    limits = Limits(NOTE_BYTES - _WEIGHT_BYTES if call.check else 0, False, in_place)
     if value.device is not None:
         stays_on_device = call.state.routes.device.device.type != "cpu"
-        in_place = targets is not None
-        limits = Limits(limits.room, stays_on_device, in_place, not in_place, _is_narrow(value, op))
+        limits = Limits(limits.room, stays_on_device, in_place, not in_place, is_narrow(value, op))
     try:
         buckets = plan(value.specs, value.shapes, op, limits)
     except LeafRefused as reason:
@@ -113,10 +112,35 @@ def _agree_on_buckets(
     asks = targets is not None and limits.stays_on_device and call.check
     if asks:
         note += bytes([_are_contiguous(call, value, targets or (), limits)])
-    notes = [bytearray(note) for note in call.agree(note)]
+    # A product of Python ints outgrows its place, so it needs every rank's note.
+    foldable = op != "prod" or not any(bucket.conversion.python_int for bucket in buckets)
+    weight_at = None if weight is None else weight_offset
+    folder = functools.partial(_fold_notes, buckets, weight_at, asks) if foldable else None
+    notes = [bytearray(note) for note in call.agree(note, folder)]
     if asks and all(note[-1] for note in notes):
         buckets = plan(value.specs, value.shapes, op, limits._replace(contiguous=True))
     return buckets, notes, weight_offset
+
+
+def _fold_notes(
+    buckets: Sequence[Bucket], weight_at: int | None, asks: bool, notes: list[bytes]
+) -> bytes:
+    parts, total = [bytearray(note) for note in notes], bytearray(notes[0])
+    for conversion, _, _, counts, _, offset in buckets:
+        if offset is not None:
+            *rows, out = _in_notes([*parts, total], conversion.wire, sum(counts), offset)
+            if conversion.python_int and conversion.op in ("min", "max"):
+                columns = zip(*[row.tolist() for row in rows], strict=True)
+                pick = min if conversion.op == "min" else max
+                out.copy_(out.new_tensor([pick(column, key=to_int) for column in columns]))
+            else:  # the halves of Python ints add up exactly
+                fold(rows, conversion.fold, out)
+    if weight_at is not None:
+        *rows, out = _in_notes([*parts, total], torch.float64, 1, weight_at)
+        fold(rows, "sum", out)
+    if asks:
+        total[-1] = all(note[-1] for note in notes)
+    return bytes(total)
 
 
 def _are_contiguous(
@@ -249,58 +273,3 @@ def _fold_ints(
             results[piece.leaf] = _EXACT[bucket.conversion.op](map(to_int, column))
 
     call.completion.then(store)
-
-
-def reduce_scatter_leaves(call: Call, value: Value, op: str, axes: Sequence[Axis]) -> list[Any]:
-    """This rank's part of each reduced leaf, once the call completes. It receives no other."""
-    try:
-        groups = by_conversion(value.specs, op, _is_narrow(value, op))
-    except LeafRefused as reason:
-        raise value.error(reason.leaf, str(reason)) from None
-    agreed = [
-        (*shape, dim, *sizes) for shape, (dim, sizes, _) in zip(value.shapes, axes, strict=True)
-    ]
-    fix = "Pass the same nesting, dtypes, shapes, dim and sizes on every rank."
-    call.expect(value, tuple(agreed), fix=fix)
-    call.agree()
-    results: list[Any] = [None] * len(axes)
-
-    def store(conversion: Conversion, total: Tensor, leaves: Sequence[int]) -> None:
-        shapes = [part_shape(value.shapes[leaf], axes[leaf], call.rank) for leaf in leaves]
-        parts: Any = [conversion.finish(total, call.size)]
-        if len(leaves) > 1:
-            parts = torch.split_with_sizes_copy(parts[0], list(map(math.prod, shapes)))  # type: ignore[func-returns-value]
-        for leaf, shape, part in zip(leaves, shapes, parts, strict=True):
-            results[leaf] = move(part.resize_(shape), value.tensors[leaf].device)
-
-    for (conversion, place), leaves in groups.items():
-        transport = call.transport(place)
-        counts = [
-            sum([math.prod(part_shape(value.shapes[leaf], axes[leaf], rank)) for leaf in leaves])
-            for rank in range(call.size)
-        ]
-        packed = _by_rank([value.tensors[i] for i in leaves], [axes[i] for i in leaves])
-        send = move(conversion.load(packed, None), transport.device)
-        total = send.new_empty(counts[call.rank])
-        if send.numel():
-            transport.reduce_scatter(send, total, counts, conversion.fold, call.completion)
-        call.completion.then(store, conversion, total, leaves)
-    return results
-
-
-def _by_rank(tensors: Sequence[Tensor], axes: Sequence[Axis]) -> Tensor:
-    """Rank 0's part of every tensor, then rank 1's, and so on."""
-    first = tensors[0]
-    if len(tensors) == 1 and math.prod(first.shape[: axes[0].dim]) == 1:
-        return flat(first)
-    parts = [
-        t.split_with_sizes(sizes, dim) for t, (dim, sizes, _) in zip(tensors, axes, strict=True)
-    ]
-    ordered = [part for of_rank in zip(*parts, strict=True) for part in of_rank]
-    packed = first.new_empty(sum(tensor.numel() for tensor in tensors))
-    if all(part.is_contiguous() and part.device == first.device for part in ordered):
-        return torch.cat([part.view(-1) for part in ordered], out=packed)  # one kernel on a device
-    slots = packed.split_with_sizes([part.numel() for part in ordered])
-    for slot, part in zip(slots, ordered, strict=True):
-        slot.view(part.shape).copy_(part)
-    return packed

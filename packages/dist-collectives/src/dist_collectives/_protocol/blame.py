@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from .._errors import CollectiveTimeout, GroupError
@@ -15,7 +15,7 @@ from .group import name_ranks
 T = TypeVar("T")
 
 _PREFIX = "dist_collectives/"
-_CAUSE, _SURVIVORS = _PREFIX + "cause", _PREFIX + "survivors"
+_CAUSE, _SURVIVORS, _TIMED_OUT = (_PREFIX + key for key in ("cause", "survivors", "timed_out"))
 _STORE_SECONDS = 3.0
 _SURVIVOR_SECONDS = 2.0
 # A waiting rank asks the store ever less often, since a thousand may be waiting.
@@ -42,6 +42,15 @@ class Cause(NamedTuple):
         error = GroupError(text)
         error.lost_rank = self.lost_rank
         return error
+
+
+def _pauses(seconds: float) -> Iterator[None]:
+    """Turns of a loop, with ever longer sleeps before them, until the time is up."""
+    pause, deadline = SLICE / 4, time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, 10 * SLICE)
+        yield
 
 
 class Blame:
@@ -76,12 +85,19 @@ class Blame:
 
     def find(self, error: Stalled | Disconnected, call: str, timeout: float) -> Cause:
         """The cause of a failed wait. A peer may have hung up because of a third rank."""
+        if isinstance(error, Disconnected) and error.reason:
+            return Cause(*json.loads(error.reason))
         if announced := self._announced():
             return announced
         if isinstance(error, Disconnected):
             return self._lost(error.peer, call)
-        absent = [1 - self._rank] if len(self._ranks) == 2 else error.absent or self._absent()
-        ranks = [self._ranks[rank] for rank in absent]
+        absent = [1 - self._rank] if len(self._ranks) == 2 else error.absent
+        # Only the first rank to time out reads every rank's mark.
+        if not absent and (self._ask(lambda store: store.add(_TIMED_OUT, 1)) or 0) > 1:
+            for _ in _pauses(2 * _STORE_SECONDS):
+                if announced := self._announced():
+                    return announced
+        ranks = [self._ranks[rank] for rank in absent or self._absent()]
         return Cause(
             f"Timed out after {timeout:g} s waiting for "
             f"{name_ranks(ranks) if ranks else 'the other ranks'} in {call}. {_ENDED} "
@@ -100,7 +116,10 @@ class Blame:
 
     def _lost(self, peer: int | None, call: str) -> Cause:
         peer = 1 - self._rank if len(self._ranks) == 2 else peer
-        peer = self._only_silent_rank() if peer is None else peer
+        if peer is None:
+            peer = self._only_silent_rank()
+            if announced := self._announced():  # by a neighbour of the lost rank
+                return announced
         lost = None if peer is None else self._ranks[peer]
         return Cause(
             f"Lost the connection to {'another rank' if lost is None else f'rank {lost}'} in "
@@ -111,24 +130,28 @@ class Blame:
 
     def _only_silent_rank(self) -> int | None:
         """Gloo does not say whose connection broke. The others all notice, and count themselves."""
-        size, deadline = len(self._ranks), time.monotonic() + _SURVIVOR_SECONDS
-        counter = self._ask(lambda store: store.add(_SURVIVORS, _ONE_SURVIVOR + self._rank))
-        while counter is not None and time.monotonic() < deadline:
+        size = len(self._ranks)
+        self._ask(lambda store: store.add(_SURVIVORS, _ONE_SURVIVOR + self._rank))
+        for _ in _pauses(_SURVIVOR_SECONDS):
+            counter = self._ask(lambda store: store.add(_SURVIVORS, 0))
+            if counter is None or self._announced():
+                break
             count, total = divmod(counter, _ONE_SURVIVOR)
             if count >= size - 1:
                 return sum(range(size)) - total if count < size else None
-            time.sleep(SLICE)
-            counter = self._ask(lambda store: store.add(_SURVIVORS, 0))
         return None
 
     def _absent(self) -> list[int]:
         """The ranks that have not said that they reached our latest call."""
+        keys = [f"{_PREFIX}at/{rank}" for rank in range(len(self._ranks))]
 
         def read(store: Store) -> list[int]:
-            others = (rank for rank in range(len(self._ranks)) if rank != self._rank)
-            return [rank for rank in others if store.add(f"{_PREFIX}at/{rank}", 0) < self.calls]
+            if store.check(keys):
+                return list(map(int, store.multi_get(keys)))
+            return [store.add(key, 0) for key in keys]  # some have never made a call
 
-        return self._ask(read) or []
+        marks = enumerate(self._ask(read) or [])
+        return [rank for rank, mark in marks if mark < self.calls and rank != self._rank]
 
     def _announced(self) -> Cause | None:
         data = self._ask(lambda store: store.get(_CAUSE) if store.check([_CAUSE]) else None)
@@ -141,8 +164,13 @@ class Blame:
     def reset(self) -> None:
         """Forget an earlier group of the same name, since a launcher's store outlives groups."""
         self._marked = 0
-        keys = [f"{_PREFIX}at/{self._rank}", *([_CAUSE, _SURVIVORS] if self._rank == 0 else [])]
-        self._ask(lambda store: [store.delete_key(key) for key in keys])
+
+        def clear(store: Store) -> None:
+            store.set(f"{_PREFIX}at/{self._rank}", "0")
+            for key in (_CAUSE, _SURVIVORS, _TIMED_OUT) if self._rank == 0 else ():
+                store.delete_key(key)
+
+        self._ask(clear)
 
     def _ask(self, question: Callable[[Store], T]) -> T | None:
         store = self._store()

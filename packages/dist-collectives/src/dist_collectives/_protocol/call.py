@@ -149,8 +149,11 @@ class Call:
             routes.open_device(self.timeout)
         return routes.device
 
-    def agree(self, note: bytes = b"") -> list[bytes]:
-        """The handshake: every rank's note. One longer than NOTE_BYTES costs a second round."""
+    def agree(self, note: bytes = b"", fold: handshake.Fold | None = None) -> list[bytes]:
+        """The handshake: every rank's note. One longer than NOTE_BYTES costs a second round.
+
+        Given `fold`, there may be fewer notes, which have the same total.
+        """
         if self.scope.timeout is not None:
             self._read_timeout()
         tag = None if self.scope.tag is None else plain_tag(self.scope.tag)
@@ -166,7 +169,7 @@ class Call:
         digest = call_digest(Signature(self.function, tuple(options.items()), terms, tag))
         self._begin(state)
         self._packets = packets = handshake.meet(
-            state, digest + self._value_digest, note, self.timeout
+            state, digest + self._value_digest, note, self.timeout, fold
         )
         if notes := handshake.equal_notes(packets, len(note)):
             return notes

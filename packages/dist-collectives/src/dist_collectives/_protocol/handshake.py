@@ -4,35 +4,44 @@ The header, and the second round in which ranks of different versions say so, ne
 are how any two versions of this package understand each other.
 """
 
+import functools
 import json
-import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .._errors import MismatchError
 from .._transport.base import PACKET_BYTES, Completion
 from .._transport.negotiation import OFFER_BYTES
 from .._values.raw import empty_bytes, read, wrap
 from . import mismatch, signature
+from .signature import HEADER, version_of
 from .state import GroupState
 
-# The digest of the call, the digest of the value, the length of the note, and the version.
-_HEADER = struct.Struct("<8s8sII")
-_HEADER_BYTES = _HEADER.size
+_HEADER_BYTES = HEADER.size
 NOTE_BYTES = PACKET_BYTES - OFFER_BYTES - _HEADER_BYTES
 ANY_VALUE = bytes(8)
 INVALID = b"\xff" * 8
 
-
-def meet(state: GroupState, digests: bytes, note: bytes, timeout: float) -> list[bytes]:
-    """Every rank's first packet of a call, which starts with its two digests."""
-    return _meet(state, digests, note, signature.PROTOCOL_VERSION, timeout)
+# Several ranks' notes of one call as one, of the same length, that has their total.
+Fold = Callable[[list[bytes]], bytes]
 
 
-def _meet(
-    state: GroupState, digests: bytes, note: bytes, version: int, timeout: float
+def meet(
+    state: GroupState, digests: bytes, note: bytes, timeout: float, fold: Fold | None = None
 ) -> list[bytes]:
-    header = _HEADER.pack(digests[:8], digests[8:], len(note), version)
-    return state.routes.meet(header + note if len(note) <= NOTE_BYTES else header, timeout)
+    """Every rank's first packet of a call. If all headers are equal, `fold` may leave only one."""
+    packet = _packet(digests, note, signature.PROTOCOL_VERSION)
+    return state.routes.meet(packet, timeout, fold and functools.partial(_merge, fold))
+
+
+def _packet(digests: bytes, note: bytes, version: int) -> bytes:
+    header = HEADER.pack(digests[:8], digests[8:], len(note), version)
+    return header + note if len(note) <= NOTE_BYTES else header
+
+
+def _merge(fold: Fold, packets: list[bytes]) -> bytes | None:
+    header = packets[0][:_HEADER_BYTES]
+    notes = [packet[_HEADER_BYTES:] for packet in packets if packet.startswith(header)]
+    return header + fold(notes) if len(notes) == len(packets) else None
 
 
 def equal_notes(packets: Sequence[bytes], length: int) -> list[bytes] | None:
@@ -44,7 +53,7 @@ def equal_notes(packets: Sequence[bytes], length: int) -> list[bytes] | None:
 
 def notes(state: GroupState, packets: Sequence[bytes], mine: bytes, timeout: float) -> list[bytes]:
     """Every rank's note. If one did not fit in its packet, they are all gathered."""
-    lengths = [_HEADER.unpack_from(packet)[2] for packet in packets]
+    lengths = [HEADER.unpack_from(packet)[2] for packet in packets]
     start = _HEADER_BYTES
     if max(lengths) <= NOTE_BYTES:
         return [p[start : start + length] for p, length in zip(packets, lengths, strict=True)]
@@ -56,14 +65,15 @@ def notes(state: GroupState, packets: Sequence[bytes], mine: bytes, timeout: flo
 
 def share(state: GroupState, note: bytes, timeout: float) -> list[bytes]:
     """Every rank's note, in a later round of a call."""
-    return notes(state, _meet(state, INVALID + ANY_VALUE, note, 0, timeout), note, timeout)
+    packets = state.routes.meet(_packet(INVALID + ANY_VALUE, note, 0), timeout)
+    return notes(state, packets, note, timeout)
 
 
 def version_error(
     state: GroupState, packets: Sequence[bytes], function: str, timeout: float
 ) -> MismatchError | None:
     """The error for ranks of different versions, if they are."""
-    versions = [_HEADER.unpack_from(packet)[3] for packet in packets]
+    versions = list(map(version_of, packets))
     if len(set(versions)) == 1:
         return None
     error = mismatch.versions_differ(state.ranks, versions)

@@ -7,7 +7,6 @@ transfer the ranks compare their claims, and all refuse if one of them would be 
 
 import hashlib
 import os
-import socket
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -62,11 +61,7 @@ def _identity(device: torch.device) -> bytes:
     properties = torch.get_device_module(device.type).get_device_properties(device.index)
     # An index alone means nothing, as SLURM may show each task a different GPU as number 0.
     name = str(getattr(properties, "uuid", os.urandom(8)))
-    try:
-        host = host_identity()
-    except OSError:
-        host = socket.gethostname().encode()
-    return hashlib.blake2b(host + name.encode(), digest_size=8).digest()
+    return hashlib.blake2b(host_identity() + name.encode(), digest_size=8).digest()
 
 
 def settle(

@@ -11,20 +11,23 @@ from .._errors import DeviceError
 from .._transport.base import Solo, Transport
 from .._transport.device import DeviceBackend
 from .._transport.gloo import Gloo
-from .._transport.negotiation import OFFER_BYTES, Negotiation
+from .._transport.negotiation import OFFER_BYTES, Negotiation, apart, hosts_of
+from .._transport.spanning_tree import Merge, SpanningTree
 from .._transport.store import StoreMeetings
 from .._values.devices import is_capturing
-from . import placement
+from . import link, placement
 from .blame import Blame
+from .signature import version_of
 
 Meet = Callable[[bytes, float], list[bytes]]
 
 
 class Routes:
-    """One given transport for everything."""
+    """One given transport for everything, and perhaps a tree for the handshakes."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, tree: SpanningTree | None = None) -> None:
         self.host = self.device = transport
+        self.tree = tree
 
     def adopt(self, device: torch.device) -> None:
         """Learn which accelerator this rank's tensors live on."""
@@ -41,13 +44,21 @@ class Routes:
         """Whether transfers to other ranks would be recorded in a CUDA graph, or the like."""
         return False
 
-    def meet(self, packet: bytes, timeout: float) -> list[bytes]:
-        """Every rank's handshake packet."""
+    def meet(self, packet: bytes, timeout: float, merge: Merge | None = None) -> list[bytes]:
+        """Every rank's handshake packet. A tree gives only one, if `merge` can make them one."""
+        if self.tree:
+            return self.tree.meet(packet, timeout, merge)
         return self.host.meet(packet, timeout)
+
+    def abort(self, reason: bytes) -> None:
+        if self.tree:
+            self.tree.abort(reason)
+        self.host.abort()
+        self.device.abort()
 
 
 class GroupRoutes(Routes):
-    """The backends of a process group, and shared memory if its first handshake finds it."""
+    """The backends of a process group, and what its first handshake finds: memory and a link."""
 
     def __init__(
         self,
@@ -58,7 +69,8 @@ class GroupRoutes(Routes):
     ) -> None:
         """`default` gives the routes of the default group, if it has been used."""
         self._ranks, self._blame, self._default = ranks, blame, default
-        self._negotiated = False
+        self._negotiated, self.tree = False, None
+        self._link: link.Link | None = None
         backends, store = _internals.backend_names(group), _internals.registered_store(group)
         self._device_types = {"cuda", *backends} - {"cpu"}
         # Gloo would stage device tensors through the host anyway, so it is never given any.
@@ -68,6 +80,7 @@ class GroupRoutes(Routes):
         self._settled = not (native and backends[native[0]].endswith("ccl"))
         self._store: StoreMeetings | None = None  # stands in for `host` until that is chosen
         hosts = ["cpu"] if "cpu" in backends else [kind for kind in backends if kind not in native]
+        self._gloo = _internals.plain_gloo(group, hosts[0]) if hosts else None
         if hosts:
             self._use(Gloo(group, blame.on_slow, hosts[0]))
         elif self._native:
@@ -100,7 +113,7 @@ class GroupRoutes(Routes):
         native = self._native
         if self._settled or native is None:
             return
-        meet = self._store.meet if self._store else self.host.meet
+        meet = self._store.meet if self._store else super().meet
         device, default = native.device, self._default()
         if device.index is None and default and default.device.device.type == device.type:
             device = default.device.device
@@ -117,25 +130,57 @@ class GroupRoutes(Routes):
     def is_capturing(self) -> bool:
         return any(map(is_capturing, self._device_types))
 
-    def meet(self, packet: bytes, timeout: float) -> list[bytes]:
+    def meet(self, packet: bytes, timeout: float, merge: Merge | None = None) -> list[bytes]:
         if not self._negotiated:
-            if not self._store:
-                return self._negotiate(self.host.meet, packet, timeout)
-            self.open_host(timeout)  # the packet is too long to go through a store
-        return self.host.meet(packet, timeout)
+            if self._store:
+                self.open_host(timeout)  # the packet is too long to go through a store
+            else:
+                packets = self._negotiate(self.host.meet, packet, timeout)
+                if not self.tree:  # which adds in another order, and a first call must not differ
+                    return packets
+        return super().meet(packet, timeout, merge)
 
     def _negotiate(self, meet: Meet, packet: bytes, timeout: float) -> list[bytes]:
-        """Choose `host` for good, in a meeting that also carries every rank's packet."""
-
-        def all_say(yes: bool) -> bool:
-            return all(vote[0] for vote in meet(bytes([yes]), timeout))
-
-        with Negotiation(self.host.rank, self.host.size) as negotiation:
+        """Choose the routes for good, in a meeting that also carries every rank's packet."""
+        with Negotiation(self.host.rank, self._blame.on_slow) as negotiation:
             packets = meet(negotiation.offer + packet, timeout)
-            shared = negotiation.settle([packet[:OFFER_BYTES] for packet in packets], all_say)
-            self._use(shared or self.host)
-        if self._store and not shared:  # the device has to carry the handshakes
+            self._blame.reset()
+            offers = [each[:OFFER_BYTES] for each in packets]
+            packets = [each[OFFER_BYTES:] for each in packets]
+            # Ranks of different versions know only how to share the memory of a single host.
+            if len(hosts_of(offers)) == 1 or not packet or len(set(map(version_of, packets))) == 1:
+                self._connect(negotiation, offers, lambda each: meet(each, timeout))
+        if self._store and self.host is self._native:  # the device has to carry the handshakes
             self.open_device(timeout)
         self._negotiated, self._store = True, None
-        self._blame.reset()
-        return [packet[OFFER_BYTES:] for packet in packets]
+        return packets
+
+    def _connect(self, negotiation: Negotiation, offers: list[bytes], meet: link.MeetAll) -> None:
+        def all_say(yes: bool) -> bool:
+            return all(vote[0] for vote in meet(bytes([yes])))
+
+        hosts = hosts_of(offers)
+        if len(hosts) == 1:
+            negotiation.settle(offers, all_say)
+            self._use(negotiation.memory or self.host)
+            return
+        store = self._store.store if self._store else None
+        proposal = link.propose(meet, self._gloo, store, needs_own=self.host is self._native)
+        if proposal is None:
+            return
+        hosts = hosts if negotiation.settle(offers, all_say) else apart(len(offers))
+        place = self.host.rank, hosts, negotiation.memory, self._blame.on_slow
+        if store is None:
+            self._link = link.over_backend(self._gloo, *place)
+        else:
+            self._link = link.over_private_gloo(proposal, store, meet, *place)
+        if self._link:
+            self.tree = self._link.tree
+            self._use(self._link.data or self.host)
+
+    def abort(self, reason: bytes) -> None:
+        super().abort(reason)
+        if self._link and self._link.memory:
+            self._link.memory.abort()
+        if self._link and self._link.wires:
+            self._link.wires.join()

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import struct
 import sys
 from collections.abc import Hashable, Sequence
 from types import FrameType
@@ -13,6 +14,9 @@ from .._values.tree import plain_key
 
 # Raise it with any change in what ranks send one another. The first release counts as 0.
 PROTOCOL_VERSION = 1
+# It opens a call's packet, and never changes: the digest of the call, the digest of the value, the
+# length of the note that follows, and the version.
+HEADER = struct.Struct("<8s8sII")
 
 Options = dict[str, Hashable]
 
@@ -42,6 +46,10 @@ class Signature(NamedTuple):
     options: tuple[tuple[str, Hashable], ...]
     terms: tuple[tuple[str, Hashable], ...]
     tag: Hashable
+
+
+def version_of(packet: bytes) -> int:
+    return int(HEADER.unpack_from(packet)[3])
 
 
 def _hash(data: object) -> bytes:

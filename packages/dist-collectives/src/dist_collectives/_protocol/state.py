@@ -1,6 +1,7 @@
 """What this process knows about one group: its routes, whose turn it is, and if it has ended."""
 
 import contextlib
+import json
 import os
 import threading
 import weakref
@@ -82,7 +83,7 @@ class SharedState(GroupState):
         except RuntimeError:
             pass
         if self._ended:
-            self._disconnect()
+            self._disconnect(self._ended)
 
     def end(self, cause: Cause) -> None:
         """Refuse all further calls, and stop the other ranks from waiting for this one."""
@@ -91,14 +92,13 @@ class SharedState(GroupState):
             try:
                 self.blame.announce(cause)
             finally:
-                self._disconnect()
+                self._disconnect(cause)
 
-    def _disconnect(self) -> None:
+    def _disconnect(self, cause: Cause) -> None:
         # Another thread may be using the shared memory. It comes here when its turn ends.
         if self._lock.acquire(blocking=False):
             try:
-                self.routes.host.abort()
-                self.routes.device.abort()
+                self.routes.abort(json.dumps(cause).encode())
             finally:
                 self._lock.release()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from .._values.raw import as_bytes, carrier
-from .base import PACKET_BYTES, Completion, Transport, fold
+from .base import FEW_RANKS, PACKET_BYTES, Completion, Transport, fold
 
 _NATIVE = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "min": ReduceOp.MIN, "max": ReduceOp.MAX}
 _GATHERED_BYTES = 8 << 20
@@ -35,9 +35,15 @@ class Backend(Transport):
         return kind()
 
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
-        """A broadcast from each rank that has any bytes, straight into the result."""
+        """Straight into the result: a broadcast from each rank with bytes, if those are few."""
+        is_many = self.size - counts.count(0) > FEW_RANKS
+        if is_many:  # a sum with zeros is one call for any lengths, at twice the traffic
+            recv.zero_()
         pieces = recv.split_with_sizes(counts)
         pieces[self.rank].copy_(send)
+        if is_many:
+            self._reduce_natively(recv, "sum", done)
+            return
         works = []
         for rank, piece in enumerate(pieces):
             if counts[rank]:
@@ -60,14 +66,6 @@ class Backend(Transport):
         work = self._group().alltoall_base(recv, send, recv_counts, send_counts, options)
         self._await(work, done)
 
-    def reduce_scatter(
-        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
-    ) -> None:
-        parts = send.new_empty((self.size, recv.numel()))
-        send_counts = [count * send.itemsize for count in counts]
-        self.exchange(as_bytes(send), send_counts, as_bytes(parts), [recv.nbytes] * self.size, done)
-        done.then(fold, parts.unbind(), how, recv)
-
     def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         if send.is_complex() and how == "prod":  # no backend multiplies complex numbers
             self._gather_and_fold(send, recv, how, done)
@@ -81,11 +79,14 @@ class Backend(Transport):
             recv = _mirror_negatives(recv.view(carrier(recv.dtype)))
             limits = torch.iinfo(recv.dtype)
             recv.masked_fill_(nans, limits.min if how == "min" else limits.max)
-        options = self._options(dist.AllreduceOptions, done.timeout)
-        options.reduceOp = _NATIVE[how]
-        self._await(self._group().allreduce([as_real(recv)], options), done)
+        self._reduce_natively(recv, how, done)
         if as_integers:
             done.then(_mirror_negatives, recv)
+
+    def _reduce_natively(self, tensor: Tensor, how: str, done: Completion) -> None:
+        options = self._options(dist.AllreduceOptions, done.timeout)
+        options.reduceOp = _NATIVE[how]
+        self._await(self._group().allreduce([as_real(tensor)], options), done)
 
     def _gather_and_fold(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         step = max(_GATHERED_BYTES // (self.size * send.itemsize), 1)

@@ -1,6 +1,7 @@
 """The transport interface, and the transport of a world of one."""
 
 import functools
+import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,13 +10,17 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
-from .._values.raw import CPU
+from .._values.raw import CPU, as_bytes
 
 P = ParamSpec("P")
 
 PACKET_BYTES = 1088
 # Ctrl-C cannot interrupt a backend's wait, so waits are cut into slices of this many seconds.
 SLICE = 0.05
+# Sleeping and being woken costs as much as a small call, so a wait first polls this long.
+SPIN = 0.0005 if hasattr(os, "sched_yield") else 0.0
+# Up to so many ranks, a transfer may cost a message or a backend call for each of them.
+FEW_RANKS = 8
 _COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "prod": torch.mul,
@@ -32,10 +37,18 @@ class Stalled(Exception):
 
 
 class Disconnected(Exception):
-    """A connection broke. `peer` is the rank of the group at its other end, if known."""
+    """A connection broke. `peer` is the rank of the group at its other end, if known.
 
-    def __init__(self, peer: int | None = None) -> None:
-        self.peer = peer
+    `reason` is what the peer said before it hung up.
+    """
+
+    def __init__(self, peer: int | None = None, reason: bytes = b"") -> None:
+        self.peer, self.reason = peer, reason
+
+
+def slow_slice(timeout: float) -> float:
+    """The seconds between two calls of `on_slow`, in a wait that Ctrl-C can interrupt."""
+    return min(timeout / 4, 0.5)
 
 
 class Completion:
@@ -102,11 +115,14 @@ class Transport(ABC):
         """An `exchange` in which most pairs of ranks have nothing for one another."""
         self.exchange(send, send_counts, recv, recv_counts, done)
 
-    @abstractmethod
     def reduce_scatter(
         self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
     ) -> None:
         """Fold `send` over the ranks, and leave the next `counts[r]` elements on each rank r."""
+        parts = send.new_empty((self.size, recv.numel()))
+        send_counts = [count * send.itemsize for count in counts]
+        self.exchange(as_bytes(send), send_counts, as_bytes(parts), [recv.nbytes] * self.size, done)
+        done.then(fold, parts.unbind(), how, recv)
 
     @abstractmethod
     def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:

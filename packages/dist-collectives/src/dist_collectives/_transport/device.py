@@ -16,10 +16,10 @@ from torch.distributed import ProcessGroup, Work
 from .._internals import registered_store, renamed
 from .._values.raw import empty_bytes, read, wrap
 from .backend import Backend, as_real, split_packets
-from .base import PACKET_BYTES, SLICE, Completion, Disconnected, Stalled
+from .base import FEW_RANKS, PACKET_BYTES, SLICE, Completion, Disconnected, Stalled
 
 # Ragged parts are padded to one length for a single native call, unless that multiplies the
-# traffic by more than this and the longest part is not small. Then each part has a call.
+# traffic by more than this and the longest part is not small. Then they go unpadded.
 _MOST_PADDING = 3
 _SMALL_BYTES = 64 << 10
 # NCCL copies aligned memory faster.
@@ -105,13 +105,15 @@ class DeviceBackend(Backend):
     def reduce_scatter(
         self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
     ) -> None:
-        if how != "sum":  # these are rare, and all_reduce corrects what the backend gets wrong
+        is_even, worth_padding = min(counts) == max(counts), _worth_padding(counts, send.itemsize)
+        # Other folds are rare, and all_reduce corrects what the backend gets wrong in them.
+        if how != "sum" or (not worth_padding and self.size - counts.count(0) > FEW_RANKS):
             whole = torch.empty_like(send)
             self.all_reduce(send, whole, how, done)
             done.then(recv.copy_, whole.split_with_sizes(counts)[self.rank])
-        elif min(counts) == max(counts):
+        elif is_even:
             self._sum_scatter(done.snapshot(send), recv, done)
-        elif _worth_padding(counts, send.itemsize):
+        elif worth_padding:
             total = send.new_empty(max(counts))
             pieces = []
             for part in send.split_with_sizes(counts):

@@ -14,12 +14,19 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from .._internals import backend_for
-from .._values.raw import CPU, empty_bytes
+from .._values.raw import CPU, empty_bytes, read, wrap
 from .backend import Backend, split_packets
-from .base import PACKET_BYTES, SLICE, Completion, Disconnected, Stalled
+from .base import (
+    FEW_RANKS,
+    PACKET_BYTES,
+    SLICE,
+    SPIN,
+    Completion,
+    Disconnected,
+    Stalled,
+    slow_slice,
+)
 
-# Sleeping and being woken costs as much as a small Gloo call, so a wait first polls this long.
-_SPIN = 0.0005 if hasattr(os, "sched_yield") else 0.0
 # A gather sends each peer its own copy while the copies fit in this many bytes.
 _COPIES_BYTES = 4 << 20
 # Up to this many bytes in all, one gather is sooner done than the many steps of Gloo's ring.
@@ -61,15 +68,12 @@ class Gloo(Backend):
         if device_type != "cpu":  # a "cuda:gloo" group refuses CPU tensors, but its Gloo does not
             whole = self._group
             self._group = lambda: backend_for(whole(), device_type)
-        self._outbox, self._inbox = (bytearray(PACKET_BYTES * self.size) for _ in range(2))
-        with torch.inference_mode(False):  # or they could be used in that mode only
-            self._send = torch.frombuffer(self._outbox, dtype=torch.uint8)
-            self._recv = torch.frombuffer(self._inbox, dtype=torch.uint8)
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
-        self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
-        self.exchange(self._send, (), self._recv, (), Completion(timeout))
-        return split_packets(bytes(self._inbox))
+        send = wrap(packet.ljust(PACKET_BYTES, b"\0") * self.size)
+        recv = torch.empty_like(send)
+        self.exchange(send, (), recv, (), Completion(timeout))
+        return split_packets(read(recv))
 
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         senders = self.size - counts.count(0)
@@ -80,7 +84,7 @@ class Gloo(Backend):
             super().gather(send, recv, counts, done)
 
     def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
-        if send.nbytes * self.size <= _FOLD_EVERYWHERE_BYTES:
+        if self.size <= FEW_RANKS and send.nbytes * self.size <= _FOLD_EVERYWHERE_BYTES:
             self._gather_and_fold(send, recv, how, done)
         else:
             super().all_reduce(send, recv, how, done)
@@ -99,7 +103,7 @@ class Gloo(Backend):
 
     def _wait(self, work: Work, timeout: float) -> None:
         started = time.monotonic()
-        while not work.is_completed() and time.monotonic() - started < _SPIN:
+        while not work.is_completed() and time.monotonic() - started < SPIN:
             os.sched_yield()
         while True:
             try:
@@ -109,8 +113,10 @@ class Gloo(Backend):
                 pass
             if work.is_completed():
                 break
-            self._on_slow()
-            if time.monotonic() - started >= timeout:
+            waited = time.monotonic() - started
+            if waited >= slow_slice(timeout):
+                self._on_slow()
+            if waited >= timeout:
                 raise Stalled
         try:
             work.wait()

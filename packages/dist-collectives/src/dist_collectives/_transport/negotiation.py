@@ -1,4 +1,4 @@
-"""Set up shared memory for a group, or agree on every rank to do without.
+"""Set up shared memory on each host of a group, or agree on every rank to do without.
 
 The buffer is an anonymous memory file, handed over Unix sockets with abstract names. So it has no
 path to open or to leave behind, and the size of /dev/shm does not limit it.
@@ -19,23 +19,40 @@ from .shared_memory import SharedMemory, buffer_bytes
 _OFFER = struct.Struct("<8s12sI")  # host, socket name, process id
 OFFER_BYTES = _OFFER.size
 _REFUSAL = bytes(OFFER_BYTES)
-# Every rank holds a socket to every other.
+# Every rank holds a socket to every other, so a host with more counts as several.
 _MOST_RANKS = 128
 
 
-def _wanted(size: int) -> bool:
-    setting = os.environ.get("DIST_COLLECTIVES_SHM", "").strip().lower()
-    off = setting in ("0", "false", "no", "off")
-    return (
-        sys.platform == "linux" and hasattr(os, "memfd_create") and size <= _MOST_RANKS and not off
-    )
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("0", "false", "no", "off")
 
 
 def host_identity() -> bytes:
     """Equal for processes that can reach each other's sockets and verify each other's ids."""
-    facts = [Path("/proc/sys/kernel/random/boot_id").read_text(), os.geteuid()]
-    facts += [os.readlink(f"/proc/self/ns/{name}") for name in ("net", "pid", "user")]
+    facts: list[object]
+    try:
+        facts = [Path("/proc/sys/kernel/random/boot_id").read_text(), os.geteuid()]
+        facts += [os.readlink(f"/proc/self/ns/{name}") for name in ("net", "pid", "user")]
+    except OSError:
+        facts = [socket.gethostname()]
     return hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()
+
+
+def apart(size: int) -> list[list[int]]:
+    """Each rank as a host of its own."""
+    return [[rank] for rank in range(size)]
+
+
+def hosts_of(offers: Sequence[bytes]) -> list[list[int]]:
+    """The ranks that could share memory, in sets that are ordered by their first ranks."""
+    hosts, _, pids = zip(*map(_OFFER.unpack, offers), strict=True)
+    if _REFUSAL in offers or len(set(zip(hosts, pids, strict=True))) < len(offers):
+        return apart(len(offers))
+    by_host: dict[bytes, list[int]] = {}
+    for rank, host in enumerate(hosts):
+        by_host.setdefault(host, []).append(rank)
+    step = _MOST_RANKS
+    return sorted(r[i : i + step] for r in by_host.values() for i in range(0, len(r), step))
 
 
 def _address(name: bytes) -> bytes:
@@ -52,45 +69,61 @@ def _process_of(connection: socket.socket) -> int | None:
 class Negotiation(contextlib.ExitStack):
     """One rank's side. Its `offer` travels with the group's first handshake; then call `settle`."""
 
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, on_slow: Callable[[], None]) -> None:
         super().__init__()
-        self._rank, self._size = rank, size
+        self._group_rank, self._on_slow = rank, on_slow
+        self._rank = self._size = 0  # among the ranks of this host
         self._peers: dict[int, socket.socket] = {}
         self._file = -1
         self.offer = _REFUSAL
-        if _wanted(size):
+        self.memory: SharedMemory | None = None
+        is_possible = sys.platform == "linux" and hasattr(os, "memfd_create")
+        if is_possible and is_on("DIST_COLLECTIVES_SHM"):
             with contextlib.suppress(OSError):
                 name = os.urandom(12)
                 self._listener = self._socket()
                 self._listener.bind(_address(name))
-                self._listener.listen(2 * size)
+                self._listener.listen(2 * _MOST_RANKS)
                 self.offer = _OFFER.pack(host_identity(), name, os.getpid())
 
-    def settle(
-        self, offers: Sequence[bytes], all_say: Callable[[bool], bool]
-    ) -> SharedMemory | None:
-        """The transport, if every step works on every rank. `all_say` votes over the backend."""
-        hosts, names, pids = zip(*map(_OFFER.unpack, offers), strict=True)
-        if _REFUSAL in offers or len(set(hosts)) > 1 or len(set(pids)) < self._size:
-            return None
+    def settle(self, offers: Sequence[bytes], all_say: Callable[[bool], bool]) -> bool:
+        """Whether every step worked on every rank. `all_say` votes over the backend.
+
+        If so, `memory` joins the ranks of this host, unless it has only one.
+        """
+        hosts = hosts_of(offers)
+        if len(hosts) == len(offers):
+            return True
+        members = next(members for members in hosts if self._group_rank in members)
+        self._rank, self._size = members.index(self._group_rank), len(members)
+        _, names, pids = zip(*[_OFFER.unpack(offers[rank]) for rank in members], strict=True)
+        memory = None
         # No step blocks: a vote comes between connecting and accepting.
         try:
-            self._connect(names, pids)
-            connected = True
+            if self._size > 1:
+                self._connect(names, pids)
+            worked = True
         except OSError:
-            connected = False
-        if not all_say(connected):
-            return None
+            worked = False
+        if not all_say(worked):
+            return False
         try:
-            self._accept(pids)
-            memory = mmap.mmap(self._file, buffer_bytes(self._size))
-            peers = {rank: connection.dup() for rank, connection in self._peers.items()}
-            transport = made = SharedMemory(self._rank, peers, memory)
-            # After our vote the peers may wait on these sockets, which a traceback would keep open.
-            self.push(lambda error, *_: made.abort() if error else None)
+            memory = self._open(pids) if self._size > 1 else None
         except (OSError, ValueError):
-            transport = None
-        return transport if all_say(transport is not None) else None
+            worked = False
+        if all_say(worked):
+            self.memory = memory
+            return True
+        return False
+
+    def _open(self, pids: Sequence[int]) -> SharedMemory:
+        self._accept(pids)
+        buffer = mmap.mmap(self._file, buffer_bytes(self._size))
+        peers = {rank: connection.dup() for rank, connection in self._peers.items()}
+        memory = SharedMemory(self._rank, peers, buffer, self._on_slow)
+        # After our vote the peers may wait on these sockets, which a traceback would keep open.
+        self.push(lambda error, *_: memory.abort() if error else None)
+        return memory
 
     def _socket(self) -> socket.socket:
         connection = self.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))

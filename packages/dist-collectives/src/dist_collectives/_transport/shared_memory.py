@@ -14,17 +14,26 @@ import select
 import socket
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from .._values.raw import as_bytes
-from .base import PACKET_BYTES, Completion, Disconnected, Stalled, Transport, even_split, fold
+from . import sockets
+from .base import (
+    Completion,
+    Disconnected,
+    Stalled,
+    Transport,
+    even_split,
+    fold,
+    slow_slice,
+)
+from .spanning_tree import ABORT, FRAME_BYTES, Wire
 
 SLOT_BYTES = 1 << 20
 _LAST, _MORE = b"\xfe", b"\xff"
-_LONGEST_POLL = 3600.0
 # Above this many bytes, more than two ranks do better to fold one share each.
 _FOLD_EVERYWHERE_BYTES = 128 << 10
 
@@ -38,9 +47,15 @@ class SharedMemory(Transport):
 
     _live: "weakref.WeakSet[SharedMemory] | None" = None
 
-    def __init__(self, rank: int, peers: Mapping[int, socket.socket], memory: mmap.mmap) -> None:
+    def __init__(
+        self,
+        rank: int,
+        peers: Mapping[int, socket.socket],
+        memory: mmap.mmap,
+        on_slow: Callable[[], None],
+    ) -> None:
         super().__init__(rank, len(peers) + 1)
-        self._peers = dict(peers)
+        self._peers, self._on_slow = dict(peers), on_slow
         self._ranks = {connection.fileno(): peer for peer, connection in peers.items()}
         self._close = weakref.finalize(self, _close_all, list(peers.values()))
         self._close.atexit = False  # the program's own exit handlers may still make calls
@@ -63,31 +78,37 @@ class SharedMemory(Transport):
         self._close()
         self._memory = None
 
+    def wire(self, peer: int, name: int) -> Wire:
+        """The socket to `peer`, as a wire of the tree to the rank `name`."""
+        return sockets.SocketWire(self._peers[peer], name)
+
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
         packets = [packet] * self.size
         poller = select.poll()
-        peer = None
-        try:
-            for peer, connection in self._peers.items():  # noqa: B007 - the error names the peer
-                connection.send(packet, socket.MSG_NOSIGNAL)
-                poller.register(connection, select.POLLIN)
-            waiting = set(self._peers)
-            deadline = time.monotonic() + timeout
-            while waiting:
-                ready = poller.poll(1000 * min(max(timeout, 0), _LONGEST_POLL))
-                for descriptor, _ in ready:
-                    peer = self._ranks[descriptor]
-                    packets[peer] = self._peers[peer].recv(PACKET_BYTES)
-                    if not packets[peer]:
-                        raise Disconnected(peer)
-                    poller.unregister(descriptor)
-                    waiting.remove(peer)
-                timeout = deadline - time.monotonic()
-                if not ready and timeout <= 0:
+        for connection in self._peers.values():
+            sockets.send(connection, packet, timeout)
+            poller.register(connection, select.POLLIN)
+        waiting = set(self._peers)
+        deadline = time.monotonic() + timeout
+        while waiting:
+            ready = sockets.poll(poller, slow_slice(timeout))
+            for descriptor, _ in ready:
+                peer = self._ranks[descriptor]
+                packets[peer] = sockets.receive(self._peers[peer], peer, FRAME_BYTES)
+                poller.unregister(descriptor)
+                waiting.remove(peer)
+            if not ready:
+                self._on_slow()
+                if time.monotonic() >= deadline:
                     raise Stalled(sorted(waiting))
-        except ConnectionError as error:
-            raise Disconnected(peer) from error
         return packets
+
+    def _signal(self, signal: bytes, timeout: float) -> list[bytes]:
+        signals = self.meet(signal, timeout)
+        for peer, each in enumerate(signals):
+            if each.startswith(ABORT):  # the tree's, on the same sockets
+                raise Disconnected(peer, each[1:])
+        return signals
 
     def _next_slots(self) -> range:
         """The address of each rank's slot in this round."""
@@ -105,7 +126,7 @@ class SharedMemory(Transport):
         for start in range(0, max(counts), SLOT_BYTES):
             slots = self._next_slots()
             _copy(slots[self.rank], source + start, min(counts[self.rank] - start, SLOT_BYTES))
-            self.meet(_LAST, done.timeout)
+            self._signal(_LAST, done.timeout)
             for slot, target, count in zip(slots, targets, counts, strict=True):
                 _copy(target + start, slot, min(count - start, SLOT_BYTES))
 
@@ -121,7 +142,7 @@ class SharedMemory(Transport):
                 lane = slots[self.rank] + (peer - (peer > self.rank)) * width
                 _copy(lane, messages[peer] + start, min(counts[peer] - start, width))
             # Only the two ends of a message know its length, so the signals say when all end.
-            signals = self.meet(_MORE if max(counts) > start + width else _LAST, timeout)
+            signals = self._signal(_MORE if max(counts) > start + width else _LAST, timeout)
             lanes = {p: slots[p] + (self.rank - (self.rank > p)) * width for p in self._peers}
             yield start, width, lanes
             if _MORE not in signals:
@@ -164,7 +185,7 @@ class SharedMemory(Transport):
         for first in range(0, total, SLOT_BYTES // item):
             slots, count = self._next_slots(), min(total - first, SLOT_BYTES // item)
             _copy(slots[self.rank], send.data_ptr() + first * item, count * item)
-            self.meet(_LAST, done.timeout)
+            self._signal(_LAST, done.timeout)
             parts = [self._tensor(slot, send.dtype, count) for slot in slots]
             fold(parts, how, recv if count == total else recv[first : first + count])
 

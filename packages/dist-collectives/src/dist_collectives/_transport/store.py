@@ -22,7 +22,7 @@ class StoreMeetings:
     """
 
     def __init__(self, store: Store, rank: int, size: int, on_slow: Callable[[], None]) -> None:
-        self._store: Any = store  # torch's annotations leave out that values may be bytes
+        self.store: Any = store  # torch's annotations leave out that values may be bytes
         self._rank, self._size, self._on_slow = rank, size, on_slow
         self._token = os.urandom(_TOKEN_BYTES)
         self._round = 0
@@ -66,19 +66,19 @@ class StoreMeetings:
         return f"dist_collectives/{session.hex()}/{self._round}/{name}"
 
     def _collect(self, entry: bytes) -> bytes | None:
-        self._store.set(_SESSION, self._token)
+        self.store.set(_SESSION, self._token)
         keys = [self._key(self._token, rank) for rank in range(1, self._size)]
-        if not self._store.check(keys):
+        if not self.store.check(keys):
             return None
-        entries = b"".join([entry, *self._store.multi_get(keys)])
-        self._store.set(self._key(self._token, "table"), entries)
+        entries = b"".join([entry, *self.store.multi_get(keys)])
+        self.store.set(self._key(self._token, "table"), entries)
         return entries
 
     def _submit(self, entry: bytes) -> bytes | None:
-        if not self._store.check([_SESSION]):
+        if not self.store.check([_SESSION]):
             return None
-        session = self._store.get(_SESSION)
-        self._store.set(self._key(session, self._rank), entry)
+        session = self.store.get(_SESSION)
+        self.store.set(self._key(session, self._rank), entry)
         key = self._key(session, "table")
-        entries = self._store.get(key) if self._store.check([key]) else b""
+        entries = self.store.get(key) if self.store.check([key]) else b""
         return entries if entries.startswith(entry, self._rank * len(entry)) else None

@@ -1,6 +1,8 @@
 """Turn each kind of leaf into a tensor, and a result back into that kind."""
 
+import operator
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ _COMMON: dict[torch.dtype, Spec] = {
     dtype: ("tensor", dtype, "cpu")
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 }
+_FACTS = operator.attrgetter("dtype", "is_cpu", "is_nested", "requires_grad")
 _USE_OBJECTS = "Use all_gather_object or broadcast_object for it."
 
 
@@ -68,6 +71,24 @@ def to_tensor(leaf: object) -> tuple[Tensor, Spec]:
         tensor = torch.tensor(halves, dtype=torch.complex128, device=CPU)
         return tensor, ("int", torch.complex128, "cpu")
     raise Refused(f"is a {type(leaf).__name__}, not a tensor, a number or an array. {_USE_OBJECTS}")
+
+
+def common_specs(leaves: Sequence[Any]) -> tuple[Spec, ...] | None:
+    """The specs, if these are tensors of one dtype that `to_tensor` would return as they are.
+
+    The loops run in C, since a call on a dict of metrics spends most of its time here.
+    """
+    if set(map(type, leaves)) != {Tensor}:
+        return None
+    facts = set(map(_FACTS, leaves))
+    dtype, *flags = facts.pop()
+    if facts or dtype not in _COMMON or flags != [True, False, False]:
+        return None
+    try:  # a sparse or transformed tensor has no address
+        is_plain = all(map(Tensor.data_ptr, leaves)) and not any(map(Tensor.is_neg, leaves))
+    except RuntimeError:
+        return None
+    return (_COMMON[dtype],) * len(leaves) if is_plain else None
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -74,11 +74,12 @@ def collect(x: Any, leaves: list[Any], form: list[Hashable]) -> bool:
         return True
     form.append(node[:2])
     built_in = type(x) in _BUILT_IN
+    if set(map(type, node[2])) == {Tensor}:  # saves a loop in Python
+        leaves += node[2]
+        form += [None] * len(node[2])
+        return built_in
     for child in node[2]:
-        if isinstance(child, Tensor):  # saves a call per leaf
-            leaves.append(child)
-            form.append(None)
-        elif not collect(child, leaves, form):
+        if not collect(child, leaves, form):
             built_in = False
     return built_in
 

@@ -1,5 +1,6 @@
 """A caller's nesting, seen as a flat list of tensors."""
 
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from .leaves import Refused, restore, to_tensor
+from .leaves import Refused, Spec, common_specs, restore, to_tensor
 from .tree import collect, leaf_paths, unflatten
+
+_SHAPE = operator.attrgetter("shape")
 
 
 def leaf_error(x: Any, name: str, index: int, reason: str) -> ArgumentError:
@@ -30,13 +33,21 @@ class Value:
 
     def __init__(self, x: Any, name: str = "x", *, in_place: bool = False) -> None:
         self.x, self.name = x, name
-        self.leaves: list[Any] = []
-        self.tensors: list[Tensor] = []
         self.device: torch.device | None = None  # of the first leaf that is not on the CPU
-        form: list[Hashable] = []
-        specs = []
-        if not collect(x, self.leaves, form) and not in_place:
-            unflatten(x, self.leaves)  # if it cannot be rebuilt, the handshake tells all ranks
+        if type(x) is Tensor:
+            self.leaves: list[Any] = [x]
+            self.form: tuple[Any, ...] = (None,)
+        else:
+            self.leaves, form = [], list[Hashable]()
+            if not collect(x, self.leaves, form) and not in_place:
+                unflatten(x, self.leaves)  # if it cannot be rebuilt, the handshake tells all ranks
+            self.form = tuple(form)
+        self.tensors: list[Tensor] = self.leaves
+        self.specs = (len(self.leaves) > 3 and common_specs(self.leaves)) or self._convert()
+        self.shapes: tuple[Sequence[int], ...] = tuple(map(_SHAPE, self.tensors))
+
+    def _convert(self) -> tuple[Spec, ...]:
+        self.tensors, specs = [], []
         try:
             for leaf in self.leaves:
                 tensor, spec = to_tensor(leaf)
@@ -46,9 +57,7 @@ class Value:
                     self.device = tensor.device
         except Refused as reason:
             raise self.error(len(specs), str(reason)) from None
-        self.form: tuple[Any, ...] = tuple(form)
-        self.specs = tuple(specs)
-        self.shapes: tuple[Sequence[int], ...] = tuple([tensor.shape for tensor in self.tensors])
+        return tuple(specs)
 
     def error(self, index: int, reason: str) -> ArgumentError:
         return leaf_error(self.x, self.name, index, reason)
@@ -67,7 +76,7 @@ class Value:
         if isinstance(self.x, Tensor):
             return results[0]
         leaves = list(results)
-        for index, spec in enumerate(self.specs):
+        for index, spec in enumerate(() if self.tensors is self.leaves else self.specs):
             if spec[0] != "tensor" and isinstance(leaves[index], Tensor):
                 leaves[index] = restore(leaves[index], spec[0])
         if type(self.x) is dict and len(self.form) == len(leaves) + 1:  # flat, as metrics are

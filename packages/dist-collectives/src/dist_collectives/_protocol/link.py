@@ -1,0 +1,115 @@
+"""Set up the tree between a group's hosts, or agree on every rank to do without."""
+
+import logging
+import os
+import struct
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._internals import Store
+from .._transport import negotiation, private_gloo
+from .._transport.base import Solo, Transport
+from .._transport.gloo import Gloo
+from .._transport.gloo_wires import GlooWires
+from .._transport.shared_memory import SharedMemory
+from .._transport.spanning_tree import Hosts, SpanningTree, Wire
+from .._transport.two_level import TwoLevel
+
+# Whether a rank wants the link, its host, a random token, and the store's address as it sees it.
+_PROPOSAL = struct.Struct("<?8s8s46s")
+_VERDICT = struct.Struct("<d200s")  # the seconds until a rank failed, and why
+
+MeetAll = Callable[[bytes], list[bytes]]
+
+
+class Link(NamedTuple):
+    """`data` is None if the group has a CPU backend, and `wires` on a rank that leads no host."""
+
+    tree: SpanningTree
+    wires: GlooWires | None
+    data: Transport | None
+    memory: SharedMemory | None
+
+
+class Proposal(NamedTuple):
+    """What the ranks have told one another, and so know alike."""
+
+    token: str
+    store_addresses: Sequence[str]
+
+
+def propose(meet: MeetAll, gloo: Any, store: Store | None, needs_own: bool) -> Proposal | None:
+    """None unless all ranks want a link: over the group's `gloo`, or else over a private one."""
+    wanted = negotiation.is_on("DIST_COLLECTIVES_LINK")
+    wanted &= store is not None if needs_own else gloo is not None
+    address = private_gloo.store_address(store) if wanted and needs_own else ""
+    host, token = negotiation.host_identity(), os.urandom(8)
+    packets = meet(_PROPOSAL.pack(wanted, host, token, address.encode()))
+    votes, hosts, tokens, addresses = zip(*map(_PROPOSAL.unpack_from, packets), strict=True)
+    if not all(votes) or (needs_own and len(set(hosts)) == 1):  # one host opens no port
+        return None
+    return Proposal(tokens[0].hex(), [each.rstrip(b"\0").decode() for each in addresses])
+
+
+def over_backend(
+    gloo: Any, rank: int, hosts: Hosts, memory: SharedMemory | None, on_slow: Callable[[], None]
+) -> Link:
+    """The link of a group whose own backend is Gloo."""
+    is_leader = memory is None or memory.rank == 0
+    wires = GlooWires(gloo, list(range(gloo.size()))) if is_leader else None
+    return Link(_tree(rank, hosts, memory, wires, on_slow), wires, None, memory)
+
+
+def over_private_gloo(
+    proposal: Proposal,
+    store: Store,
+    meet: MeetAll,
+    rank: int,
+    hosts: Hosts,
+    memory: SharedMemory | None,
+    on_slow: Callable[[], None],
+) -> Link | None:
+    """The link of a group without a CPU backend, or None if any host cannot join it."""
+    leaders, gloo, failure = [members[0] for members in hosts], None, ""
+    started = time.monotonic()
+    if rank in leaders:
+        try:
+            gloo = private_gloo.connect(store, *proposal, leaders.index(rank), len(leaders))
+        except Exception as error:
+            failure = " ".join(str(error).split()) or repr(error)
+    verdicts = meet(_VERDICT.pack(time.monotonic() - started, failure[-200:].encode()))
+    reports = [(_VERDICT.unpack_from(verdict), who) for who, verdict in enumerate(verdicts)]
+    if failures := [(report, who) for report, who in reports if any(report[1])]:
+        (_, reason), first = min(failures)  # the others then waited for it in vain
+        if rank == 0:
+            logging.getLogger("dist_collectives").warning(
+                "No link between the hosts, so checked calls will wait for the device. Rank %d of "
+                "the group reports: %s. Set GLOO_SOCKET_IFNAME to an interface that the hosts "
+                "share and open its ports, or set DIST_COLLECTIVES_LINK=0.",
+                first,
+                reason.rstrip(b"\0.").decode(errors="replace"),
+            )
+        return None
+    wires = GlooWires(gloo, leaders) if gloo else None
+    tree = _tree(rank, hosts, memory, wires, on_slow)
+    data = TwoLevel(rank, hosts, tree, memory or Solo(), Gloo(gloo, on_slow) if gloo else None)
+    return Link(tree, wires, data, memory)
+
+
+def _tree(
+    rank: int,
+    hosts: Hosts,
+    memory: SharedMemory | None,
+    wires: GlooWires | None,
+    on_slow: Callable[[], None],
+) -> SpanningTree:
+    members = list(next(members for members in hosts if rank in members))
+
+    def wire_to(peer: int) -> Wire:
+        if memory and peer in members:
+            return memory.wire(members.index(peer), peer)
+        assert wires
+        return wires.to(peer)
+
+    return SpanningTree(rank, hosts, wire_to, on_slow)

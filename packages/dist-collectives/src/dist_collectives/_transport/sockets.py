@@ -1,0 +1,60 @@
+"""Packets over the Unix sockets of one host, which keep their boundaries and never block."""
+
+import os
+import select
+import socket
+import time
+
+from .base import SPIN, Disconnected, Stalled
+from .spanning_tree import FRAME_BYTES, Wire
+
+
+def poll(poller: "select.poll", timeout: float) -> list[tuple[int, int]]:
+    until = time.monotonic() + SPIN
+    while not (ready := poller.poll(0)):
+        if time.monotonic() >= until:
+            return poller.poll(1000 * timeout)
+        os.sched_yield()
+    return ready
+
+
+def send(connection: socket.socket, packet: bytes, timeout: float) -> None:
+    """A peer that has hung up shows in `receive` instead, after what it had sent."""
+    try:
+        connection.send(packet, socket.MSG_NOSIGNAL)
+    except BlockingIOError:
+        poller = select.poll()
+        poller.register(connection, select.POLLOUT)
+        if poller.poll(1000 * min(timeout, 3600)):
+            send(connection, packet, timeout)
+        elif timeout:
+            raise Stalled from None
+    except ConnectionError:
+        pass
+
+
+def receive(connection: socket.socket, peer: int, most: int) -> bytes:
+    """The packet of a connection that is ready."""
+    try:
+        packet = connection.recv(most)
+    except ConnectionResetError:  # the kernel reports this once, ahead of what is still queued
+        packet = connection.recv(most)
+    if not packet:
+        raise Disconnected(peer)
+    return packet
+
+
+class SocketWire(Wire):
+    def __init__(self, connection: socket.socket, peer: int) -> None:
+        self._connection, self.peer = connection, peer
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+
+    def send(self, frame: bytes, timeout: float) -> None:
+        if self._connection.fileno() >= 0:
+            send(self._connection, frame, timeout)
+
+    def receive(self, timeout: float) -> bytes | None:
+        if not poll(self._poller, timeout):
+            return None
+        return receive(self._connection, self.peer, FRAME_BYTES)

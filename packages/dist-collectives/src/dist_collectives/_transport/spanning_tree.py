@@ -1,0 +1,170 @@
+"""Meetings along a tree, whose cost grows with the logarithm of the world.
+
+     host 0  <->  host 1       The two at the top exchange what they have.
+       |            |          Each host's first rank leads the other ranks of its host,
+    hosts 2-5    hosts 6-9     and up to four more hosts.
+
+Packets go up and the outcome comes down. On the way, equal packets become one.
+"""
+
+import struct
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .base import Disconnected, Stalled, slow_slice
+
+FRAME_BYTES = 60_000
+# A frame's first byte, which is never 0. A message ends with a LAST frame.
+LAST, MORE, ABORT = b"\x01", b"\x02", b"\x03"
+_FAN_OUT = 4
+_RUN = struct.Struct("<II")  # how many ranks in a row have a packet, and its length
+
+Hosts = Sequence[Sequence[int]]
+# Several packets as one that stands for all of them, or None if they cannot be.
+Merge = Callable[[list[bytes]], bytes | None]
+_Runs = list[tuple[int, bytes]]
+
+
+class Wire(ABC):
+    """An ordered connection to the rank `peer`."""
+
+    peer: int
+
+    @abstractmethod
+    def send(self, frame: bytes, timeout: float) -> None:
+        """A broken connection shows in `receive` instead, after the frames that came before."""
+
+    @abstractmethod
+    def receive(self, timeout: float) -> bytes | None:
+        """The next frame, or None if it has not come yet."""
+
+    def flush(self, timeout: float) -> None:  # noqa: B027 - most send at once
+        """Wait until the frames have left this process."""
+
+
+class Place(NamedTuple):
+    """A rank's neighbours. At the top, `parent` is the other rank there."""
+
+    parent: int
+    children: Sequence[int]
+    is_top: bool
+
+
+def _hosts_below(host: int, count: int) -> range:
+    first = 2 + _FAN_OUT * host
+    return range(first, min(first + _FAN_OUT, count))
+
+
+def place_of(rank: int, hosts: Hosts) -> Place:
+    """`hosts` has the ranks of two or more hosts, and each one's first rank leads it."""
+    host = next(index for index, members in enumerate(hosts) if rank in members)
+    leader, *others = hosts[host]
+    if rank != leader:
+        return Place(leader, (), False)
+    parent = 1 - host if host < 2 else (host - 2) // _FAN_OUT
+    below = [hosts[index][0] for index in _hosts_below(host, len(hosts))]
+    return Place(hosts[parent][0], others + below, host < 2)
+
+
+def _in_order(host: int, hosts: Hosts) -> list[int]:
+    below = _hosts_below(host, len(hosts))
+    return [*hosts[host], *(rank for index in below for rank in _in_order(index, hosts))]
+
+
+class SpanningTree:
+    """`wire_to` connects this rank to a neighbour."""
+
+    def __init__(
+        self, rank: int, hosts: Hosts, wire_to: Callable[[int], Wire], on_slow: Callable[[], None]
+    ) -> None:
+        place = place_of(rank, hosts)
+        self._rank, self._is_top, self._on_slow = rank, place.is_top, on_slow
+        self._parent, self._children = wire_to(place.parent), list(map(wire_to, place.children))
+        self._order = _in_order(0, hosts) + _in_order(1, hosts)
+
+    def meet(self, packet: bytes, timeout: float, merge: Merge | None = None) -> list[bytes]:
+        """Every rank's packet; or only one, if `merge` could make one of them all."""
+        deadline, parent = time.monotonic() + timeout, self._parent
+        parts = [[(1, packet)]]
+        for child in self._children:
+            parts.append(_decode(self._receive(child, timeout, deadline)))
+        runs = _join(parts, merge)
+        _send(parent, _encode(runs), timeout)
+        message = self._receive(parent, timeout, deadline)
+        if self._is_top:  # both join in one order, and so get the same bits
+            pair = [runs, _decode(message)]
+            runs = _join(pair if self._rank == self._order[0] else pair[::-1], merge)
+            message = _encode(runs) if self._children else b""
+        else:
+            runs = _decode(message)
+        for child in reversed(self._children):  # those that pass it on come first
+            _send(child, message, timeout)
+        for wire in (parent, *self._children):
+            wire.flush(timeout)
+        if len(runs) == 1:
+            return [runs[0][1]] * (1 if merge else len(self._order))
+        packets, ranks = [packet] * len(self._order), iter(self._order)
+        for count, each in runs:
+            for _ in range(count):
+                packets[next(ranks)] = each
+        return packets
+
+    def _receive(self, wire: Wire, timeout: float, deadline: float) -> bytes:
+        frames, wait = [], slow_slice(timeout)
+        while True:
+            frame = wire.receive(wait)
+            if frame is None:
+                self._on_slow()
+                if time.monotonic() >= deadline:
+                    raise Stalled  # the neighbour may be waiting too, so it is not named
+            elif frame.startswith(ABORT):
+                raise Disconnected(wire.peer, frame[1:])
+            else:
+                frames.append(frame[1:])
+                if frame.startswith(LAST):
+                    return b"".join(frames)
+
+    def abort(self, reason: bytes) -> None:
+        """Tell the neighbours why this rank hangs up, or they would take it for the lost one."""
+        if len(reason) < FRAME_BYTES:
+            for wire in (self._parent, *self._children):
+                wire.send(ABORT + reason, 0)
+
+
+def _send(wire: Wire, message: bytes, timeout: float) -> None:
+    step = FRAME_BYTES - 1
+    for start in range(0, len(message), step):
+        kind = LAST if start + step >= len(message) else MORE
+        wire.send(kind + message[start : start + step], timeout)
+
+
+def _join(parts: Sequence[_Runs], merge: Merge | None) -> _Runs:
+    if len(parts) == 1:
+        return parts[0]
+    runs = [run for part in parts for run in part]
+    if merge and len(runs) == len(parts):
+        counts, packets = zip(*runs, strict=True)
+        if (merged := merge(list(packets))) is not None:
+            return [(sum(counts), merged)]
+    joined = runs[:1]
+    for count, packet in runs[1:]:
+        if packet == joined[-1][1]:
+            joined[-1] = joined[-1][0] + count, packet
+        else:
+            joined.append((count, packet))
+    return joined
+
+
+def _encode(runs: _Runs) -> bytes:
+    return b"".join([_RUN.pack(count, len(packet)) + packet for count, packet in runs])
+
+
+def _decode(message: bytes) -> _Runs:
+    runs, start = [], 0
+    while start < len(message):
+        count, length = _RUN.unpack_from(message, start)
+        start += _RUN.size + length
+        runs.append((count, message[start - length : start]))
+    return runs
