@@ -27,7 +27,10 @@ def race(contenders: Contenders, rounds: int = 15, turn: float = 0.03) -> Sample
     repeats = {}
     for name, call in contenders.items():
         call()
-        repeats[name] = max(1, int(turn / seconds(call, 1)[0]))
+        once = seconds(call, 1)[0]
+        if once < turn:  # one slow call must not leave a contender with only cold ones
+            once = min(seconds(call, 5))
+        repeats[name] = max(1, int(turn / once))
     samples: Samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():

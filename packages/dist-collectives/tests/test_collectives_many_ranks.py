@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dist_collectives as dc
+from dist_collectives._ops import metrics
 from dist_collectives._protocol import handshake, signature
 from in_memory import in_memory
 
@@ -71,5 +72,6 @@ def test_ranks_of_another_protocol_version_are_named(monkeypatch):
             with pytest.raises(dc.MismatchError, match=r"versions.*1 on ranks 0-2; 2 on ranks 3-4"):
                 dc.all_reduce(x, group=group)
 
+    monkeypatch.setattr(metrics, "_plan_key", lambda *_: None)  # these ranks would share plans
     monkeypatch.setattr(handshake, "signature", Version())
     in_memory(5, body, hosts=[[0, 1], [2, 3, 4]])

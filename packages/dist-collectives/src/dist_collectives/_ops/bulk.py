@@ -10,7 +10,7 @@ from .._errors import ArgumentError
 from .._protocol.call import Call
 from .._protocol.signature import Options
 from .._values.value import Value
-from . import arguments
+from . import arguments, metrics
 from .base import Axis, Finish, Operation, Outcome, Shapes, Template
 from .concatenation import Concatenation
 from .dtypes import Op, op_name
@@ -124,6 +124,10 @@ class AllReduce(Operation):
         return {"op": op} if self.weight is None else {"op": op, "weight": ...}, ()
 
     def _start(self, call: Call, x: Any) -> Finish:
+        if call.check and self.weight is None and not call.deferred:
+            total = metrics.repeat(call, x, self.op)
+            if total is not None:
+                return lambda: Outcome(total, call.number)
         call.options = self._plan((), call.rank, call.size)[0]
         value = Value(x)
         results = reduce_leaves(call, value, str(call.options["op"]), self.weight)

@@ -92,14 +92,15 @@ class Concatenation:
         return self._join(received, shapes)
 
     def _labelled_shapes(self, received: Received) -> dict[int, Shapes]:
-        return {
-            rank: [
+        by_label = {
+            label: [
                 whole_shape(shape, axis, 1) if axis.is_new else shape
                 for shape, axis in zip(messages.read_label(label), self.axes, strict=True)
             ]
-            for rank, label in enumerate(received.labels)
+            for label in set(received.labels)
             if label
         }
+        return {rank: by_label[label] for rank, label in enumerate(received.labels) if label}
 
     def _join(self, received: Received, shapes: dict[int, Shapes]) -> list[Tensor]:
         call, specs = self._call, self.value.specs

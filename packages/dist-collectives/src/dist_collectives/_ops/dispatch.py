@@ -24,4 +24,4 @@ def result(operation: Operation, x: Any, scope: Scope, async_op: bool = False) -
     """What a public function returns."""
     if async_op:
         return eager.start(operation, x, scope)
-    return dispatch(operation, x, scope).result
+    return (eager.run if scope.check else dispatch)(operation, x, scope).result

@@ -1,18 +1,24 @@
 """A short cut for the commonest reduction: the sum or mean of a few floats on the CPU.
 
 Python adds a few numbers sooner than torch can start to. Whether the short cut applies depends
-only on what the handshake compares, so all ranks take it or none.
+only on what the handshake compares, so all ranks take it or none. A training loop repeats such a
+call, so the first one leaves a plan, and the later ones only have to read their numbers.
 """
 
 import functools
 import operator
 from array import array
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._protocol.call import Call
-from .._protocol.handshake import NOTE_BYTES
+from .._protocol.handshake import NOTE_BYTES, Opening
+from .._protocol.signature import Options
+from .._protocol.state import SharedState
+from .._values.leaves import Spec, common_specs
 from .._values.raw import CPU
 from .._values.value import Value
 
@@ -21,6 +27,20 @@ _ARRAY_CODES = {
     ("tensor", torch.float64, "cpu"): "d",
     ("python", torch.float64, "cpu"): "d",
 }
+_FLOAT: Spec = ("python", torch.float64, "cpu")
+_MOST_PLANS = 128
+_NDIM = operator.attrgetter("ndim")
+
+
+class _Plan(NamedTuple):
+    """For a number or a flat dict of them. `keys` are in the order in which they travel."""
+
+    opening: Opening
+    options: Options
+    keys: Sequence[str] | None
+
+
+_plans: dict[Hashable, _Plan] = {}
 
 
 def _add(code: str, notes: list[bytes]) -> bytes:
@@ -46,13 +66,56 @@ def applies(value: Value, op: str) -> bool:
 
 def reduce(call: Call, value: Value, op: str) -> Any:
     """One result per leaf. The arrays round after each step, as the dtype would."""
-    kind, dtype, _ = spec = value.specs[0]
+    spec = value.specs[0]
     code = _ARRAY_CODES[spec]
     call.expect(value, value.shapes)
-    note = array(code, map(torch.Tensor.item, value.tensors)).tobytes()
-    totals: array[Any] = array(code, _ADD[code](call.agree(note, _ADD[code])))
-    if op == "mean":
-        totals = array(code, [total / call.size for total in totals])
+    notes = call.agree(array(code, map(Tensor.item, value.tensors)).tobytes(), _ADD[code])
+    if call.opening and (key := _plan_key(call, value.x, op)) and key[-1] == spec:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        _plans[key] = _Plan(call.opening, call.options, value.form[0] and value.form[0][1])
+    return _results(notes, spec, call.size if op == "mean" else None)
+
+
+def _plan_key(call: Call, x: Any, op: object) -> tuple[Any, ...] | None:
+    """All that a call's plan depends on, with the spec last; None if it cannot have one."""
+    scope = call.scope
+    if call.terms or scope.tag is not None or scope.timeout is not None or type(op) is not str:
+        return None
+    keys, leaves = (tuple(x), list(x.values())) if type(x) is dict else (None, [x])
+    if not 0 < len(leaves) <= NOTE_BYTES // 8 or (keys and set(map(type, keys)) != {str}):
+        return None
+    if type(leaves[0]) is float:
+        return (call.function, op, keys, _FLOAT) if set(map(type, leaves)) == {float} else None
+    specs = common_specs(leaves)
+    return (call.function, op, keys, specs[0]) if specs and not any(map(_NDIM, leaves)) else None
+
+
+def repeat(call: Call, x: Any, op: object) -> Any:
+    """The result of a checked, unweighted `all_reduce` if it has a plan, and otherwise None."""
+    state = call.state
+    if not isinstance(state, SharedState) or not (key := _plan_key(call, x, op)):
+        return None
+    if not (plan := _plans.get(key)):
+        return None
+    opening, call.options, keys = plan
+    spec, leaves = key[-1], [x] if keys is None else map(x.__getitem__, keys)
+    numbers = leaves if spec is _FLOAT else map(Tensor.item, leaves)
+    note = array(_ARRAY_CODES[spec], numbers).tobytes()
+    notes = call.shake_hands(state, opening, note)
+    if notes is None:
+        value = Value(x)
+        call.expect(value, value.shapes)
+        notes = call.resolve(note)
+    results = _results(notes, spec, call.size if op == "mean" else None)
+    return results[0] if keys is None else x | dict(zip(keys, results, strict=True))
+
+
+def _results(notes: list[bytes], spec: Spec, divisor: int | None) -> Any:
+    (kind, dtype, _), code = spec, _ARRAY_CODES[spec]
+    totals: array[Any] = array(code, _add(code, notes) if len(notes) > 1 else notes[0])
+    if divisor:
+        totals = array(code, [total / divisor for total in totals])
     if kind == "python":
         return totals.tolist()
     if len(totals) == 1:

@@ -42,10 +42,11 @@ def reduce_scatter_leaves(call: Call, value: Value, op: str, axes: Sequence[Axis
 
     for (conversion, place), leaves in groups.items():
         transport = call.transport(place)
-        counts = [
-            sum([math.prod(part_shape(value.shapes[leaf], axes[leaf], rank)) for leaf in leaves])
-            for rank in range(call.size)
-        ]
+        counts = [0] * call.size
+        for leaf in leaves:
+            shape, (dim, sizes, _) = value.shapes[leaf], axes[leaf]
+            row = math.prod(shape[:dim]) * math.prod(shape[dim + 1 :])
+            counts = [count + row * length for count, length in zip(counts, sizes, strict=True)]
         packed = _by_rank([value.tensors[i] for i in leaves], [axes[i] for i in leaves])
         send = move(conversion.load(packed, None), transport.device)
         total = send.new_empty(counts[call.rank])

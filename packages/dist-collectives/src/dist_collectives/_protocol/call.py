@@ -53,6 +53,7 @@ class Call:
 
     state: GroupState
     completion: Completion  # from `agree` on
+    opening: handshake.Opening | None = None  # likewise, if there is a handshake
     number = 0  # its place among the group's calls
     options: Options = {}  # noqa: RUF012 - replaced, never changed
     compared: Options | None = None  # in place of `options`, if they have several spellings
@@ -167,18 +168,28 @@ class Call:
         options = self.options if self.compared is None else self.compared
         terms = tuple([term[:2] for term in self.terms]) if self.terms else ()
         digest = call_digest(Signature(self.function, tuple(options.items()), terms, tag))
+        self.opening = handshake.opening(digest + self._value_digest, len(note), fold)
+        return self.shake_hands(state, self.opening, note) or self.resolve(note)
+
+    def shake_hands(
+        self, state: SharedState, opening: handshake.Opening, note: bytes
+    ) -> list[bytes] | None:
+        """The notes, if one round is enough for them. Otherwise go on with `resolve`."""
         self._begin(state)
-        self._packets = packets = handshake.meet(
-            state, digest + self._value_digest, note, self.timeout, fold
-        )
-        if notes := handshake.equal_notes(packets, len(note)):
-            return notes
+        self._packets = packets = handshake.meet(state, opening, note, self.timeout)
+        if opening.note_fits:
+            return handshake.equal_notes(packets, opening.header, len(note))
+        return None
+
+    def resolve(self, note: bytes) -> list[bytes]:
+        """The rest of a handshake whose headers differ, or whose notes are long."""
         self._require_one_version()
+        packets = self._packets
         values = [packet[8:16] for packet in packets]
-        if not all(p.startswith(digest) for p in packets) or len({*values, ANY_VALUE}) > 2:
+        if len({packet[:8] for packet in packets}) > 1 or len({*values, ANY_VALUE}) > 2:
             raise self.explain()
         self.without_value = [rank for rank, value in enumerate(values) if value == ANY_VALUE]
-        return handshake.notes(state, packets, note, self.timeout)
+        return handshake.notes(self.state, packets, note, self.timeout)
 
     def share(self, note: bytes) -> list[bytes]:
         """Every rank's note again, later in the call."""
@@ -281,8 +292,7 @@ class Call:
         try:
             with contextlib.suppress(ArgumentError):
                 self._read_timeout()
-            self._begin(state)
-            self._packets = handshake.meet(state, INVALID + INVALID, b"", self.timeout)
+            self.shake_hands(state, handshake.opening(INVALID + INVALID, 0), b"")
             self._require_one_version()
             outcome = self.explain(error)
         except BaseException as second:

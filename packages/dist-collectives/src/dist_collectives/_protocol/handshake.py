@@ -7,10 +7,12 @@ are how any two versions of this package understand each other.
 import functools
 import json
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from .._errors import MismatchError
 from .._transport.base import PACKET_BYTES, Completion
 from .._transport.negotiation import OFFER_BYTES
+from .._transport.spanning_tree import Merge
 from .._values.raw import empty_bytes, read, wrap
 from . import mismatch, signature
 from .signature import HEADER, version_of
@@ -25,30 +27,40 @@ INVALID = b"\xff" * 8
 Fold = Callable[[list[bytes]], bytes]
 
 
-def meet(
-    state: GroupState, digests: bytes, note: bytes, timeout: float, fold: Fold | None = None
-) -> list[bytes]:
-    """Every rank's first packet of a call. If all headers are equal, `fold` may leave only one."""
-    packet = _packet(digests, note, signature.PROTOCOL_VERSION)
-    return state.routes.meet(packet, timeout, fold and functools.partial(_merge, fold))
+class Opening(NamedTuple):
+    """The part of a handshake that is the same in every call with one signature and form."""
+
+    header: bytes
+    merge: Merge | None
+    note_fits: bool
 
 
-def _packet(digests: bytes, note: bytes, version: int) -> bytes:
-    header = HEADER.pack(digests[:8], digests[8:], len(note), version)
-    return header + note if len(note) <= NOTE_BYTES else header
+def opening(digests: bytes, length: int, fold: Fold | None = None) -> Opening:
+    """For notes of that length. If all headers are equal, `fold` may leave only one packet."""
+    header = HEADER.pack(digests[:8], digests[8:], length, signature.PROTOCOL_VERSION)
+    return Opening(header, fold and functools.partial(_merge, fold), length <= NOTE_BYTES)
 
 
-def _merge(fold: Fold, packets: list[bytes]) -> bytes | None:
+def meet(state: GroupState, opening: Opening, note: bytes, timeout: float) -> list[bytes]:
+    packet = opening.header + note if opening.note_fits else opening.header
+    return state.routes.meet(packet, timeout, opening.merge)
+
+
+def _merge(fold: Fold, packets: Sequence[bytes]) -> bytes | None:
     header = packets[0][:_HEADER_BYTES]
-    notes = [packet[_HEADER_BYTES:] for packet in packets if packet.startswith(header)]
-    return header + fold(notes) if len(notes) == len(packets) else None
+    notes = equal_notes(packets, header, len(packets[0]) - _HEADER_BYTES)
+    return None if notes is None else header + fold(notes)
 
 
-def equal_notes(packets: Sequence[bytes], length: int) -> list[bytes] | None:
-    """The notes, in the usual case that all headers are equal and the notes are in the packets."""
-    if length > NOTE_BYTES or len({packet[:_HEADER_BYTES] for packet in packets}) > 1:
-        return None
-    return [packet[_HEADER_BYTES : _HEADER_BYTES + length] for packet in packets]
+def equal_notes(packets: Sequence[bytes], header: bytes, length: int) -> list[bytes] | None:
+    """The notes, in the usual case that all packets have this header."""
+    notes = []
+    is_one = packets.count(packets[0]) == len(packets)  # as it often is from a tree
+    for packet in packets[:1] if is_one else packets:
+        if not packet.startswith(header):
+            return None
+        notes.append(packet[_HEADER_BYTES : _HEADER_BYTES + length])
+    return notes * len(packets) if is_one else notes
 
 
 def notes(state: GroupState, packets: Sequence[bytes], mine: bytes, timeout: float) -> list[bytes]:
@@ -65,7 +77,8 @@ def notes(state: GroupState, packets: Sequence[bytes], mine: bytes, timeout: flo
 
 def share(state: GroupState, note: bytes, timeout: float) -> list[bytes]:
     """Every rank's note, in a later round of a call."""
-    packets = state.routes.meet(_packet(INVALID + ANY_VALUE, note, 0), timeout)
+    header = HEADER.pack(INVALID, ANY_VALUE, len(note), 0)
+    packets = meet(state, Opening(header, None, len(note) <= NOTE_BYTES), note, timeout)
     return notes(state, packets, note, timeout)
 
 

@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch.distributed as dist
 import torch.utils.data
@@ -114,10 +115,15 @@ if hasattr(os, "register_at_fork"):
 
 def state_for(group: "Group | Pinned") -> GroupState:
     """The state of a `group=` argument; raises if this process cannot take part."""
-    usual = group is None and not dist_world.is_standalone()
-    resolved = dist.group.WORLD if usual else resolve_group(group)
-    if not isinstance(group, Pinned):
-        recompute.require_same_world(alone=not usual and dist_world.is_standalone())
+    resolved: Any
+    if isinstance(group, Pinned):
+        resolved = group.group
+    elif dist_world.is_standalone():
+        resolved = None
+        recompute.require_same_world(alone=True)
+    else:
+        resolved = dist.group.WORLD if group is None else resolve_group(group)
+        recompute.require_same_world(alone=False)
     if resolved is None:
         if not isinstance(group, Pinned):
             require_world_of_one()

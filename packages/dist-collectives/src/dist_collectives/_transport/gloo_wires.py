@@ -1,16 +1,14 @@
 """The tree's wires between hosts, made of Gloo's sends and receives.
 
 Gloo cannot say whether a receive is complete, Ctrl-C cannot interrupt its wait, and a wait that
-times out closes every connection. So a wire watches its buffer for the frame's first byte, and
-leaves any longer wait to a thread.
+times out closes every connection. So a wire looks in its buffer for the frame's first byte, and
+otherwise leaves the wait to a thread. Polling the buffer would starve Gloo's own thread.
 """
 
 import contextlib
-import os
 import queue
 import struct
 import threading
-import time
 import weakref
 from collections import deque
 from datetime import timedelta
@@ -20,8 +18,8 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
-from .base import SPIN, Disconnected
-from .spanning_tree import FRAME_BYTES, Wire
+from .base import Disconnected
+from .spanning_tree import FRAME_BYTES, SENT_AT_ONCE_BYTES, Wire
 
 _TAG = 0x0D157C01
 _LENGTH = struct.Struct("<?I")  # after a byte that shows the arrival
@@ -71,26 +69,38 @@ class GlooWires:
 class _GlooWire(Wire):
     def __init__(self, wires: GlooWires, peer: int, number: int) -> None:
         self._wires, self.peer, self._number = wires, peer, number
+        # Freeing a Work cancels its send. A short frame is gone before the peer answers twice.
         self._sending: list[Work] = []
+        self._sent: deque[Work] = deque(maxlen=3)
         self._wait: _Wait | None = None
-        # Receives are always posted, so that a frame lands even if its sender then hangs up.
-        # There are two, as the reason for that may follow a frame that we have not read.
+        # Receives are always posted, so that a frame lands even if its sender then hangs up. The
+        # reason for that may follow a frame that we have not read, and a third buffer is spare.
         self._posted: deque[tuple[bytearray, Tensor, Work]] = deque()
-        for _ in range(2):
-            buffer = bytearray(_LENGTH.size + FRAME_BYTES)
-            self._post(buffer, torch.frombuffer(buffer, dtype=torch.uint8))
+        buffers = [bytearray(_LENGTH.size + FRAME_BYTES) for _ in range(3)]
+        self._spare = [(each, torch.frombuffer(each, dtype=torch.uint8)) for each in buffers]
+        self._post()
 
-    def _post(self, buffer: bytearray, tensor: Tensor) -> None:
-        buffer[0] = 0
-        with contextlib.suppress(RuntimeError):
-            work = self._wires.backend.recv([tensor], self._number, _TAG)
+    def _post(self) -> None:
+        while self._spare:
+            buffer, tensor = self._spare.pop()
+            buffer[0] = 0
+            try:
+                work = self._wires.backend.recv([tensor], self._number, _TAG)
+            except RuntimeError:
+                return
             self._posted.append((buffer, tensor, work))
 
     def send(self, frame: bytes, timeout: float) -> None:
-        data = bytearray(_LENGTH.pack(True, len(frame)) + frame)
-        with contextlib.suppress(RuntimeError):
-            tensor = torch.frombuffer(data, dtype=torch.uint8)
-            self._sending.append(self._wires.backend.send([tensor], self._number, _TAG))
+        framed = bytearray(_LENGTH.pack(True, len(frame)) + frame)
+        data = torch.frombuffer(framed, dtype=torch.uint8)
+        try:
+            work = self._wires.backend.send([data], self._number, _TAG)
+        except RuntimeError:
+            return
+        if len(frame) > SENT_AT_ONCE_BYTES or self._sending:
+            self._sending.append(work)
+        else:
+            self._sent.append(work)
 
     def flush(self, timeout: float) -> None:
         while self._sending:
@@ -98,13 +108,11 @@ class _GlooWire(Wire):
                 self._sending.pop().wait(timedelta(seconds=timeout + 10))
 
     def receive(self, timeout: float) -> bytes | None:
+        self._post()  # here it overlaps with the wait
         if not self._posted:
             raise Disconnected(self.peer)
         buffer, tensor, work = self._posted[0]
         if self._wait is None:
-            until = time.monotonic() + SPIN
-            while not buffer[0] and time.monotonic() < until:
-                os.sched_yield()
             if buffer[0]:
                 try:
                     work.wait(_REST_OF_A_FRAME)
@@ -121,5 +129,5 @@ class _GlooWire(Wire):
             self._wait = None
         frame = bytes(buffer[_LENGTH.size : _LENGTH.size + _LENGTH.unpack_from(buffer)[1]])
         self._posted.popleft()
-        self._post(buffer, tensor)
+        self._spare.append((buffer, tensor))
         return frame

@@ -56,8 +56,9 @@ def connect(store: Store, token: str, store_addresses: Sequence[str], rank: int,
         except Exception as error:
             made.set_exception(error)
 
-    # Behind a firewall, Gloo tries again and again, each time for its whole timeout.
-    threading.Thread(target=make, daemon=True).start()
+    # Behind a firewall, Gloo tries a few times, each for its whole timeout. The thread is no
+    # daemon, since one that left Gloo during exit would crash the process.
+    threading.Thread(target=make).start()
     if not wait([made], seconds + 1).done:
         raise TimeoutError(f"the other hosts did not connect within {seconds:.0f} s")
     return made.result()

@@ -9,7 +9,9 @@ from .base import SPIN, Disconnected, Stalled
 from .spanning_tree import FRAME_BYTES, Wire
 
 
-def poll(poller: "select.poll", timeout: float) -> list[tuple[int, int]]:
+def poll(poller: "select.poll", timeout: float, spins: bool) -> list[tuple[int, int]]:
+    if not spins:
+        return poller.poll(1000 * timeout)
     until = time.monotonic() + SPIN
     while not (ready := poller.poll(0)):
         if time.monotonic() >= until:
@@ -45,8 +47,8 @@ def receive(connection: socket.socket, peer: int, most: int) -> bytes:
 
 
 class SocketWire(Wire):
-    def __init__(self, connection: socket.socket, peer: int) -> None:
-        self._connection, self.peer = connection, peer
+    def __init__(self, connection: socket.socket, peer: int, spins: bool) -> None:
+        self._connection, self.peer, self._spins = connection, peer, spins
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
@@ -55,6 +57,6 @@ class SocketWire(Wire):
             send(self._connection, frame, timeout)
 
     def receive(self, timeout: float) -> bytes | None:
-        if not poll(self._poller, timeout):
+        if not poll(self._poller, timeout, self._spins):
             return None
         return receive(self._connection, self.peer, FRAME_BYTES)

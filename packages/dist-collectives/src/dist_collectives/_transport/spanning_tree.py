@@ -7,6 +7,7 @@
 Packets go up and the outcome comes down. On the way, equal packets become one.
 """
 
+import itertools
 import struct
 import time
 from abc import ABC, abstractmethod
@@ -19,11 +20,12 @@ FRAME_BYTES = 60_000
 # A frame's first byte, which is never 0. A message ends with a LAST frame.
 LAST, MORE, ABORT = b"\x01", b"\x02", b"\x03"
 _FAN_OUT = 4
+SENT_AT_ONCE_BYTES = 4096  # any socket has room for so many
 _RUN = struct.Struct("<II")  # how many ranks in a row have a packet, and its length
 
 Hosts = Sequence[Sequence[int]]
 # Several packets as one that stands for all of them, or None if they cannot be.
-Merge = Callable[[list[bytes]], bytes | None]
+Merge = Callable[[Sequence[bytes]], bytes | None]
 _Runs = list[tuple[int, bytes]]
 
 
@@ -86,13 +88,13 @@ class SpanningTree:
 
     def meet(self, packet: bytes, timeout: float, merge: Merge | None = None) -> list[bytes]:
         """Every rank's packet; or only one, if `merge` could make one of them all."""
-        deadline, parent = time.monotonic() + timeout, self._parent
-        parts = [[(1, packet)]]
-        for child in self._children:
-            parts.append(_decode(self._receive(child, timeout, deadline)))
-        runs = _join(parts, merge)
-        _send(parent, _encode(runs), timeout)
-        message = self._receive(parent, timeout, deadline)
+        started, parent, runs = time.monotonic(), self._parent, [(1, packet)]
+        if self._children:
+            below = [_decode(self._receive(wire, timeout, started)) for wire in self._children]
+            runs = _join([runs, *below], merge)
+        upward = _encode(runs)
+        _send(parent, upward, timeout)
+        message = self._receive(parent, timeout, started)
         if self._is_top:  # both join in one order, and so get the same bits
             pair = [runs, _decode(message)]
             runs = _join(pair if self._rank == self._order[0] else pair[::-1], merge)
@@ -101,8 +103,9 @@ class SpanningTree:
             runs = _decode(message)
         for child in reversed(self._children):  # those that pass it on come first
             _send(child, message, timeout)
-        for wire in (parent, *self._children):
-            wire.flush(timeout)
+        if len(upward) + len(message) >= SENT_AT_ONCE_BYTES:
+            for wire in (parent, *self._children):
+                wire.flush(timeout)
         if len(runs) == 1:
             return [runs[0][1]] * (1 if merge else len(self._order))
         packets, ranks = [packet] * len(self._order), iter(self._order)
@@ -111,19 +114,19 @@ class SpanningTree:
                 packets[next(ranks)] = each
         return packets
 
-    def _receive(self, wire: Wire, timeout: float, deadline: float) -> bytes:
-        frames, wait = [], slow_slice(timeout)
+    def _receive(self, wire: Wire, timeout: float, started: float) -> bytes:
+        frames = []
         while True:
-            frame = wire.receive(wait)
+            frame = wire.receive(slow_slice(timeout))
             if frame is None:
                 self._on_slow()
-                if time.monotonic() >= deadline:
+                if time.monotonic() - started >= timeout:
                     raise Stalled  # the neighbour may be waiting too, so it is not named
-            elif frame.startswith(ABORT):
+            elif frame[:1] == ABORT:
                 raise Disconnected(wire.peer, frame[1:])
             else:
                 frames.append(frame[1:])
-                if frame.startswith(LAST):
+                if frame[:1] == LAST:
                     return b"".join(frames)
 
     def abort(self, reason: bytes) -> None:
@@ -134,19 +137,18 @@ class SpanningTree:
 
 
 def _send(wire: Wire, message: bytes, timeout: float) -> None:
-    step = FRAME_BYTES - 1
-    for start in range(0, len(message), step):
-        kind = LAST if start + step >= len(message) else MORE
-        wire.send(kind + message[start : start + step], timeout)
+    start, step = 0, FRAME_BYTES - 1
+    while len(message) - start > step:
+        wire.send(MORE + message[start : start + step], timeout)
+        start += step
+    wire.send(LAST + message[start:], timeout)
 
 
 def _join(parts: Sequence[_Runs], merge: Merge | None) -> _Runs:
-    if len(parts) == 1:
-        return parts[0]
-    runs = [run for part in parts for run in part]
+    runs = list(itertools.chain(*parts))
     if merge and len(runs) == len(parts):
         counts, packets = zip(*runs, strict=True)
-        if (merged := merge(list(packets))) is not None:
+        if (merged := merge(packets)) is not None:
             return [(sum(counts), merged)]
     joined = runs[:1]
     for count, packet in runs[1:]:
@@ -158,7 +160,10 @@ def _join(parts: Sequence[_Runs], merge: Merge | None) -> _Runs:
 
 
 def _encode(runs: _Runs) -> bytes:
-    return b"".join([_RUN.pack(count, len(packet)) + packet for count, packet in runs])
+    parts: list[bytes] = []
+    for count, packet in runs:
+        parts += _RUN.pack(count, len(packet)), packet
+    return b"".join(parts)
 
 
 def _decode(message: bytes) -> _Runs:
