@@ -7,6 +7,7 @@ global in a process is shared by these ranks: the seed, forward-mode levels and 
 import functools
 import itertools
 import queue
+import sys
 import threading
 import time
 
@@ -186,11 +187,15 @@ def in_memory(size, body, timeout=60, hosts=None, store=None):
             hub.leave(rank)
 
     threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(size)]
-    for thread in threads:
-        thread.start()
-    deadline = time.monotonic() + timeout + 30
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+    interval, deadline = sys.getswitchinterval(), time.monotonic() + timeout + 30
+    sys.setswitchinterval(1)  # each thread that wants the GIL wakes this often to ask for it
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+    finally:
+        sys.setswitchinterval(interval)
     if errors:
         raise errors[0]
     hanging = [rank for rank, thread in enumerate(threads) if thread.is_alive()]
