@@ -46,8 +46,11 @@ def backend_names(group: ProcessGroup) -> dict[str, str]:
 
 
 def backend_for(group: Any, device_type: str) -> Any:
-    is_backend = not isinstance(group, ProcessGroup)
-    return group if is_backend else group._get_backend(torch.device(device_type))
+    """A bare backend is its own, and so is a group that was written in Python."""
+    try:
+        return group._get_backend(torch.device(device_type))
+    except (AttributeError, RuntimeError):
+        return group
 
 
 def own_timeout(group: ProcessGroup, device_type: str) -> float:
@@ -58,12 +61,16 @@ def own_timeout(group: ProcessGroup, device_type: str) -> float:
         return dist.default_pg_timeout.total_seconds()
 
 
+def held_backend(group: ProcessGroup, device_type: str) -> Any:
+    """The backend, in a form that does not keep the group itself from being freed."""
+    backend = backend_for(group, device_type)
+    return weakref.proxy(backend) if backend is group else backend
+
+
 def plain_gloo(group: ProcessGroup, device_type: str) -> Any:
     """The group's backend if it is Gloo itself. torch's debugging wrapper counts each send."""
-    backend = backend_for(group, device_type)
-    if not isinstance(backend, getattr(dist, "ProcessGroupGloo", ())):
-        return None
-    return weakref.proxy(backend) if backend is group else backend  # or it could never be freed
+    is_gloo = isinstance(backend_for(group, device_type), getattr(dist, "ProcessGroupGloo", ()))
+    return held_backend(group, device_type) if is_gloo else None
 
 
 def new_gloo(store: Store, rank: int, size: int, address: str | None, timeout: timedelta) -> Any:

@@ -31,8 +31,10 @@ class Concatenation:
     def start(self) -> None:
         call, value, dst = self._call, self.value, self._dst
         # dim=1 and dim=-1 may mean the same, so the ranks compare each leaf's dim instead.
-        call.compared = {name: given for name, given in call.options.items() if name != "dim"}
-        call.expect(value, self._agreed_shapes(), optional="stack" not in call.options, fix=_FIX)
+        call.compared = call.options.copy()
+        del call.compared["dim"]
+        shapes = self._agreed_shapes() if call.size > 1 else None
+        call.expect(value, shapes, optional="stack" not in call.options, fix=_FIX)
         outgoing = {} if value.x is None else {dst: messages.pack(value)}
         pattern = messages.pattern_for(dst)
         self._received: Callable[[], Received]

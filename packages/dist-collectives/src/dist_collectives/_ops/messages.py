@@ -98,7 +98,7 @@ def read_label(label: bytes) -> Any:
 
 
 def _count(pieces: Sequence[Tensor]) -> int:
-    return sum([piece.numel() for piece in pieces])
+    return sum(map(Tensor.numel, pieces))
 
 
 def _transfer(
@@ -130,9 +130,17 @@ def send(
     They are keyed by rank, or by EVERYONE if shared. Of the ranks that have any, only `senders`
     have one for us. Once the call is complete, the returned function gives what arrived.
     """
-    refusal = max([message.refusal for message in messages.values()], default="")
-    sizes = [(len(m.label), _count(m.host), _count(m.device)) for m in messages.values()]
-    notes = call.agree(_note(list(messages.values()), sizes, bool(refusal)))
+    refusal, use, own_labels, sizes = "", _UNUSED, [], []
+    for label, host_pieces, device_pieces, needs_device, reason in messages.values():
+        own_labels.append(label)
+        sizes.append((len(label), _count(host_pieces), _count(device_pieces)))
+        refusal = refusal or reason
+        if device_pieces or needs_device:
+            use = max(use, _CARRYING if sizes[-1][2] else _KNOWN)
+    mine = _note(tuple(own_labels), tuple(sizes), use, bool(refusal))
+    if mine[0] == _EVERYTHING:
+        mine += b"".join([read(piece) for each in messages.values() for piece in each.host])
+    notes = call.agree(mine)
     parsed = {note: _parse(note, call.rank) for note in set(notes)}
     fits, on_device, refused, _ = zip(*parsed.values(), strict=True)
     if call.without_value and any(refused):
@@ -167,30 +175,26 @@ def send(
     return received
 
 
-def _note(messages: list[Message], sizes: list[tuple[int, int, int]], refused: bool) -> bytes:
-    """It names no rank, so that ranks with equal shapes have equal notes, which travel as one."""
-    on_device, room, needed = _UNUSED, handshake.NOTE_BYTES - _START.size, 0
-    for message, (label, host, device) in zip(messages, sizes, strict=True):
-        needed += _SIZES_BYTES + label + host
-        if message.device or message.needs_device:
-            on_device = max(on_device, _CARRYING if device else _KNOWN)
-    if needed <= room:
+@functools.lru_cache(maxsize=32)
+def _note(
+    labels: Sequence[bytes], sizes: Sequence[tuple[int, int, int]], on_device: int, refused: bool
+) -> bytes:
+    """A note up to its data. It names no rank, so equal shapes give notes that travel as one."""
+    room = handshake.NOTE_BYTES - _START.size
+    if sum([_SIZES_BYTES + label + host for label, host, _ in sizes]) <= room:
         fits = _EVERYTHING
     else:
-        if len(set(sizes)) == len({message.label for message in messages}) == 1:
-            messages, sizes = messages[:1], sizes[:1]  # it stands for all
+        if len(set(sizes)) == len(set(labels)) == 1:
+            labels, sizes = labels[:1], sizes[:1]  # it stands for all
         room -= _SIZES_BYTES * len(sizes)
-        fits = _NOTHING if room < 0 else _SIZES if room < sum([s[0] for s in sizes]) else _LABELS
-    note = [_START.pack(fits, on_device, refused, len(messages))]
+        fits = _NOTHING if room < 0 else _SIZES if room < sum(map(len, labels)) else _LABELS
+    note = [_START.pack(fits, on_device, refused, len(sizes))]
     if fits >= _SIZES:
         note += [array("q", size).tobytes() for size in sizes]
-    if fits >= _LABELS:
-        note += [message.label for message in messages]
-    if fits == _EVERYTHING:
-        note += [read(piece) for message in messages for piece in message.host]
-    return b"".join(note)
+    return b"".join([*note, *labels] if fits >= _LABELS else note)
 
 
+@functools.lru_cache(maxsize=64)
 def _parse(note: bytes, rank: int) -> tuple[int, int, bool, _Part | None]:
     """The start of a note, and what it has of its message for `rank`, if it has one."""
     fits, on_device, refused, number = _START.unpack_from(note)

@@ -18,7 +18,7 @@ from .._protocol.call import Call
 from .._protocol.handshake import NOTE_BYTES, Opening
 from .._protocol.signature import Options
 from .._protocol.state import SharedState
-from .._values.leaves import Spec, common_specs
+from .._values.leaves import Spec, common_spec, common_specs
 from .._values.raw import CPU
 from .._values.value import Value
 
@@ -35,7 +35,7 @@ _NDIM = operator.attrgetter("ndim")
 class _Plan(NamedTuple):
     """For a number or a flat dict of them. `keys` are in the order in which they travel."""
 
-    opening: Opening
+    opening: Opening | None  # None in a world of one
     options: Options
     keys: Sequence[str] | None
 
@@ -70,7 +70,7 @@ def reduce(call: Call, value: Value, op: str) -> Any:
     code = _ARRAY_CODES[spec]
     call.expect(value, value.shapes)
     notes = call.agree(array(code, map(Tensor.item, value.tensors)).tobytes(), _ADD[code])
-    if call.opening and (key := _plan_key(call, value.x, op)) and key[-1] == spec:
+    if (key := _plan_key(call, value.x, op)) and key[-1] == spec:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         _plans[key] = _Plan(call.opening, call.options, value.form[0] and value.form[0][1])
@@ -82,27 +82,34 @@ def _plan_key(call: Call, x: Any, op: object) -> tuple[Any, ...] | None:
     scope = call.scope
     if call.terms or scope.tag is not None or scope.timeout is not None or type(op) is not str:
         return None
+    if type(x) is Tensor:
+        spec = None if x.ndim else common_spec(x)
+        return spec and (call.function, call.size > 1, op, None, spec)
     keys, leaves = (tuple(x), list(x.values())) if type(x) is dict else (None, [x])
     if not 0 < len(leaves) <= NOTE_BYTES // 8 or (keys and set(map(type, keys)) != {str}):
         return None
     if type(leaves[0]) is float:
-        return (call.function, op, keys, _FLOAT) if set(map(type, leaves)) == {float} else None
-    specs = common_specs(leaves)
-    return (call.function, op, keys, specs[0]) if specs and not any(map(_NDIM, leaves)) else None
+        spec = _FLOAT if set(map(type, leaves)) == {float} else None
+    else:
+        specs = common_specs(leaves)
+        spec = specs[0] if specs and not any(map(_NDIM, leaves)) else None
+    return spec and (call.function, call.size > 1, op, keys, spec)
 
 
 def repeat(call: Call, x: Any, op: object) -> Any:
     """The result of a checked, unweighted `all_reduce` if it has a plan, and otherwise None."""
-    state = call.state
-    if not isinstance(state, SharedState) or not (key := _plan_key(call, x, op)):
+    state, key = call.state, _plan_key(call, x, op)
+    plan = _plans.get(key)
+    if key is None or plan is None:
         return None
-    if not (plan := _plans.get(key)):
-        return None
-    opening, call.options, keys = plan
+    opening, options, keys = plan
     spec, leaves = key[-1], [x] if keys is None else map(x.__getitem__, keys)
     numbers = leaves if spec is _FLOAT else map(Tensor.item, leaves)
     note = array(_ARRAY_CODES[spec], numbers).tobytes()
-    notes = call.shake_hands(state, opening, note)
+    call.options = options
+    notes: list[bytes] | None = [note]
+    if opening and isinstance(state, SharedState):
+        notes = call.shake_hands(state, opening, note)
     if notes is None:
         value = Value(x)
         call.expect(value, value.shapes)

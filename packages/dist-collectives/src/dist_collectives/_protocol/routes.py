@@ -164,6 +164,8 @@ class GroupRoutes(Routes):
             negotiation.settle(offers, all_say)
             self._use(negotiation.memory or self.host)
             return
+        if len(offers) == 2 and self._gloo:  # its one exchange is what a tree of two would make
+            return
         store = self._store.store if self._store else None
         proposal = link.propose(meet, self._gloo, store, needs_own=self.host is self._native)
         if proposal is None:

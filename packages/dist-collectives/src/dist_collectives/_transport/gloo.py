@@ -10,11 +10,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from .._internals import backend_for
-from .._values.raw import CPU, empty_bytes, read, wrap
+from .._internals import held_backend
+from .._values.raw import CPU, empty_bytes
 from .backend import Backend, split_packets
 from .base import (
     FEW_RANKS,
@@ -29,6 +30,7 @@ from .base import (
 
 # A gather sends each peer its own copy while the copies fit in this many bytes.
 _COPIES_BYTES = 4 << 20
+_SMALL_BYTES = 64 << 10
 # Up to this many bytes in all, one gather is sooner done than the many steps of Gloo's ring.
 _FOLD_EVERYWHERE_BYTES = 1 << 20
 _ABORT_TAG = 0x0D157C00
@@ -58,6 +60,13 @@ def _durations(timeout: float) -> tuple[timedelta, timedelta]:
     return timedelta(seconds=max(min(SLICE, timeout / 4), 0.001)), timedelta(seconds=timeout + 10)
 
 
+@functools.lru_cache(maxsize=8)
+def _exchange_options(timeout: float) -> Any:
+    options = dist.AllToAllOptions()
+    options.timeout = _durations(timeout)[1]
+    return options
+
+
 class Gloo(Backend):
     """CPU tensors. Its own all-gather and reduce-scatter copy too much, so neither is used."""
 
@@ -65,19 +74,32 @@ class Gloo(Backend):
         self, group: ProcessGroup, on_slow: Callable[[], None], device_type: str = "cpu"
     ) -> None:
         super().__init__(group, on_slow)
+        # A handshake goes straight to the backend, which saves a tenth of its time.
+        self._backend = backend = held_backend(group, device_type)
         if device_type != "cpu":  # a "cuda:gloo" group refuses CPU tensors, but its Gloo does not
-            whole = self._group
-            self._group = lambda: backend_for(whole(), device_type)
+            self._group = lambda: backend
+        self._outbox, self._inbox = (bytearray(PACKET_BYTES * self.size) for _ in range(2))
+        with torch.inference_mode(False):  # or they could be used in that mode only
+            self._send = torch.frombuffer(self._outbox, dtype=torch.uint8)
+            self._recv = torch.frombuffer(self._inbox, dtype=torch.uint8)
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
-        send = wrap(packet.ljust(PACKET_BYTES, b"\0") * self.size)
-        recv = torch.empty_like(send)
-        self.exchange(send, (), recv, (), Completion(timeout))
-        return split_packets(read(recv))
+        self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
+        options = _exchange_options(timeout)
+        self._wait(self._backend.alltoall_base(self._recv, self._send, (), (), options), timeout)
+        return split_packets(bytes(self._inbox))
 
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         senders = self.size - counts.count(0)
-        if senders > 1 and max(counts) * self.size <= max(_COPIES_BYTES, self.size << 16):
+        if senders == self.size == 2 and len(recv) > _SMALL_BYTES:  # one peer needs no copy
+            pieces, peer = recv.split_with_sizes(counts), 1 - self.rank
+            outgoing, incoming = [0, 0], [0, 0]
+            outgoing[peer], incoming[peer] = counts[self.rank], counts[peer]
+            self.exchange(send, outgoing, pieces[peer], incoming, done)
+            pieces[self.rank].copy_(send)
+        elif senders > 1 and max(counts) * self.size <= max(
+            _COPIES_BYTES, self.size * _SMALL_BYTES
+        ):
             copies = send.expand(self.size, -1).contiguous().view(-1)
             self.exchange(copies, [send.numel()] * self.size, recv, counts, done)
         else:
@@ -90,6 +112,8 @@ class Gloo(Backend):
             super().all_reduce(send, recv, how, done)
 
     def _options(self, kind: Any, timeout: float) -> Any:
+        if kind is dist.AllToAllOptions:
+            return _exchange_options(timeout)
         options = kind()
         options.timeout = _durations(timeout)[1]
         return options
@@ -105,12 +129,9 @@ class Gloo(Backend):
         started = time.monotonic()
         while not work.is_completed() and time.monotonic() - started < SPIN:
             os.sched_yield()
-        while True:
-            try:
+        while not work.is_completed():
+            with contextlib.suppress(RuntimeError):  # a slice that ends and a failure look alike
                 work.wait(_durations(timeout)[0])
-                return
-            except RuntimeError:  # a slice that ends and a failure look alike
-                pass
             if work.is_completed():
                 break
             waited = time.monotonic() - started

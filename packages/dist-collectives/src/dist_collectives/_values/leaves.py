@@ -22,6 +22,7 @@ _COMMON: dict[torch.dtype, Spec] = {
     dtype: ("tensor", dtype, "cpu")
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 }
+_FLAGS, _PLAIN = operator.attrgetter("is_cpu", "is_nested", "requires_grad"), (True, False, False)
 _FACTS = operator.attrgetter("dtype", "is_cpu", "is_nested", "requires_grad")
 _USE_OBJECTS = "Use all_gather_object or broadcast_object for it."
 
@@ -41,15 +42,7 @@ class LeafRefused(Exception):
 def to_tensor(leaf: object) -> tuple[Tensor, Spec]:
     """A plain, detached tensor with the leaf's values, which may share its memory."""
     if isinstance(leaf, Tensor):
-        spec = _COMMON.get(leaf.dtype)
-        if (
-            spec
-            and type(leaf) is Tensor
-            and leaf.is_cpu
-            and leaf.layout is torch.strided
-            and not (leaf.is_nested or leaf.requires_grad or leaf.is_neg() or is_transformed(leaf))
-            and leaf.data_ptr()
-        ):
+        if spec := common_spec(leaf):
             return leaf, spec
         tensor = _plain(leaf)
         return tensor, ("tensor", tensor.dtype, "cpu" if tensor.is_cpu else tensor.device.type)
@@ -73,22 +66,27 @@ def to_tensor(leaf: object) -> tuple[Tensor, Spec]:
     raise Refused(f"is a {type(leaf).__name__}, not a tensor, a number or an array. {_USE_OBJECTS}")
 
 
-def common_specs(leaves: Sequence[Any]) -> tuple[Spec, ...] | None:
-    """The specs, if these are tensors of one dtype that `to_tensor` would return as they are.
-
-    The loops run in C, since a call on a dict of metrics spends most of its time here.
-    """
-    if set(map(type, leaves)) != {Tensor}:
-        return None
-    facts = set(map(_FACTS, leaves))
-    dtype, *flags = facts.pop()
-    if facts or dtype not in _COMMON or flags != [True, False, False]:
-        return None
+def common_spec(leaf: Tensor) -> Spec | None:
+    """The spec of a tensor of a common dtype that can travel as it is."""
+    spec = _COMMON.get(leaf.dtype)
     try:  # a sparse or transformed tensor has no address
+        is_plain = type(leaf) is Tensor and _FLAGS(leaf) == _PLAIN and leaf.data_ptr()
+    except RuntimeError:
+        return None
+    return spec if is_plain and not leaf.is_neg() else None
+
+
+def common_specs(leaves: Sequence[Any]) -> tuple[Spec, ...] | None:
+    """`common_spec` of each, if it is one for all. The loops run in C, which is twice as fast."""
+    if set(map(type, leaves)) != {Tensor} or not (spec := common_spec(leaves[0])):
+        return None
+    if len(set(map(_FACTS, leaves))) > 1:
+        return None
+    try:
         is_plain = all(map(Tensor.data_ptr, leaves)) and not any(map(Tensor.is_neg, leaves))
     except RuntimeError:
         return None
-    return (_COMMON[dtype],) * len(leaves) if is_plain else None
+    return (spec,) * len(leaves) if is_plain else None
 
 
 def _plain(tensor: Tensor) -> Tensor:
