@@ -4,6 +4,7 @@ The lines that count start where a call takes charge. An exception before them c
 one in the caller's own code.
 """
 
+import functools
 import os
 import random
 import sys
@@ -102,12 +103,16 @@ def assert_right_or_raised(outcomes, expected, where):
         assert isinstance(outcome, BaseException) or outcome == right, f"wrong after {where}"
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_at_each_line(name):
+@pytest.mark.parametrize(
+    ("name", "hosts"),
+    [*((name, None) for name in CALLS), ("metrics", [[0, 2], [1]]), ("gather", [[0], [1], [2]])],
+)
+def test_at_each_line(name, hosts):
+    run = functools.partial(in_memory, 3, hosts=hosts)
     call, rng = CALLS[name], random.Random(name)
     victim, trial = rng.randrange(3), Tracer()
-    in_memory(3, lambda group: call(0, group.rank(), group))  # fills the caches
-    expected = in_memory(3, lambda group: three_steps(call, group, victim, trial))
+    run(lambda group: call(0, group.rank(), group))  # fills the caches
+    expected = run(lambda group: three_steps(call, group, victim, trial))
     assert not any(isinstance(outcome, BaseException) for row in expected for outcome in row)
     turns = {}
     for turn, line in enumerate(trial.lines):
@@ -116,7 +121,7 @@ def test_at_each_line(name):
     recovered = 0
     for line, candidates in turns.items():
         tracer = Tracer(rng.choice(candidates), rng.choice([Injected, Injected, KeyboardInterrupt]))
-        rows = in_memory(3, lambda g, t=tracer: three_steps(call, g, victim, t), timeout=10)
+        rows = run(lambda g, t=tracer: three_steps(call, g, victim, t), timeout=10)
         for outcomes, right in zip(rows, expected, strict=True):
             assert_right_or_raised(outcomes, right, line)
         if all(isinstance(row[0], Exception) for row in rows):
