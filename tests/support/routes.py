@@ -68,8 +68,8 @@ def on_ranks(*sizes, routes=HOST + CUDA, lacking=None):
 
 
 def _sizes(route, sizes):
-    if route.endswith("hosts"):
-        return [max(sizes)]
+    if route.endswith("hosts"):  # two ranks with Gloo make no tree, so they would be gloo_only
+        return [max(sizes)] if max(sizes) > 2 or route == "cuda_hosts" else []
     if route == "cuda_gloo":  # two ranks share one GPU
         return [size for size in sizes if size == 2] or sizes[:1]
     if route.startswith("cuda"):  # a body that takes one rank takes any number

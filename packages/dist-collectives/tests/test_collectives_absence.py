@@ -50,11 +50,17 @@ def test_the_default_timeout_is_the_groups():
     assert dc.all_reduce(1, timeout=float("inf")) == 2  # other groups go on
 
 
-@on_ranks(2, routes=HOST)
+@on_ranks(2, 3, routes=HOST)
 def test_ctrl_c_interrupts_a_wait():
     dc.barrier()
+    if place()[0] == 2:  # the others learn of it, without a timeout
+        with pytest.raises(dc.GroupError, match="Rank 0 left call 2") as caught:
+            dc.barrier()
+        assert caught.value.lost_rank == 0
+        store().set("told", "")
+        return
     if place()[0] == 1:
-        store().wait(["done"])
+        store().wait(["done", "told"][: place()[1] - 1])
         return
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):  # noqa: PT012
