@@ -22,6 +22,7 @@ import simulated_gpus
 from dist_collectives._protocol import routes as _routes
 from dist_collectives._transport import negotiation
 from dist_collectives._transport.device import DeviceBackend
+from dist_collectives._transport.gloo import Gloo
 from dist_collectives._values import value as _value
 from dist_launch._run.caller import preload
 
@@ -151,6 +152,21 @@ class BackendCalls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
+        meet = Gloo.meet
+
+        def counted(transport, packet, timeout):  # it goes past the dispatcher
+            self.calls.append(("handshake", []))
+            return meet(transport, packet, timeout)
+
+        self._handshakes = mock.patch.object(Gloo, "meet", counted)
+
+    def __enter__(self):
+        self._handshakes.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._handshakes.stop()
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "c10d":
