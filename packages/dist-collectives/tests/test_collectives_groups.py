@@ -59,6 +59,16 @@ def test_a_group_destroyed_and_made_again(tmp_path):
             dc.barrier(group=old)
 
 
+@on_ranks(3, routes=HOST)
+def test_a_group_may_be_destroyed_right_after_a_handshake():
+    """Gloo's thread may still hold its tensors, and torch 2.6 deadlocks if it has to free them."""
+    for members in ([0, 1], [0, 1, 2]) * 15:
+        group = dist.new_group(members)
+        if place()[0] in members:
+            assert dc.all_reduce(1, group=group) == len(members)
+            dist.destroy_process_group(group)
+
+
 @on_ranks(2, 3)
 def test_calls_interleave_with_raw_collectives_and_ddp():
     rank, size = place()
