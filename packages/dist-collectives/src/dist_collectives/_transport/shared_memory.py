@@ -56,7 +56,6 @@ class SharedMemory(Transport):
     ) -> None:
         super().__init__(rank, len(peers) + 1)
         self._peers, self._on_slow = dict(peers), on_slow
-        self._spins = self.size <= (os.cpu_count() or 1)  # or it would keep a peer from running
         self._ranks = {connection.fileno(): peer for peer, connection in peers.items()}
         self._close = weakref.finalize(self, _close_all, list(peers.values()))
         self._close.atexit = False  # the program's own exit handlers may still make calls
@@ -81,7 +80,8 @@ class SharedMemory(Transport):
 
     def wire(self, peer: int, name: int) -> Wire:
         """The socket to `peer`, as a wire of the tree to the rank `name`."""
-        return sockets.SocketWire(self._peers[peer], name, self._spins)
+        # Without a core for each rank, polling would hold up the leader.
+        return sockets.SocketWire(self._peers[peer], name, self.size <= (os.cpu_count() or 1))
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
         packets = [packet] * self.size
@@ -92,7 +92,7 @@ class SharedMemory(Transport):
         waiting = set(self._peers)
         deadline = time.monotonic() + timeout
         while waiting:
-            ready = sockets.poll(poller, slow_slice(timeout), self._spins)
+            ready = sockets.poll(poller, slow_slice(timeout), spins=True)
             for descriptor, _ in ready:
                 peer = self._ranks[descriptor]
                 packets[peer] = sockets.receive(self._peers[peer], peer, FRAME_BYTES)
