@@ -30,7 +30,7 @@ from .base import (
     fold,
     slow_slice,
 )
-from .spanning_tree import ABORT, FRAME_BYTES, Wire
+from .spanning_tree import ABORT, Wire
 
 SLOT_BYTES = 1 << 20
 _LAST, _MORE = b"\xfe", b"\xff"
@@ -56,6 +56,7 @@ class SharedMemory(Transport):
     ) -> None:
         super().__init__(rank, len(peers) + 1)
         self._peers, self._on_slow = dict(peers), on_slow
+        self._inbox = sockets.new_inbox()
         self._ranks = {connection.fileno(): peer for peer, connection in peers.items()}
         self._close = weakref.finalize(self, _close_all, list(peers.values()))
         self._close.atexit = False  # the program's own exit handlers may still make calls
@@ -95,7 +96,7 @@ class SharedMemory(Transport):
             ready = sockets.poll(poller, slow_slice(timeout), spins=True)
             for descriptor, _ in ready:
                 peer = self._ranks[descriptor]
-                packets[peer] = sockets.receive(self._peers[peer], peer, FRAME_BYTES)
+                packets[peer] = sockets.receive(self._peers[peer], peer, self._inbox)
                 poller.unregister(descriptor)
                 waiting.remove(peer)
             if not ready:

@@ -35,21 +35,26 @@ def send(connection: socket.socket, packet: bytes, timeout: float) -> None:
         pass
 
 
-def receive(connection: socket.socket, peer: int, most: int) -> bytes:
+def new_inbox() -> memoryview:
+    """Allocating one per packet makes malloc give back the pages that large results would reuse."""
+    return memoryview(bytearray(FRAME_BYTES))
+
+
+def receive(connection: socket.socket, peer: int, inbox: memoryview) -> bytes:
     """The packet of a connection that is ready."""
     try:
-        packet = connection.recv(most)
+        length = connection.recv_into(inbox)
     except ConnectionResetError:  # the kernel reports this once, ahead of what is still queued
-        packet = connection.recv(most)
-    if not packet:
+        length = connection.recv_into(inbox)
+    if not length:
         raise Disconnected(peer)
-    return packet
+    return bytes(inbox[:length])
 
 
 class SocketWire(Wire):
     def __init__(self, connection: socket.socket, peer: int, spins: bool) -> None:
         self._connection, self.peer, self._spins = connection, peer, spins
-        self._poller = select.poll()
+        self._poller, self._inbox = select.poll(), new_inbox()
         self._poller.register(connection, select.POLLIN)
 
     def send(self, frame: bytes, timeout: float) -> None:
@@ -59,4 +64,4 @@ class SocketWire(Wire):
     def receive(self, timeout: float) -> bytes | None:
         if not poll(self._poller, timeout, self._spins):
             return None
-        return receive(self._connection, self.peer, FRAME_BYTES)
+        return receive(self._connection, self.peer, self._inbox)
