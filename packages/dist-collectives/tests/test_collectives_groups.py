@@ -60,13 +60,18 @@ def test_a_group_destroyed_and_made_again(tmp_path):
 
 
 @on_ranks(3, routes=HOST)
-def test_a_group_may_be_destroyed_right_after_a_handshake():
-    """Gloo's thread may still hold its tensors, and torch 2.6 deadlocks if it has to free them."""
-    for members in ([0, 1], [0, 1, 2]) * 15:
-        group = dist.new_group(members)
-        if place()[0] in members:
-            assert dc.all_reduce(1, group=group) == len(members)
-            dist.destroy_process_group(group)
+def test_a_group_may_be_destroyed_while_gloos_thread_has_tensors_to_free(tmp_path):
+    """That thread needs the GIL for it, which torch 2.6 holds while it waits for the thread."""
+    rank, _ = place()
+    group = dist.new_group()
+    assert dc.all_reduce(1, group=group) == 3
+    while rank and not (tmp_path / "destroyed").exists():
+        time.sleep(0.01)
+    dist.all_reduce(torch.ones(3), group=group, async_op=True)
+    dist.destroy_process_group(group)
+    (tmp_path / "destroyed").touch()
+    del group
+    assert dc.all_reduce(1) == 3
 
 
 @on_ranks(2, 3)

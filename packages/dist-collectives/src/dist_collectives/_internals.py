@@ -64,7 +64,12 @@ def own_timeout(group: ProcessGroup, device_type: str) -> float:
 def held_backend(group: ProcessGroup, device_type: str) -> Any:
     """The backend, in a form that does not keep the group itself from being freed."""
     backend = backend_for(group, device_type)
-    return weakref.proxy(backend) if backend is group else backend
+    if backend is group:
+        return weakref.proxy(backend)
+    # Gloo's destructor waits for threads that may need the GIL. torch 2.6 releases it only if the
+    # backend dies through its own Python object, so that object has to outlive the group.
+    weakref.finalize(group, id, backend).atexit = False
+    return backend
 
 
 def plain_gloo(group: ProcessGroup, device_type: str) -> Any:

@@ -5,8 +5,6 @@ import contextlib
 import functools
 import os
 import time
-import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -38,10 +36,8 @@ _FOLD_EVERYWHERE_BYTES = 1 << 20
 _ABORT_TAG = 0x0D157C00
 
 # The transfers of async calls, which the program may drop. If Gloo's thread held the last reference
-# to one, it would need the GIL to free it, which deadlocks a group's destruction or aborts an exit.
+# to one, it would need the GIL to free it, which aborts a process that is exiting.
 _running: dict[Work, int] = {}  # and the process that started each
-# For the same reason, the handshake's tensors outlive their group.
-_retired: deque[tuple[Tensor, Tensor]] = deque(maxlen=32)
 
 
 @atexit.register
@@ -86,7 +82,6 @@ class Gloo(Backend):
         with torch.inference_mode(False):  # or they could be used in that mode only
             self._send = torch.frombuffer(self._outbox, dtype=torch.uint8)
             self._recv = torch.frombuffer(self._inbox, dtype=torch.uint8)
-        weakref.finalize(self, _retired.append, (self._send, self._recv)).atexit = False
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
         self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
