@@ -1,12 +1,15 @@
 """Seeded random nestings, and what one process would compute from all ranks' values."""
 
+import collections
 import dataclasses
 import math
 import random
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FLOATS += [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -29,10 +32,37 @@ class Record:
     other: object
 
 
+class Table(Mapping):
+    def __init__(self, entries):
+        self._entries = dict(entries)
+
+    def __getitem__(self, key):
+        return self._entries[key]
+
+    def __iter__(self):
+        return iter(self._entries)
+
+    def __len__(self):
+        return len(self._entries)
+
+
+class Registered:
+    def __init__(self, parts):
+        self.parts = list(parts)
+
+    def __iter__(self):
+        return iter(self.parts)
+
+
+_pytree.register_pytree_node(Registered, lambda x: (x.parts, None), lambda xs, _: Registered(xs))
+MAPPINGS = [dict, dict, collections.OrderedDict, Table]
+SEQUENCES = [list, list, tuple, collections.deque, Registered]
+
+
 class Leaf:
     """The part of a leaf that ranks share."""
 
-    def __init__(self, rng, dtypes, least_dims):
+    def __init__(self, rng, dtypes, least_dims, text=False):
         self.dtype = rng.choice(dtypes)
         self.shape = [rng.choice([0, 1, 2, 3, 3, 17]) for _ in range(rng.randint(least_dims, 3))]
         kinds = ["tensor"] * 3 + ["array"] * (self.dtype in NUMPY)
@@ -40,8 +70,13 @@ class Leaf:
             kinds += ["numpy"] * (self.dtype in NUMPY) + ["python"] * 3 * (self.dtype in NUMBERS)
         self.kind = rng.choice(kinds)
         self.on_host = rng.random() < 0.3
+        if text and rng.random() < 0.2:
+            self.kind, self.shape = rng.choice(["str", "bytes"]), []
 
     def draw(self, rng, shape):
+        if self.kind in ("str", "bytes"):
+            text = "".join(rng.choices("a\0é€😀", k=rng.choice([0, 1, 5, 900])))
+            return text if self.kind == "str" else text.encode()
         generator = torch.Generator().manual_seed(rng.getrandbits(32))
 
         def integers(low, high):
@@ -71,19 +106,20 @@ def _restride(rng, tensor):
     return tensor
 
 
-def random_form(rng, dtypes=DTYPES, least_dims=0, depth=2):
-    kind = rng.choice(["leaf"] * 3 + ["dict", "list", "tuple", "pair", "record"] * (depth > 0))
+def random_form(rng, dtypes=DTYPES, least_dims=0, depth=2, text=False):
+    kind = rng.choice(["leaf"] * 3 + ["keys", "items", "items", "pair", "record"] * (depth > 0))
     if kind == "leaf":
-        return Leaf(rng, dtypes, least_dims)
+        return Leaf(rng, dtypes, least_dims, text)
     count = 2 if kind in ("pair", "record") else rng.randint(0, 3)
     children = [
-        None if rng.random() < 0.1 else random_form(rng, dtypes, least_dims, depth - 1)
+        None if rng.random() < 0.1 else random_form(rng, dtypes, least_dims, depth - 1, text)
         for _ in range(count)
     ]
-    if kind == "dict":
-        return dict(zip(rng.sample(["a", "b", 7, (1, "x"), None], count), children, strict=True))
-    if kind in ("list", "tuple"):
-        return children if kind == "list" else tuple(children)
+    if kind == "keys":
+        keys = rng.sample(["a", "b", 7, (1, "x"), None], count)
+        return rng.choice(MAPPINGS)(zip(keys, children, strict=True))
+    if kind == "items":
+        return rng.choice(SEQUENCES)(children)
     return (Pair if kind == "pair" else Record)(*children)
 
 
@@ -91,8 +127,8 @@ def each(function, form, *values):
     """Apply `function(leaf, *values' leaves)` throughout a form."""
     if form is None or isinstance(form, Leaf):
         return form and function(form, *values)
-    if isinstance(form, dict):
-        return {key: each(function, form[key], *(v[key] for v in values)) for key in form}
+    if isinstance(form, Mapping):
+        return type(form)({k: each(function, form[k], *(v[k] for v in values)) for k in form})
     if isinstance(form, Record):
         return Record(**each(function, vars(form), *map(vars, values)))
     children = [each(function, *leaves) for leaves in zip(form, *values, strict=True)]
@@ -110,8 +146,8 @@ def draw(rng, form, ragged=None):
         return spec.draw(rng, shape)
 
     value = each(leaf, form)
-    if isinstance(value, dict):  # each rank has its own order of keys
-        value = dict(rng.sample(list(value.items()), len(value)))
+    if isinstance(value, Mapping):  # each rank has its own order of keys
+        value = type(value)(rng.sample(list(value.items()), len(value)))
     return value
 
 
@@ -138,7 +174,7 @@ def _like(leaf, array, dtype, own):
 
 def concatenated(form, values, dim=0, stack=False, pad=None):
     def leaf(spec, *parts):
-        if spec.kind in ("python", "numpy"):
+        if spec.kind in ("python", "numpy", "str", "bytes"):
             return list(parts)
         arrays = [_wide(part) for part in parts]
         if pad is not None and spec.shape:
@@ -180,11 +216,13 @@ def assert_same(got, expected, tolerance=0.0):
     assert type(got) is type(expected)
     if isinstance(expected, Record):
         assert_same(vars(got), vars(expected), tolerance)
-    elif isinstance(expected, dict):
+    elif isinstance(expected, (str, bytes)):
+        assert got == expected
+    elif isinstance(expected, Mapping):
         assert got.keys() == expected.keys()
         for key in expected:
             assert_same(got[key], expected[key], tolerance)
-    elif isinstance(expected, (list, tuple)):
+    elif isinstance(expected, tuple(SEQUENCES)):
         for one, other in zip(got, expected, strict=True):
             assert_same(one, other, tolerance)
     elif expected is not None:

@@ -17,48 +17,6 @@ from programs import run_in_a_group
 from routes import HOST, on_ranks, place
 
 
-class Point(tuple):
-    def __new__(cls, x, y):
-        return super().__new__(cls, (x, y))
-
-
-class Labelled(tuple):
-    """Its constructor takes something else than its items."""
-
-    def __new__(cls, label, *, items):
-        self = super().__new__(cls, items)
-        self.label = label
-        return self
-
-
-class Frozen(dict):
-    def __setitem__(self, key, value):
-        raise TypeError("immutable")
-
-
-class Sealed(Frozen):
-    def __init__(self, a, b):
-        super().__init__(a=a, b=b)
-
-
-def test_containers_that_are_hard_to_rebuild():
-    def body(group):
-        rank = group.rank()
-        for x, total in [(Point(rank, 2), (3, 6)), (Frozen(a=rank), {"a": 3})]:
-            got = dc.all_reduce(x, group=group)
-            assert (got, type(got)) == (total, type(x))
-            assert dc.all_gather_list(x, group=group)[rank] == x
-        for x in (Labelled("name", items=[1, 2]), Sealed(1, 2)):
-            for call in (dc.all_reduce, dc.all_gather, dc.broadcast, dc.gather, dc.ring_shift):
-                with pytest.raises(dc.ArgumentError, match=r"cannot be rebuilt.*plain dict"):
-                    call(x, group=group)
-        with pytest.raises(dc.MismatchError, match="cannot be rebuilt"):
-            dc.all_reduce(Sealed(1, 2) if rank else {"a": 1, "b": 2}, group=group)
-        return dc.all_reduce(rank, group=group)
-
-    assert in_memory(3, body) == [3] * 3
-
-
 def test_a_key_that_a_rank_without_a_value_cannot_rebuild():
     x = {enum.Enum("Colour", "RED").RED: 1}
 

@@ -7,7 +7,7 @@ import torch
 
 import dist_collectives as dc
 from dist_collectives._ops import metrics
-from dist_collectives._protocol import handshake, signature
+from dist_collectives._protocol import handshake
 from in_memory import in_memory
 
 
@@ -64,7 +64,7 @@ def test_a_timeout_lists_the_absent_ranks():
 
 def test_ranks_of_another_protocol_version_are_named(monkeypatch):
     class Version(threading.local):
-        PROTOCOL_VERSION, call_site = 1, staticmethod(signature.call_site)
+        PROTOCOL_VERSION = 1
 
     def body(group):
         handshake.signature.PROTOCOL_VERSION += group.rank() >= 3

@@ -20,6 +20,7 @@ from random_values import (
 
 import dist_collectives as dc
 import dist_world
+from dist_collectives.lowlevel import flatten
 from in_memory import in_memory
 from routes import group_without_cpu_backend, on_host, on_ranks, place
 
@@ -29,7 +30,7 @@ OPS = ["sum", "mean", "min", "max", "prod", "any", "all"]
 def gathers(rng, group):
     rank, size = place(group)
     dim, stack, pad = rng.choice([0, -1]), rng.random() < 0.3, rng.choice([None, None, 1])
-    form = random_form(rng)
+    form = random_form(rng, text=True)
     ragged = "all" if pad else None if stack else dim
     values = [draw(rng, form, ragged) for _ in range(size)]
     before = copy.deepcopy(values[rank])
@@ -68,11 +69,25 @@ def reductions(rng, group):
     got = dc.all_reduce(values[rank], "mean", weight=weights[rank], **options)
     assert_same(got, reduced(form, values, "mean", weights), 1e-6)
     assert_same(values[rank], before)
+    present = sorted(rng.sample(range(size), max(size - 2, 1)))
+    mine = values[rank] if rank in present else None
+    expected = reduced(form, [values[r] for r in present], op)
+    assert_same(dc.all_reduce(mine, op, group=group), expected, tolerance)
+    got = dc.all_reduce(mine, "mean", weight=1 + rank, group=group)
+    expected = reduced(form, [values[r] for r in present], "mean", [1 + r for r in present])
+    assert_same(got, expected, 1e-6)
 
     form, dim = random_form(rng, dtypes, least_dims=1), rng.choice([0, -1])
     values = [draw(rng, form) for _ in range(size)]
-    expected = reduced(form, values, op, part=lambda x: np.array_split(x, size, dim)[rank])
+
+    def part(x):
+        return np.array_split(x, size, dim)[rank]
+
+    expected = reduced(form, values, op, part=part)
     assert_same(dc.reduce_scatter(values[rank], op, dim=dim, **options), expected, tolerance)
+    expected = reduced(form, [values[r] for r in present], op, part=part)
+    got = dc.reduce_scatter(values[rank] if rank in present else None, op, dim=dim, group=group)
+    assert_same(got, expected, tolerance)
 
     op = rng.choice(["sum", "prod", "min", "max"])
     form = random_form(rng, [dtype for dtype in REAL if dtype != torch.bool], least_dims=1)
@@ -82,14 +97,34 @@ def reductions(rng, group):
     assert_same(values[rank], expected)
 
 
+def numbers_of_any_kind(rng, group):
+    rank, size = place(group)
+    dtype, op = rng.choice(REAL), rng.choice(OPS)
+    kinds = [bool, int, float, np.bool_, np.uint8, np.int16, np.uint64, np.float16, np.float32]
+    kinds += [np.array, lambda number: torch.tensor(number).to(dtype)] * 2
+    numbers = [rng.choice(kinds)(rng.choice([0, 1, 2, 1.5])) for _ in range(size)]
+    exact = [float(number) for number in numbers]
+    got = dc.all_gather({"n": numbers[rank]}, group=group)["n"]
+    assert [float(number) for number in got] == exact
+    got = dc.all_reduce([numbers[rank], True], op, group=group)[0]
+    assert float(got) == pytest.approx(
+        float(getattr(np, op)(exact)), 0.13 if dtype.itemsize < 4 else 1e-3
+    )
+    assert len(set(dc.all_gather(f"{type(got)} {float(got)}", group=group))) == 1
+
+
 def moves(rng, group):
     rank, size = place(group)
     check, root, shift = rng.random() < 0.7, rng.randrange(size), rng.randint(-5, 5)
     options = {"group": group, "check": check}
-    form = random_form(rng)
+    form = random_form(rng, text=True)
     ragged = "all" if check else None
     values = [draw(rng, form, ragged) for _ in range(size)]
     assert_same(dc.all_gather_list(values[rank], **options), values)
+    unlike = [draw(rng, random_form(rng, text=True), "all") for _ in range(size)]
+    got = dc.all_gather_list(unlike[rank], group=group)
+    assert_same(got[rank], unlike[rank])
+    assert_same(flatten(got), flatten(unlike))
     assert_same(dc.ring_shift(values[rank], shift, **options), values[(rank - shift) % size])
     mine = None if check and rank != root else values[rank]
     assert_same(dc.broadcast(mine, group_src=root, **options), values[root])
@@ -133,7 +168,7 @@ def samples(rng, group):
     assert steps == indices[rank][: min(map(len, indices))]
 
 
-BODIES = [gathers, reductions, moves, objects, samples]
+BODIES = [gathers, reductions, numbers_of_any_kind, moves, objects, samples]
 
 
 @pytest.mark.parametrize("body", BODIES)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import math
+import pickle
 import subprocess
 import sys
 from unittest import mock
@@ -199,6 +200,50 @@ def test_distributed_sampler_is_undone():
     assert dc.all_gather_samples(*mine).tolist() == [5, 7]
 
 
+@on_ranks(3, routes=HOST)
+def test_total_names_what_is_missing():
+    rank, _ = place()
+    for gather in (dc.all_gather_samples, dc.all_gather_samples_object):
+        rows, index = torch.arange(4) * 3 + rank, range(4)  # each rank's own positions
+        with pytest.raises(dc.ArgumentError, match="8 of 12 samples are missing: 4-11"):
+            gather(rows, index, total=12)
+        with pytest.raises(dc.ArgumentError, match=r"missing: 0, 4-6, 10-12, 16-18, 22\. "):
+            gather(rows, rows + torch.arange(4) * 3 + 1, total=23)
+        with pytest.raises(dc.ArgumentError, match="index holds 10, 11, which"):
+            gather(rows, rows, total=10)
+        with pytest.raises(dc.ArgumentError, match="2 of 2 samples are missing: 0-1"):
+            gather(None, None, total=2)
+        with pytest.raises(dc.MismatchError, match="total=13"):
+            gather(rows, rows, total=12 + rank)
+        assert list(gather(rows, rows, total=12)) == list(range(12))
+
+
+@on_ranks(2, 3)
+def test_text_travels_beside_tensors_without_pickle():
+    rank, size = place()
+
+    def batch(r):
+        return {"ids": torch.tensor(r), "task": "qu\udc80ery€" * r, "raw": b"\0\xff" * 4000 * r}
+
+    def plain(x):
+        return x | {"ids": x["ids"].tolist()}
+
+    everyone = [batch(r) for r in range(size)]
+    expected, last = list(map(plain, everyone)), size - 1
+    with mock.patch.multiple(pickle, loads=None, dumps=None, Pickler=None, Unpickler=None):
+        assert plain(dc.broadcast(batch(rank) if rank == last else None, last)) == expected[last]
+        for check in (True, False):
+            assert plain(dc.broadcast(batch(rank), last, check=check)) == expected[last]
+            assert list(map(plain, dc.all_gather_list(batch(rank), check=check))) == expected
+            assert plain(dc.scatter(everyone, check=check)) == expected[rank]
+            assert plain(dc.all_to_all(everyone, check=check)[0]) == expected[rank]
+            got = plain(dc.all_gather(batch(rank), check=check))
+            assert got == {key: [each[key] for each in expected] for key in got}
+        assert dc.all_gather(None if rank == 1 else "") == [""] * (size - 1)
+        assert dc.ring_shift([np.str_("a"), bytearray(b"b")]) == ["a", bytearray(b"b")]
+        assert dc.all_gather_list(list(range(5 - 2 * rank)))[:2] == [[0, 1, 2, 3, 4], [0, 1, 2]]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -208,6 +253,9 @@ def test_distributed_sampler_is_undone():
         (lambda: dc.all_gather([torch.eye(2).to_sparse()]), r"x\[0\] is a sparse.*to_dense"),
         (lambda: dc.all_gather(torch.ones(1, device="meta")), "meta"),
         (lambda: dc.all_gather(np.array(["a"])), "NumPy dtype"),
+        (lambda: dc.all_gather(enum.Enum("Task", {"A": "a"}, type=str).A), "is a Task"),
+        (lambda: dc.all_gather(range(10**12)), "is a range"),
+        (lambda: dc.all_gather_samples(torch.ones(1), [0], total=-1), "negative"),
         (lambda: dc.all_gather(2**64), "64 bits"),
         (lambda: dc.all_gather(torch.ones(1, requires_grad=True)), "dist_autograd.*detach"),
         (lambda: dc.all_gather(torch.ones(1), dim=1), "has no dim 1"),

@@ -88,7 +88,14 @@ def weighted_mean(x: Any, op: str, weight: Any, scope: Scope, grad: str) -> Any:
     by_place: dict[str, list[Tensor]] = {} if leaves else {"cpu": []}
     for leaf in leaves:
         by_place.setdefault(leaf.device.type, []).append(leaf)
-    weights = {place: weight_for(weight, op, group) for place, group in by_place.items()}
+    # The terms are scaled by powers of two, or they could overflow where the mean does not.
+    headroom = 0.5 ** (pin(scope.group).size - 1).bit_length()
+    weights = {place: weight_for(weight, op, group) * headroom for place, group in by_place.items()}
+    totals = reduction(AllReduce(op="sum"), weights, scope, grad)
+    for place, total in totals.items():
+        exponent = total.detach().clamp_min(torch.finfo(total.dtype).tiny).log2().floor()
+        scale = (-1 - exponent).exp2()
+        weights[place], totals[place] = weights[place] * scale, total * scale
     terms = []
     for leaf in leaves:
         own = weights[leaf.device.type].to(leaf.device)
@@ -96,7 +103,7 @@ def weighted_mean(x: Any, op: str, weight: Any, scope: Scope, grad: str) -> Any:
         wide = leaf.to(own.dtype if exact else torch.promote_types(leaf.dtype, torch.float32))
         # A rank without samples has a mean of NaN and must not count.
         terms.append(wide.masked_fill((own == 0) & ~wide.isfinite(), 0) * own.to(wide.dtype))
-    sums, totals = reduction(AllReduce(op="sum"), (unflatten(x, terms), weights), scope, grad)
+    sums = reduction(AllReduce(op="sum"), unflatten(x, terms), scope, grad)
     means = []
     for index, term in enumerate(flatten(sums)):
         mean, leaf = term / totals[term.device.type].to(term.device, term.dtype), leaves[index]

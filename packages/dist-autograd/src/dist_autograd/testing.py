@@ -61,6 +61,8 @@ def assert_same_as_one_process(
 def _gather_batch(batch: Any, group: Group) -> tuple[Any, list[int]]:
     """All ranks' rows, and how many each has. Single numbers are taken to be settings."""
     leaves = flatten(batch)
+    if any(isinstance(leaf, (str, bytes, bytearray)) for leaf in leaves):
+        raise ArgumentError("batch holds text, which has no rows to join. Tokenise it first.")
     rows = [
         None if isinstance(x, (int, float)) or getattr(x, "ndim", 1) == 0 else x for x in leaves
     ]

@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
 from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import ProcessGroup, distributed_c10d
+from torch.utils import _pytree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -102,6 +103,11 @@ def group_named(name: Any) -> ProcessGroup:
     return _resolve_process_group(name)
 
 
+def pytree_rules(cls: type) -> Any:
+    """The `flatten_fn` and `unflatten_fn` of a class in torch's pytree registry, or None."""
+    return _pytree.SUPPORTED_NODES.get(cls)
+
+
 def renamed(name: str, before_2_13: str) -> Callable[..., Any]:
     """A function of torch.distributed whose old name warns on new versions."""
     function: Callable[..., Any] = getattr(dist, name, None) or getattr(dist, before_2_13)
@@ -123,6 +129,8 @@ def keep_in_order(operator: Any) -> None:
 set_compiler_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+is_functional: Callable[[torch.Tensor], bool] = torch._is_functional_tensor
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 without_transforms: Callable[[], AbstractContextManager[None]] = torch._C._DisableFuncTorch
 
 

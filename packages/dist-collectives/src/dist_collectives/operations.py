@@ -11,8 +11,8 @@ from ._ops.compile import can_trace, trace
 from ._ops.eager import run, run_linear
 from ._ops.move import AllToAll, RingShift
 from ._ops.rooted import Broadcast, Gather, Reduce, Scatter
-from ._protocol.call import together
 from ._protocol.signature import Term
+from ._protocol.together import together
 
 __all__ = [
     "AllGather",

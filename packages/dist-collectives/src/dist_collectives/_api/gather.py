@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
-import torch
 from torch import Tensor
 
 from .._eager import untransformed
-from .._errors import ArgumentError
 from .._ops.bulk import AllGather
 from .._ops.concatenation import Concatenation
 from .._ops.delivery import deliver
@@ -20,8 +18,9 @@ from .._ops.rooted import Gather
 from .._protocol.call import Call
 from .._protocol.group import Group, Scope, Tag, Timeout
 from .._values.devices import upload
-from .._values.raw import CPU, carrier
+from .._values.raw import carrier
 from .._values.value import Value
+from .samples import first_of_each, sample_indices, total_option
 from .types import K, Number, Options, T, Tensors
 
 if TYPE_CHECKING:
@@ -81,7 +80,8 @@ def all_gather(
         sizes: With `check=False`, each rank's length if they differ.
 
     Returns:
-        The nesting of `x`. A 0-d tensor gives shape `(world_size,)`, and a number gives a list.
+        The nesting of `x`. A 0-d tensor gives shape `(world_size,)`, and a number or a text gives
+        a list.
 
     Examples:
         >>> all_gather(torch.arange(rank + 1))  # on 2 ranks: [0] | [0, 1]
@@ -132,16 +132,19 @@ def gather(
 def all_gather_list(
     x: T, *, group: Group = None, timeout: Timeout = None, check: bool = True, tag: Tag = None
 ) -> list[T]:
-    """Every rank's `x`, in rank order. Shapes may differ freely, and any rank may pass None.
+    """Every rank's `x`, in rank order. Nestings and shapes may differ freely.
 
     Examples:
         >>> [t.shape for t in all_gather_list(torch.ones(rank + 1, 3 - rank))]  # on 2 ranks
         [torch.Size([1, 3]), torch.Size([2, 2])]
+        >>> all_gather_list({"words": ["cat", "dog"][rank:]})
+        [{'words': ['cat', 'dog']}, {'words': ['dog']}]
     """
 
     def start(call: Call) -> Callable[[], tuple[list[Any], Sequence[int]]]:
         value = Value(x)
         value.refuse_gradients()
+        call.any_form = True
         call.expect(value, None, optional=True)
         due = dict.fromkeys(range(call.size), value)
         return deliver(call, {EVERYONE: value}, due, [value], "shared")
@@ -159,6 +162,7 @@ def all_gather_samples(
     x: T,
     index: Any,
     *,
+    total: int | None = None,
     pad: complex | None = None,
     group: Group = None,
     timeout: Timeout = None,
@@ -170,11 +174,12 @@ def all_gather_samples(
     Args:
         x: Each leaf has one row per entry of `index`. A rank without rows may pass None.
         index: The rows' positions in the dataset.
+        total: The dataset's length. It is then an error unless the ranks have every position.
         pad: Lets the other dims differ, and fills their ends.
 
     Examples:
         >>> index = torch.tensor([[0, 2], [1, 0]])[rank]  # 3 samples, padded for 2 ranks
-        >>> all_gather_samples(index * 10, index)
+        >>> all_gather_samples(index * 10, index, total=3)
         tensor([ 0, 10, 20])
     """
 
@@ -182,6 +187,7 @@ def all_gather_samples(
         indices = sample_indices(() if index is None and x is None else index)
         value = Value(None) if x is None and not len(indices) else Value(_Samples(x, indices), "")
         axes = AllGather(pad=pad)._plan_call(call, value)
+        call.options |= total_option(total)
         value.refuse_gradients()
         for leaf, shape in enumerate(value.shapes):
             if not shape or shape[0] != len(indices):
@@ -196,32 +202,10 @@ def all_gather_samples(
 
     concatenation = Call("all_gather_samples", Scope(group, timeout, check, tag)).run(start)
     rows = concatenation.finish()
+    order = first_of_each(rows[-1] if rows else sample_indices(()), total)
     if rows:
-        order = first_of_each(rows[-1])
         rows = [
             t.view(carrier(t.dtype))[upload(order, t.device)].view(t.dtype).detach() for t in rows
         ]
     samples: T = concatenation.value.rebuild(rows).x if rows else x
     return samples
-
-
-def sample_indices(index: Any) -> Tensor:
-    """`index` as int64 on the CPU, where it is sorted."""
-    try:
-        indices = torch.as_tensor(index if isinstance(index, Tensor) else list(index), device=CPU)
-        exact = not (indices.is_floating_point() or indices.is_complex())
-        if indices.ndim == 1 and ((exact and indices.dtype != torch.bool) or not len(indices)):
-            return indices.long()
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise ArgumentError(
-        "index is not a flat sequence of integers. Pass each row's position in the dataset."
-    )
-
-
-def first_of_each(indices: Tensor) -> Tensor:
-    """The position of each distinct index's first occurrence, by rising index."""
-    ordered, positions = indices.sort(stable=True)
-    is_first = torch.ones_like(ordered, dtype=torch.bool)
-    is_first[1:] = ordered[1:] != ordered[:-1]
-    return positions[is_first]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._eager import untransformed
 from .._errors import ArgumentError
@@ -15,8 +16,9 @@ from .._ops import arguments, messages
 from .._ops.messages import EVERYONE, Message
 from .._protocol.call import Call
 from .._protocol.group import Group, Scope, Tag, Timeout
-from .._values.raw import CPU, read, wrap
-from .gather import first_of_each, sample_indices
+from .._values.memory import is_allocated
+from .._values.raw import read, wrap
+from .samples import first_of_each, sample_indices, total_option
 from .types import T
 
 _DEVICELESS = {"cpu", "meta"}
@@ -40,6 +42,9 @@ def _noting_device_types(places: set[str]) -> Any:
         def reducer_override(self, obj: object) -> Any:
             if isinstance(obj, Tensor):
                 places.add(obj.device.type)
+                is_dense = type(obj) in (Tensor, Parameter) and obj.layout is torch.strided
+                if is_dense and not obj.is_nested and not is_allocated(obj):
+                    raise ValueError("it holds a tensor that has lost its memory")
             return NotImplemented
 
     return SimpleNamespace(__name__="pickle", Pickler=Pickler)
@@ -101,17 +106,28 @@ def all_gather_object(
 
 @untransformed
 def all_gather_samples_object(
-    items: Iterable[T], index: Any, *, group: Group = None, timeout: Timeout = None, tag: Tag = None
+    items: Iterable[T],
+    index: Any,
+    *,
+    total: int | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    tag: Tag = None,
 ) -> list[T]:
     """Gather items into the order of `index`, keeping the first of any that a sampler repeated.
 
+    Args:
+        index: The items' positions in the dataset.
+        total: The dataset's length. It is then an error unless the ranks have every position.
+
     Examples:
         >>> index = [[0, 2], [1, 0]][rank]  # 3 samples, padded for 2 ranks
-        >>> all_gather_samples_object(["abc"[i] for i in index], index)
+        >>> all_gather_samples_object(["abc"[i] for i in index], index, total=3)
         ['a', 'b', 'c']
     """
 
     def send(call: Call) -> list[bytes]:
+        call.options = total_option(total)
         indices = sample_indices(() if index is None else index).tolist()
         mine = list(items) if isinstance(items, Iterable) else []
         if len(mine) != len(indices):
@@ -123,7 +139,7 @@ def all_gather_samples_object(
 
     call = Call("all_gather_samples_object", Scope(group, timeout, True, tag))
     pairs = [pair for data in call.run(send) for pair in _loads(call, data)]
-    order = first_of_each(torch.tensor([pair[0] for pair in pairs], dtype=torch.long, device=CPU))
+    order = first_of_each(sample_indices([pair[0] for pair in pairs]), total)
     return [pairs[position][1] for position in order.tolist()]
 
 

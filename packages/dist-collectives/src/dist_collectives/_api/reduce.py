@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-import torch
 from torch import Tensor
 
 from .._eager import untransformed
 from .._ops.bulk import AllReduce, ReduceScatter
 from .._ops.dispatch import result
-from .._ops.dtypes import Op, op_name, result_dtype
+from .._ops.dtypes import Op
 from .._ops.eager import Pending
-from .._ops.reduction import reduce_leaves
+from .._ops.in_place import reduce_in_place
 from .._ops.rooted import Reduce
 from .._protocol.call import Call
 from .._protocol.group import Group, Scope, Tag, Timeout
-from .._values.leaves import Refused, dtype_name
-from .._values.value import Value
 from .types import K, Number, Options, T, Tensors
 
 if TYPE_CHECKING:
@@ -82,7 +79,8 @@ def all_reduce(
     """Combine each leaf over the ranks, and give every rank the result.
 
     Args:
-        x: The same shapes on every rank.
+        x: The same shapes on every rank. Numbers of different kinds combine in the wider type. A
+            rank with nothing may pass None, and then does not count.
         op: sum, mean, min, max, prod, any, all or a ReduceOp.
         weight: This rank's weight in a mean, such as its number of samples. A rank of weight 0
             does not count, even if its value is NaN.
@@ -96,6 +94,8 @@ def all_reduce(
         {'loss': tensor(1.5000), 'step': 7.0}
         >>> all_reduce([1.0, 5.0][rank], "mean", weight=[3, 1][rank])
         2.0
+        >>> all_reduce([0, 2.5][rank]), all_reduce([None, 2.5][rank], "mean")
+        (2.5, 2.5)
     """
     return result(AllReduce(op=op, weight=weight), x, Scope(group, timeout, check, tag), async_op)
 
@@ -112,50 +112,15 @@ def all_reduce_(
 ) -> T:
     """`all_reduce` in place, for tensors and arrays, with at most 64 MiB extra. Returns `x`.
 
+    Leaves that overlap in memory, but are not the same view of it, are copied first.
+
     Examples:
         >>> gradients = [torch.full((2,), 1.0 + rank), None]  # on 2 ranks
         >>> all_reduce_(gradients, "mean")
         [tensor([1.5000, 1.5000]), None]
     """
-
-    def reduce_in_place(call: Call) -> None:
-        name = op_name(op)
-        call.options = {"op": name}
-        value = Value(x, in_place=True)
-        targets: list[Tensor | None] = []
-        seen = set()
-        for index, tensor in enumerate(value.tensors):
-            try:
-                _require_writable(value.leaves[index], tensor, name)
-            except Refused as reason:
-                raise value.error(index, str(reason)) from None
-            memory = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride())
-            # Tied tensors must be reduced once. A repeat keeps its place but is written nowhere.
-            targets.append(None if memory in seen else tensor)
-            seen.add(memory)
-        reduce_leaves(call, value, name, targets=targets)
-
-    Call("all_reduce_", Scope(group, timeout, check, tag)).run(reduce_in_place)
+    Call("all_reduce_", Scope(group, timeout, check, tag)).run(reduce_in_place, x, op)
     return x
-
-
-def _require_writable(leaf: Any, tensor: Tensor, op: str) -> None:
-    fix = "Use all_reduce, which returns a new value."
-    if isinstance(leaf, Tensor):
-        if leaf.grad_fn is not None and torch.is_grad_enabled():
-            raise Refused("is part of an autograd graph. Use all_reduce, or dist_autograd's.")
-        shared = not (leaf.is_conj() or leaf.is_neg())
-        shared &= torch.is_inference_mode_enabled() or not leaf.is_inference()
-    else:
-        address, read_only = getattr(leaf, "__array_interface__", {}).get("data", (0, True))
-        is_array = hasattr(leaf, "__setitem__")
-        shared = is_array and not read_only and (address == tensor.data_ptr() or not leaf.size)
-    repeats = any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    if not shared or (repeats and tensor.numel()):
-        raise Refused(f"cannot be changed in place. {fix}")
-    dtype = result_dtype(op, tensor)
-    if dtype not in (tensor.dtype, torch.bool):
-        raise Refused(f"is {dtype_name(tensor.dtype)}, but its {op} is {dtype_name(dtype)}. {fix}")
 
 
 @overload

@@ -98,9 +98,7 @@ def scatter_axes(shapes: Shapes, dim: int, sizes: Sequence[int] | None, size: in
     axes = []
     for leaf, shape in enumerate(shapes):
         if not shape:
-            raise LeafRefused(
-                leaf, "is a single number, which cannot be split. Use all_reduce for it."
-            )
+            raise LeafRefused(leaf, "has no dims, so it cannot be split. Use all_reduce for it.")
         at = _positive(dim, len(shape), leaf)
         if sizes is not None and sum(sizes) != shape[at]:
             raise LeafRefused(

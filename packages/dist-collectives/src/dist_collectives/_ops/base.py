@@ -69,6 +69,7 @@ class Operation(ABC):
     name: ClassVar[str]
     takes_chunks: ClassVar[bool] = False  # its input is a list with one value per rank
     gives_chunks: ClassVar[bool] = False
+    combines: ClassVar[bool] = False  # so the ranks' numbers may be of different kinds
 
     axes: Sequence[Axis] | None = field(default=None, kw_only=True)
 

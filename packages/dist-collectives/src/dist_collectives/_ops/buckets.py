@@ -1,11 +1,11 @@
 """Plan how the leaves of a reduction are packed. It depends only on what ranks agree on."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .._values.leaves import LeafRefused, Refused, Spec
+from .._cache import size_bounded_cache
+from .._values.leaves import TEXT, LeafRefused, Refused, Spec
 from .dtypes import Conversion, conversion_for
 
 # A few copies of a bucket, and what malloc keeps of earlier ones, must stay under 64 MiB.
@@ -58,13 +58,19 @@ class Limits(NamedTuple):
         return place == "cpu" and not self.in_place and conversion.is_native
 
 
-@functools.lru_cache(maxsize=128)
+@size_bounded_cache
 def by_conversion(
     specs: tuple[Spec, ...], op: str, narrow: bool
 ) -> dict[tuple[Conversion, str], list[int]]:
     """The leaves that share a conversion and a device type."""
     groups: dict[tuple[Conversion, str], list[int]] = {}
     for leaf, (kind, dtype, place) in enumerate(specs):
+        if kind in TEXT:
+            raise LeafRefused(
+                leaf,
+                f"is a {kind}, which has no arithmetic. "
+                "Leave it out, or use all_gather or all_gather_object for it.",
+            )
         try:
             conversion = conversion_for(op, dtype, kind == "int", narrow and place != "cpu")
             groups.setdefault((conversion, place), []).append(leaf)
@@ -91,7 +97,7 @@ def padded(nbytes: int) -> int:
     return -(-nbytes // 16) * 16
 
 
-@functools.lru_cache(maxsize=128)
+@size_bounded_cache
 def plan(
     specs: tuple[Spec, ...], shapes: tuple[Sequence[int], ...], op: str, limits: Limits
 ) -> Sequence[Bucket]:

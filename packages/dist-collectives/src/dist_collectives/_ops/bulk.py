@@ -24,6 +24,7 @@ class AllGather(Operation):
     """`dist_collectives.all_gather`. `divided` makes it the transpose of a mean."""
 
     name: ClassVar[str] = "all_gather"
+    combines: ClassVar[bool] = True
 
     dim: int = 0
     stack: bool = False
@@ -78,6 +79,7 @@ class ReduceScatter(Operation):
     """`dist_collectives.reduce_scatter`."""
 
     name: ClassVar[str] = "reduce_scatter"
+    combines: ClassVar[bool] = True
 
     op: Op = "sum"
     dim: int = 0
@@ -109,6 +111,7 @@ class AllReduce(Operation):
     """`dist_collectives.all_reduce`."""
 
     name: ClassVar[str] = "all_reduce"
+    combines: ClassVar[bool] = True
 
     op: Op = "sum"
     weight: float | Tensor | None = None

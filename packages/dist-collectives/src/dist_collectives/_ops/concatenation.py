@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import ArgumentError
 from .._protocol.call import Call
 from .._values import skeleton
-from .._values.leaves import LeafRefused, dtype_name
+from .._values.leaves import TEXT, LeafRefused, dtype_name, restore
 from .._values.raw import CPU, carrier, move
 from .._values.value import Value
 from . import messages
@@ -63,10 +64,11 @@ class Concatenation:
         """One more round, in which a rank that has a value describes it to those without."""
         call, value = self._call, self.value
         first = min(set(range(call.size)).difference(call.without_value))
-        form = [skeleton.describe(value), value.shapes] if call.rank == first else []
+        form = [*skeleton.describe(value), value.shapes] if call.rank == first else []
         notes = call.share(json.dumps([call.options["dim"], *form]).encode())
-        dim, description, shapes = json.loads(notes[first])
-        blank = skeleton.build(description)  # if it fails, on every rank
+        dim, description, refusal, shapes = json.loads(notes[first])
+        if refusal:
+            raise ArgumentError(refusal)
         try:
             axes, *others = [
                 gather_axes(shapes, given, False, None, call.rank, call.size)
@@ -77,10 +79,10 @@ class Concatenation:
         if any(other != axes for other in others):
             raise call.explain()
         if value.x is None:
-            self.value, self.axes = blank, axes
+            self.value, self.axes = skeleton.Described(description), axes
 
-    def finish(self) -> list[Tensor] | None:
-        """The joined leaves, or None if this rank gets none."""
+    def finish(self) -> list[Any] | None:
+        """The joined leaves, with a list for each text; or None if this rank gets none."""
         call = self._call
         if self._dst not in (EVERYONE, call.rank):
             return None
@@ -104,9 +106,9 @@ class Concatenation:
         }
         return {rank: by_label[label] for rank, label in enumerate(received.labels) if label}
 
-    def _join(self, received: Received, shapes: dict[int, Shapes]) -> list[Tensor]:
+    def _join(self, received: Received, shapes: dict[int, Shapes]) -> list[Any]:
         call, specs = self._call, self.value.specs
-        if len(specs) == 1 and self._pad is None:
+        if len(specs) == 1 and self._pad is None and specs[0][0] not in TEXT:
             (_, dtype, place), (dim, sizes, _) = specs[0], self.axes[0]
             shape = next(iter(shapes.values()))[0]
             if math.prod(shape[:dim]) == 1:  # the ranks' bytes, end to end, are the result
@@ -115,7 +117,9 @@ class Concatenation:
                 return [move(result, messages.device_of(call, self.value, 0))]
         by_rank = [messages.views(received, rank, specs, leaves) for rank, leaves in shapes.items()]
         return [
-            messages.own_copy(call, self.value, leaf, self._cat(leaf, parts))
+            [restore(part, specs[leaf][0]) for part in parts]
+            if specs[leaf][0] in TEXT
+            else messages.own_copy(call, self.value, leaf, self._cat(leaf, parts))
             for leaf, parts in enumerate(zip(*by_rank, strict=True))
         ]
 

@@ -51,8 +51,12 @@ def _unpack(call: Call, received: Received, rank: int, like: Value) -> Any:
     shapes = like.shapes
     if call.check:
         shapes, description, _ = messages.read_label(received.labels[rank])
-        if like.x is None or skeleton.is_none(description):
-            like = skeleton.build(description)
+        if (
+            like.x is None
+            or skeleton.is_none(description)
+            or (call.any_form and rank in call.unlike)
+        ):
+            like = skeleton.Described(description)
     leaves = messages.views(received, rank, like.specs, shapes)
     return like.rebuild([messages.own_copy(call, like, i, leaf) for i, leaf in enumerate(leaves)])
 

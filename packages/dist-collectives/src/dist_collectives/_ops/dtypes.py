@@ -35,8 +35,6 @@ _INTEGER_WIRES = {
     torch.uint64: torch.int64,
 }
 _SIGN_BIT = -(2**63)
-# bfloat16 has float32's range, so a mean first shrinks it, exactly, to leave room for the sum.
-_HEADROOM = 2.0**-16
 
 
 def op_name(op: object) -> str:
@@ -72,7 +70,7 @@ class Conversion(NamedTuple):
         converted = self.source != self.wire or self.op in ("any", "all")
         return not (converted or as_integers or by_gather)
 
-    def load(self, flat: Tensor, weight: Tensor | None) -> Tensor:
+    def load(self, flat: Tensor, factor: float | Tensor, may_overwrite: bool = False) -> Tensor:
         """The operands for `flat`, which is returned itself if it needs no change."""
         if self.op in ("any", "all"):
             if flat.is_floating_point() and flat.itemsize == 1:
@@ -84,21 +82,19 @@ class Conversion(NamedTuple):
             flat = flat.view(torch.int64)
             return flat ^ _SIGN_BIT if self.op in ("min", "max") else flat
         if flat.dtype != self.wire:
-            flat = flat.to(self.wire)
-            if self.source == torch.bfloat16 and self.op == "mean":
-                flat *= _HEADROOM
-        if weight is not None:
-            weight = weight.to(flat.device)
+            flat, may_overwrite = flat.to(self.wire), True
+        if isinstance(factor, Tensor):
+            factor = factor.to(flat.device)
             # A rank without samples has a mean of NaN and must not count.
-            flat = (flat * weight).masked_fill_(weight == 0, 0)
-        return flat
+            return (flat * factor).masked_fill_(factor == 0, 0)
+        return flat if factor == 1 else flat.mul_(factor) if may_overwrite else flat * factor
 
-    def finish(self, total: Tensor, count: int | Tensor) -> Tensor:
+    def finish(self, total: Tensor, divisor: float | Tensor) -> Tensor:
         """The result from the folded operands, which it may overwrite."""
-        if self.op == "mean":
-            total /= count if isinstance(count, int) else count.to(total.device)
-            if self.source == torch.bfloat16:
-                total /= _HEADROOM
+        if isinstance(divisor, Tensor):
+            total /= divisor.to(total.device)
+        elif divisor != 1:
+            total /= divisor
         elif self.result == torch.uint64:
             return (total ^ _SIGN_BIT if self.op in ("min", "max") else total).view(torch.uint64)
         return total if total.dtype == self.result else total.to(self.result)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .._eager import untransformed
 from .._errors import GroupError
-from .._protocol.call import Call
+from .._protocol.call import Call, ValuesDiffer
 from .._protocol.group import Scope
 from .._protocol.signature import Term
 from .._values.tree import flatten, unflatten
+from . import unlike_values
 from .base import Finish, Operation, Outcome, Template
 
 T_co = TypeVar("T_co", covariant=True)
@@ -24,7 +25,16 @@ def run(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) 
     """Make one call, outside any compiled graph. Its result carries no gradient."""
     call = Call(operation.name, scope, terms)
     call.argument = x, "chunks" if operation.takes_chunks else "x"
-    return call.run(operation._start, x)()
+    return call.run(_start, operation, x)()
+
+
+def _start(call: Call, operation: Operation, x: Any) -> Finish:
+    call.may_convert = operation.combines
+    try:
+        return operation._start(call, x)
+    except ValuesDiffer:
+        pass  # or it would be shown as the context of any later error
+    return operation._start(call, unlike_values.convert(call))
 
 
 @untransformed
@@ -88,4 +98,4 @@ class _Started(Pending[Any]):
 def start(operation: Operation, x: Any, scope: Scope) -> Pending[Any]:
     """Shake hands and issue the transfers. The caller may then change `x`."""
     call = Call(operation.name, scope, deferred=True)
-    return _Started(call, call.run(lambda call: operation._start(call, unflatten(x, flatten(x)))))
+    return _Started(call, call.run(lambda call: _start(call, operation, unflatten(x, flatten(x)))))

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .._cache import size_bounded_cache
 from .._errors import ArgumentError
 from .._protocol import handshake
 from .._protocol.call import Call
@@ -43,7 +44,7 @@ class Message(NamedTuple):
     """A label in JSON, and the bytes of the CPU leaves and of the device leaves.
 
     With `needs_device`, the receiver makes device tensors from the CPU bytes.
-    `refusal` says why a rank that passed None could not rebuild the value, if that is so.
+    `refusal` says why a rank without such a nesting could not rebuild the value, if that is so.
     """
 
     label: bytes
@@ -80,18 +81,20 @@ def pack(value: Value, recording: Sequence[int] | None = None) -> Message:
     device: list[Tensor] = []
     for tensor, spec in zip(value.tensors, value.specs, strict=True):
         (host if spec[2] == "cpu" else device).append(as_bytes(tensor))
+    shapes = tuple([tensor.shape for tensor in value.tensors]) if value.has_text else value.shapes
     if recording is None:
-        return Message(_label(value.shapes), host, device)
-    label = _encode([value.shapes, skeleton.describe(value), recording]).encode()
-    return Message(label, host, device, refusal=skeleton.refusal(value))
+        return Message(_label(shapes), host, device)
+    description, refusal = skeleton.describe(value)
+    label = _encode([shapes, description, recording]).encode()
+    return Message(label, host, device, refusal=refusal)
 
 
-@functools.lru_cache(maxsize=64)
+@size_bounded_cache
 def _label(shapes: Shapes) -> bytes:
     return _encode(shapes).encode()
 
 
-@functools.lru_cache(maxsize=64)
+@size_bounded_cache
 def read_label(label: bytes) -> Any:
     """A label's contents, which callers must not change."""
     return json.loads(label)
@@ -143,7 +146,7 @@ def send(
     notes = call.agree(mine)
     parsed = {note: _parse(note, call.rank) for note in set(notes)}
     fits, on_device, refused, _ = zip(*parsed.values(), strict=True)
-    if call.without_value and any(refused):
+    if call.unlike and any(refused):
         raise ArgumentError(max(call.share(refusal.encode())).decode())
     ours = [parsed[note][3] if rank in senders else None for rank, note in enumerate(notes)]
     counts, labels, in_notes = zip(*[part or _NO_MESSAGE for part in ours], strict=True)
@@ -175,7 +178,7 @@ def send(
     return received
 
 
-@functools.lru_cache(maxsize=32)
+@size_bounded_cache
 def _note(
     labels: Sequence[bytes], sizes: Sequence[tuple[int, int, int]], on_device: int, refused: bool
 ) -> bytes:

@@ -8,7 +8,7 @@ call, so the first one leaves a plan, and the later ones only have to read their
 import functools
 import operator
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from .._protocol.state import SharedState
 from .._values.leaves import Spec, common_spec, common_specs
 from .._values.raw import CPU
 from .._values.value import Value
+from .weights import equal_share
 
 _ARRAY_CODES = {
     ("tensor", torch.float32, "cpu"): "f",
@@ -69,12 +70,13 @@ def reduce(call: Call, value: Value, op: str) -> Any:
     spec = value.specs[0]
     code = _ARRAY_CODES[spec]
     call.expect(value, value.shapes)
-    notes = call.agree(array(code, map(Tensor.item, value.tensors)).tobytes(), _ADD[code])
+    factor, divisor = equal_share(call, op)
+    notes = call.agree(_note(code, map(Tensor.item, value.tensors), factor), _ADD[code])
     if (key := _plan_key(call, value.x, op)) and key[-1] == spec:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         _plans[key] = _Plan(call.opening, call.options, value.form[0] and value.form[0][1])
-    return _results(notes, spec, call.size if op == "mean" else None)
+    return _results(notes, spec, divisor)
 
 
 def _plan_key(call: Call, x: Any, op: object) -> tuple[Any, ...] | None:
@@ -105,7 +107,8 @@ def repeat(call: Call, x: Any, op: object) -> Any:
     opening, options, keys = plan
     spec, leaves = key[-1], [x] if keys is None else map(x.__getitem__, keys)
     numbers = leaves if spec is _FLOAT else map(Tensor.item, leaves)
-    note = array(_ARRAY_CODES[spec], numbers).tobytes()
+    factor, divisor = equal_share(call, "mean") if op == "mean" else (1, 1)
+    note = _note(_ARRAY_CODES[spec], numbers, factor)
     call.options = options
     notes: list[bytes] | None = [note]
     if opening and isinstance(state, SharedState):
@@ -114,14 +117,18 @@ def repeat(call: Call, x: Any, op: object) -> Any:
         value = Value(x)
         call.expect(value, value.shapes)
         notes = call.resolve(note)
-    results = _results(notes, spec, call.size if op == "mean" else None)
+    results = _results(notes, spec, divisor)
     return results[0] if keys is None else x | dict(zip(keys, results, strict=True))
 
 
-def _results(notes: list[bytes], spec: Spec, divisor: int | None) -> Any:
+def _note(code: str, numbers: Iterable[Any], factor: Any) -> bytes:
+    return array(code, numbers if factor == 1 else [n * factor for n in numbers]).tobytes()
+
+
+def _results(notes: list[bytes], spec: Spec, divisor: Any) -> Any:
     (kind, dtype, _), code = spec, _ARRAY_CODES[spec]
     totals: array[Any] = array(code, _add(code, notes) if len(notes) > 1 else notes[0])
-    if divisor:
+    if divisor != 1:
         totals = array(code, [total / divisor for total in totals])
     if kind == "python":
         return totals.tolist()

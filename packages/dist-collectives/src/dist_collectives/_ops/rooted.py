@@ -64,6 +64,7 @@ class Reduce(Operation):
     """`dist_collectives.reduce`."""
 
     name: ClassVar[str] = "reduce"
+    combines: ClassVar[bool] = True
 
     op: Op = "sum"
     dst: int | None = None
@@ -147,6 +148,7 @@ class Gather(Operation):
     """`dist_collectives.gather`."""
 
     name: ClassVar[str] = "gather"
+    combines: ClassVar[bool] = True
 
     dst: int | None = None
     group_dst: int | None = None

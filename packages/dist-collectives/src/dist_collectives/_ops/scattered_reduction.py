@@ -16,6 +16,7 @@ from .base import Axis
 from .buckets import by_conversion
 from .dtypes import Conversion
 from .reduction import is_narrow
+from .weights import equal_share
 
 
 def reduce_scatter_leaves(call: Call, value: Value, op: str, axes: Sequence[Axis]) -> list[Any]:
@@ -30,11 +31,12 @@ def reduce_scatter_leaves(call: Call, value: Value, op: str, axes: Sequence[Axis
     fix = "Pass the same nesting, dtypes, shapes, dim and sizes on every rank."
     call.expect(value, tuple(agreed), fix=fix)
     call.agree()
+    factor, divisor = equal_share(call, op)
     results: list[Any] = [None] * len(axes)
 
     def store(conversion: Conversion, total: Tensor, leaves: Sequence[int]) -> None:
         shapes = [part_shape(value.shapes[leaf], axes[leaf], call.rank) for leaf in leaves]
-        parts: Any = [conversion.finish(total, call.size)]
+        parts: Any = [conversion.finish(total, divisor)]
         if len(leaves) > 1:
             parts = torch.split_with_sizes_copy(parts[0], list(map(math.prod, shapes)))  # type: ignore[func-returns-value]
         for leaf, shape, part in zip(leaves, shapes, parts, strict=True):
@@ -48,7 +50,9 @@ def reduce_scatter_leaves(call: Call, value: Value, op: str, axes: Sequence[Axis
             row = math.prod(shape[:dim]) * math.prod(shape[dim + 1 :])
             counts = [count + row * length for count, length in zip(counts, sizes, strict=True)]
         packed = _by_rank([value.tensors[i] for i in leaves], [axes[i] for i in leaves])
-        send = move(conversion.load(packed, None), transport.device)
+        send = move(
+            conversion.load(packed, factor, may_overwrite=len(leaves) > 1), transport.device
+        )
         total = send.new_empty(counts[call.rank])
         if send.numel():
             transport.reduce_scatter(send, total, counts, conversion.fold, call.completion)

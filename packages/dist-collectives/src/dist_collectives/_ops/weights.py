@@ -1,15 +1,51 @@
-"""The `weight` of a mean. It travels with the leaves that it weighs, so no device is waited for."""
+"""A mean's weights, and how its terms are kept from overflowing.
+
+Before the sum, each term is scaled down by a power of two, which changes none of its digits.
+A weight travels with the leaves that it weighs, so no device is waited for.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._errors import ArgumentError, GroupError
 from .._internals import transforms_active
+from .._protocol.call import Call
 from .._values.devices import has_float64, is_capturing
+from .._values.leaves import FREED
+from .._values.memory import is_allocated
 from .._values.raw import CPU
+
+
+class Share(NamedTuple):
+    """This rank multiplies its terms by `factor`, and the total is divided by `divisor`."""
+
+    factor: float | Tensor = 1.0
+    divisor: float | Tensor = 1.0
+
+
+def headroom(size: int) -> float:
+    """A power of two that is at most 1 / size."""
+    return 0.5 ** (size - 1).bit_length()
+
+
+def equal_share(call: Call, op: str) -> Share:
+    if op != "mean":
+        return Share()
+    factor = headroom(call.size)
+    return Share(factor, factor * (call.size - len(call.idle)))
+
+
+def weight_scale(total: Tensor) -> Tensor:
+    """The power of two that brings a sum of weights to between a half and one."""
+    return (-1 - total.detach().clamp_min(torch.finfo(total.dtype).tiny).log2().floor()).exp2()
+
+
+def weighted_share(own: Tensor, total: Tensor) -> Share:
+    scale = weight_scale(total)
+    return Share(own * scale, total * scale)
 
 
 def as_weight(weight: Any, op: str, device: torch.device = CPU) -> Tensor:
@@ -17,29 +53,20 @@ def as_weight(weight: Any, op: str, device: torch.device = CPU) -> Tensor:
 
     A plain number is placed on `device`.
     """
-    device = weight.device if isinstance(weight, Tensor) else device
-    return _placed(weight, op, device, device.type == "cpu" or has_float64(device))
+    return _placed(weight, op, weight.device if isinstance(weight, Tensor) else device)
 
 
 def weight_for(weight: Any, op: str, leaves: Sequence[Tensor]) -> Tensor:
-    """A mean's `weight` as a 0-d tensor on the device of `leaves`, with its gradient.
-
-    On an accelerator it is float32, unless the mean of one of `leaves` is float64.
-    """
-    device = leaves[0].device if leaves else CPU
-    wide = device.type == "cpu" or (any(map(_has_wide_mean, leaves)) and has_float64(device))
-    return _placed(weight, op, device, wide)
+    """The same on the device of `leaves`, with its gradient."""
+    return _placed(weight, op, leaves[0].device if leaves else CPU)
 
 
-def _has_wide_mean(leaf: Tensor) -> bool:
-    exact = not (leaf.is_floating_point() or leaf.is_complex())
-    return exact or leaf.dtype in (torch.float64, torch.complex128)
-
-
-def _placed(weight: Any, op: str, device: torch.device, wide: bool) -> Tensor:
+def _placed(weight: Any, op: str, device: torch.device) -> Tensor:
     _require_valid(weight, op)
-    dtype = torch.float64 if wide else torch.float32
+    dtype = torch.float64 if device.type == "cpu" or has_float64(device) else torch.float32
     if not isinstance(weight, Tensor):
+        if weight > torch.finfo(dtype).max:
+            raise ArgumentError(f"weight={weight} is too large. Scale it down on every rank.")
         return torch.full((), float(weight), dtype=dtype, device=device)
     if not weight.is_cpu or device.type == "cpu":
         return weight.reshape(()).to(device).to(dtype)
@@ -59,6 +86,8 @@ def _require_valid(weight: Any, op: str) -> None:
         # Reading the value would wait for the device, break the compiled graph, or fail in vmap.
         unread = not weight.is_cpu or torch.compiler.is_compiling() or transforms_active()
         valid = weight.layout is torch.strided and weight.numel() == 1 and not weight.is_complex()
+        if valid and not unread and not is_allocated(weight):
+            raise ArgumentError(f"weight {FREED}")
         valid = valid and (unread or 0 <= weight.item() < float("inf"))
     else:
         valid = isinstance(weight, (int, float)) or getattr(weight, "shape", None) == ()

@@ -3,29 +3,32 @@
 import contextlib
 import json
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from enum import Enum, auto
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 import dist_world
 from dist_world import DistributedError
 
 from .._errors import ArgumentError, DeviceError, GroupError, MismatchError
-from .._internals import in_backward, stops_recomputation
+from .._internals import in_backward
 from .._transport.base import Completion, Disconnected, Stalled, Transport
 from .._values.value import Value
-from . import handshake, mismatch
+from . import capture, handshake, mismatch, sites
 from .group import Scope, name_ranks, seconds
 from .handshake import ANY_VALUE, INVALID
-from .signature import Options, Signature, Term, call_digest, call_site, plain_tag, value_digest
+from .signature import HEADER, Options, Signature, Term, call_digest, plain_tag, value_digest
 from .state import GroupState, SharedState, state_for
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _LONGEST_TIMEOUT = 1e8  # backends overflow on infinity
 # After a handshake, these come from what all ranks know, so all raise them at the same point.
 _ON_ALL_RANKS = (ArgumentError, DeviceError, MismatchError)
+
+
+class ValuesDiffer(Exception):
+    """The ranks make the same call, with values of different forms. All ranks get this."""
 
 
 class _Phase(Enum):
@@ -41,7 +44,7 @@ class _Counts(threading.local):
     failures = 0
 
 
-_counts = _Counts()
+counts = _Counts()
 
 
 class Call:
@@ -57,9 +60,15 @@ class Call:
     number = 0  # its place among the group's calls
     options: Options = {}  # noqa: RUF012 - replaced, never changed
     compared: Options | None = None  # in place of `options`, if they have several spellings
-    without_value: Sequence[int] = ()  # the ranks that passed None, if others did not
+    any_form = False  # the ranks' values may differ in every way
+    may_convert = False  # if they differ, `agree` raises ValuesDiffer in place of the mismatch
+    digests: Sequence[bytes] = ()  # of each rank's value, unless all headers were equal
+    unlike: Collection[int] = ()  # the ranks whose digest is not this rank's
+    without_value: Sequence[int] = ()  # the ranks that passed None
+    idle: Collection[int] = ()  # the ranks that passed None to a reduction, and do not count
+    value: Value | None = None  # from `expect` on
+    _site = sites.NO_SITE
     _phase = _Phase.OPENING
-    _value: Value | None = None
     _shapes: Sequence[Hashable] | None = None
     _value_digest, _value_fix = ANY_VALUE, ""
     _packets: Sequence[bytes] = ()
@@ -80,7 +89,7 @@ class Call:
             if isinstance(self.state, SharedState):
                 self.state.release()
         except BaseException as error:
-            self._fail(error)
+            self.fail(error)
             raise
         return result
 
@@ -90,14 +99,12 @@ class Call:
         if isinstance(state, SharedState):
             state.require_usable()
             if self.check and state.routes.is_capturing():
-                raise GroupError(
-                    f"A checked {self.function} cannot be captured in a CUDA graph, as its "
-                    "handshake runs on the host. Pass check=False, or move the call out of the "
-                    "capture."
-                )
+                raise capture.handshake_error(self.function)
             active = dist_world.active_ranks()
             if active is not None and state.is_registered:
                 self._require_all_in(active)
+            if self.check and self.scope.tag is None:
+                self._site = sites.site_digest(self.function)
         self._phase = _Phase.PREPARING
 
     def _require_all_in(self, active: frozenset[int]) -> None:
@@ -120,25 +127,15 @@ class Call:
 
         If the value is `optional`, None agrees with anything.
         """
-        self._value, self._shapes, self._value_fix = value, shapes, fix
-        if self.size > 1 and self.check and not (optional and value.x is None):
-            self._value_digest = value_digest(value.form, value.specs, shapes)
+        self.value, self._shapes, self._value_fix = value, shapes, fix
         if value.device is not None:
             self.state.routes.adopt(value.device)
-        if not self.check and self.state.routes.is_capturing():
-            self._require_capturable(value)
-
-    def _require_capturable(self, value: Value) -> None:
-        for index, (_, _, place) in enumerate(value.specs):
-            if place == "cpu":
-                reason = "is on the CPU, so a replay of this graph would not send it again."
-                fix = "Pass tensors on the device, or move the call out of the capture."
-                raise GroupError(str(value.error(index, f"{reason} {fix}")))
-        if value.specs and self.state.routes.device.device.type == "cpu":
-            raise GroupError(
-                f"This {self.function} cannot be captured in a graph, as the group sends device "
-                'tensors through the host. Use the "nccl" backend, or move it out of the capture.'
-            )
+        if not self.check:
+            if self.state.routes.is_capturing():
+                capture.require_on_device(self.function, value, self.state.routes)
+            self.check = value.has_text  # only a handshake can tell its length
+        if self.size > 1 and self.check and not (optional and value.x is None):
+            self._value_digest = value_digest(value.form, value.specs, shapes)
 
     def transport(self, device_type: str) -> Transport:
         """The route for leaves on such a device. All ranks must ask at the same point."""
@@ -176,20 +173,38 @@ class Call:
     ) -> list[bytes] | None:
         """The notes, if one round is enough for them. Otherwise go on with `resolve`."""
         self._begin(state)
-        self._packets = packets = handshake.meet(state, opening, note, self.timeout)
-        if opening.note_fits:
-            return handshake.equal_notes(packets, opening.header, len(note))
-        return None
+        header = opening.header + self._site
+        packet = header + note if opening.note_fits else header
+        self._packets = packets = state.routes.meet(packet, self.timeout, opening.merge)
+        return handshake.equal_notes(packets, header, len(note)) if opening.note_fits else None
 
     def resolve(self, note: bytes) -> list[bytes]:
         """The rest of a handshake whose headers differ, or whose notes are long."""
         self._require_one_version()
-        packets = self._packets
-        values = [packet[8:16] for packet in packets]
-        if len({packet[:8] for packet in packets}) > 1 or len({*values, ANY_VALUE}) > 2:
+        calls, values, _, _, lines = zip(*map(HEADER.unpack_from, self._packets), strict=True)
+        self.digests = values
+        if len(set(calls)) > 1:
             raise self.explain()
+        if len({*values, ANY_VALUE}) > 2 and not self.any_form:
+            raise ValuesDiffer if self.may_convert else self.explain()
+        if len(set(lines)) > 1:
+            self._compare_lines()
+        self.unlike = {rank for rank, value in enumerate(values) if value != self._value_digest}
         self.without_value = [rank for rank, value in enumerate(values) if value == ANY_VALUE]
-        return handshake.notes(self.state, packets, note, self.timeout)
+        return handshake.notes(self.state, self._packets, note, self.timeout)
+
+    def _compare_lines(self) -> None:
+        assert isinstance(self.state, SharedState)
+        notes, title = self.share(sites.own_note()), self._title(self.state)
+        if not sites.judge(notes, self.state.ranks, title, speaks=self.rank == 0):
+            self._value_fix = sites.FIX
+            raise self.explain()
+
+    def start_again(self) -> None:
+        """After ValuesDiffer: end this turn, so that a converted value can have a handshake."""
+        assert isinstance(self.state, SharedState)
+        self.state.release()
+        self._phase, self.may_convert = _Phase.PREPARING, False
 
     def share(self, note: bytes) -> list[bytes]:
         """Every rank's note again, later in the call."""
@@ -201,7 +216,7 @@ class Call:
 
     def _begin(self, state: SharedState) -> None:
         self._phase = _Phase.IN_TURN
-        _counts.turns += 1
+        counts.turns += 1
         number = state.begin(self.timeout)
         if number is None:
             cause = state.blame.busy(self._title(state), self.timeout)
@@ -244,10 +259,10 @@ class Call:
             options,
             terms,
             mismatch.call_text(self.function, options, terms),
-            call_site(),
+            sites.call_site(),
             f"{type(error).__name__}: {error}" if error else "",
             in_backward(),
-            mismatch.outline(self._value, self._shapes) if with_outline and self._value else [],
+            mismatch.outline(self.value, self._shapes) if with_outline and self.value else [],
             self._value_fix,
         )
 
@@ -266,9 +281,9 @@ class Call:
                 self._end_group(self.state, error)
             raise
 
-    def _fail(self, error: BaseException, midway: bool = False) -> None:
+    def fail(self, error: BaseException, midway: bool = False) -> None:
         """Keep the ranks in step. It raises what the caller should see, if that is not `error`."""
-        _counts.failures += 1
+        counts.failures += 1
         if self._phase is _Phase.OPENING:
             try:
                 self._open()
@@ -310,20 +325,3 @@ class Call:
                 raise cause.error() from error.__cause__
         finally:
             state.end(cause)
-
-
-def together(
-    name: str, scope: Scope, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
-) -> T:
-    """Call a function that computes and makes collective calls, and fail as one call does.
-
-    If it raises before its first handshake, all ranks raise. If it raises later, the group ends,
-    unless that is an `ArgumentError`, which must then come on every rank.
-    """
-    turns, failures = _counts.turns, _counts.failures
-    try:
-        return function(*args, **kwargs)
-    except BaseException as error:
-        if _counts.failures == failures and not stops_recomputation(error):
-            Call(name, scope)._fail(error, midway=_counts.turns != turns)
-        raise

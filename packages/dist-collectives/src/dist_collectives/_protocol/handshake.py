@@ -16,6 +16,7 @@ from .._transport.spanning_tree import Merge
 from .._values.raw import empty_bytes, read, wrap
 from . import mismatch, signature
 from .signature import HEADER, version_of
+from .sites import NO_SITE, call_site
 from .state import GroupState
 
 _HEADER_BYTES = HEADER.size
@@ -30,20 +31,16 @@ Fold = Callable[[list[bytes]], bytes]
 class Opening(NamedTuple):
     """The part of a handshake that is the same in every call with one signature and form."""
 
-    header: bytes
+    header: bytes  # up to the digest of the line
     merge: Merge | None
     note_fits: bool
 
 
 def opening(digests: bytes, length: int, fold: Fold | None = None) -> Opening:
     """For notes of that length. If all headers are equal, `fold` may leave only one packet."""
-    header = HEADER.pack(digests[:8], digests[8:], length, signature.PROTOCOL_VERSION)
-    return Opening(header, fold and functools.partial(_merge, fold), length <= NOTE_BYTES)
-
-
-def meet(state: GroupState, opening: Opening, note: bytes, timeout: float) -> list[bytes]:
-    packet = opening.header + note if opening.note_fits else opening.header
-    return state.routes.meet(packet, timeout, opening.merge)
+    header = HEADER.pack(digests[:8], digests[8:], length, signature.PROTOCOL_VERSION, NO_SITE)
+    merge = fold and functools.partial(_merge, fold)
+    return Opening(header.removesuffix(NO_SITE), merge, length <= NOTE_BYTES)
 
 
 def _merge(fold: Fold, packets: Sequence[bytes]) -> bytes | None:
@@ -77,8 +74,8 @@ def notes(state: GroupState, packets: Sequence[bytes], mine: bytes, timeout: flo
 
 def share(state: GroupState, note: bytes, timeout: float) -> list[bytes]:
     """Every rank's note, in a later round of a call."""
-    header = HEADER.pack(INVALID, ANY_VALUE, len(note), 0)
-    packets = meet(state, Opening(header, None, len(note) <= NOTE_BYTES), note, timeout)
+    header = HEADER.pack(INVALID, ANY_VALUE, len(note), 0, NO_SITE)
+    packets = state.routes.meet(header + note if len(note) <= NOTE_BYTES else header, timeout)
     return notes(state, packets, note, timeout)
 
 
@@ -91,5 +88,5 @@ def version_error(
         return None
     error = mismatch.versions_differ(state.ranks, versions)
     # Version 0 knows no versions. It prints the call, the line and the error in this list.
-    share(state, json.dumps([function, signature.call_site(), str(error), []]).encode(), timeout)
+    share(state, json.dumps([function, call_site(), str(error), []]).encode(), timeout)
     return error

@@ -89,8 +89,10 @@ def versions_differ(ranks: Sequence[int], versions: Sequence[int]) -> MismatchEr
 def outline(value: Value, agreed_shapes: Sequence[Hashable] | None) -> list[Entry]:
     entries = []
     index = 0
-    for path, kind, _ in walk(value.x, value.name):
+    for path, kind, node in walk(value.x, value.name):
         if kind is not None:
+            if id(node) in value.settings:
+                kind += f" with {value.settings[id(node)]}"
             entries.append((path, kind, kind))
             continue
         spec = value.specs[index]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .._errors import GroupError
 from .._internals import checkpoint_of, in_backward, starts_backward
-from .signature import is_library
+from .sites import is_library
 
 # The lines that lead from a checkpoint to a call. They tell the calls of one checkpoint apart, as
 # the checkpointed function may have a standalone() block of its own.

@@ -1,26 +1,21 @@
 """What the ranks of one call must agree on, and its digests. Only an error turns it into text."""
 
-import functools
 import hashlib
-import os
 import struct
-import sys
 from collections.abc import Hashable, Sequence
-from types import FrameType
 from typing import NamedTuple
 
+from .._cache import size_bounded_cache
 from .._errors import ArgumentError
-from .._values.tree import plain_key
+from .._values.spelling import plain_key
 
 # Raise it with any change in what ranks send one another. The first release counts as 0.
 PROTOCOL_VERSION = 1
 # It opens a call's packet, and never changes: the digest of the call, the digest of the value, the
-# length of the note that follows, and the version.
-HEADER = struct.Struct("<8s8sII")
+# length of the note that follows, the version, and the digest of the caller's line.
+HEADER = struct.Struct("<8s8sIB3s")
 
 Options = dict[str, Hashable]
-
-_LIBRARIES = ("dist_collectives", "dist_autograd", "dist_rankzero", "torch", "contextlib")
 
 
 class Term(NamedTuple):
@@ -58,12 +53,12 @@ def _hash(data: object) -> bytes:
 
 # Arguments that are equal share an entry of these caches, so they must give one digest. That
 # holds for 1 and 1.0, and for a torch.Size and its tuple.
-@functools.lru_cache(maxsize=256)
+@size_bounded_cache
 def call_digest(signature: Signature) -> bytes:
     return _hash(plain_key(signature))
 
 
-@functools.lru_cache(maxsize=64)
+@size_bounded_cache
 def value_digest(form: Hashable, specs: Hashable, shapes: Sequence[Hashable] | None) -> bytes:
     return _hash((form, specs, [tuple(s) if isinstance(s, tuple) else s for s in shapes or ()]))
 
@@ -74,17 +69,3 @@ def plain_tag(tag: object) -> Hashable:
     if tag is None or isinstance(tag, (str, int, float)):
         return tag
     raise ArgumentError(f"tag is a {type(tag).__name__}. Pass a string or a number.")
-
-
-def is_library(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
-
-
-def call_site() -> str:
-    """The user's line that led here."""
-    frame: FrameType | None = sys._getframe()
-    while frame and is_library(frame):
-        frame = frame.f_back
-    if frame is None:
-        return "(autograd thread)"
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from .._internals import is_transformed
-from .raw import CPU
+from .._internals import is_functional, is_transformed, is_zero_tensor
+from .memory import is_allocated
+from .raw import CPU, read, wrap
 
-# A leaf's kind ("tensor", "array", "numpy", "python" or "int"), dtype and device type.
+# A leaf's kind ("tensor", "array", "numpy", "python", "int" or in TEXT), dtype and device type.
 Spec = tuple[str, torch.dtype, str]
+TEXT = ("str", "bytes", "bytearray")
 
 # Python ints span both int64 and uint64, so they travel as two exact halves of a complex128.
 INT_RADIX = 2**32
@@ -24,7 +27,14 @@ _COMMON: dict[torch.dtype, Spec] = {
 }
 _FLAGS, _PLAIN = operator.attrgetter("is_cpu", "is_nested", "requires_grad"), (True, False, False)
 _FACTS = operator.attrgetter("dtype", "is_cpu", "is_nested", "requires_grad")
+_NDIM = operator.attrgetter("ndim")
 _USE_OBJECTS = "Use all_gather_object or broadcast_object for it."
+
+
+FREED = (
+    "has lost its memory, as a parameter does while FSDP has it sharded. "
+    "Use it while it holds data."
+)
 
 
 class Refused(Exception):
@@ -47,7 +57,9 @@ def to_tensor(leaf: object) -> tuple[Tensor, Spec]:
         tensor = _plain(leaf)
         return tensor, ("tensor", tensor.dtype, "cpu" if tensor.is_cpu else tensor.device.type)
     numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(leaf, (numpy.ndarray, numpy.generic)):
+    if numpy is not None and isinstance(leaf, (numpy.str_, numpy.bytes_)):
+        leaf = leaf.item()
+    elif numpy is not None and isinstance(leaf, (numpy.ndarray, numpy.generic)):
         tensor = _from_numpy(numpy, leaf)
         return tensor, (
             "array" if isinstance(leaf, numpy.ndarray) else "numpy",
@@ -63,7 +75,11 @@ def to_tensor(leaf: object) -> tuple[Tensor, Spec]:
         halves = complex(*divmod(leaf, INT_RADIX))
         tensor = torch.tensor(halves, dtype=torch.complex128, device=CPU)
         return tensor, ("int", torch.complex128, "cpu")
-    raise Refused(f"is a {type(leaf).__name__}, not a tensor, a number or an array. {_USE_OBJECTS}")
+    name = type(leaf).__name__
+    if isinstance(leaf, (str, bytes, bytearray)) and name in TEXT:  # a subclass would lose its type
+        data = leaf.encode(errors="surrogatepass") if isinstance(leaf, str) else leaf
+        return wrap(data), (name, torch.uint8, "cpu")
+    raise Refused(f"is a {name}, not a tensor, a number, an array or text. {_USE_OBJECTS}")
 
 
 def common_spec(leaf: Tensor) -> Spec | None:
@@ -73,7 +89,10 @@ def common_spec(leaf: Tensor) -> Spec | None:
         is_plain = type(leaf) is Tensor and _FLAGS(leaf) == _PLAIN and leaf.data_ptr()
     except RuntimeError:
         return None
-    return spec if is_plain and not leaf.is_neg() else None
+    if not is_plain or leaf.is_neg():
+        return None
+    # One element at the start of a storage that has an address is there.
+    return spec if not (leaf.ndim or leaf.storage_offset()) or is_allocated(leaf) else None
 
 
 def common_specs(leaves: Sequence[Any]) -> tuple[Spec, ...] | None:
@@ -86,12 +105,16 @@ def common_specs(leaves: Sequence[Any]) -> tuple[Spec, ...] | None:
         is_plain = all(map(Tensor.data_ptr, leaves)) and not any(map(Tensor.is_neg, leaves))
     except RuntimeError:
         return None
+    if is_plain and (any(map(_NDIM, leaves)) or any(map(Tensor.storage_offset, leaves))):
+        is_plain = all(map(is_allocated, leaves))
     return (spec,) * len(leaves) if is_plain else None
 
 
 def _plain(tensor: Tensor) -> Tensor:
     if is_transformed(tensor):
         raise Refused("is inside a torch.func transform. Use dist_autograd, which works there.")
+    if is_lazy(tensor):
+        raise Refused("belongs to a lazy module that has not run yet. Call the module first.")
     if type(tensor) is not Tensor:
         tensor = _without_subclass(tensor)
     if tensor.is_nested:
@@ -105,8 +128,12 @@ def _plain(tensor: Tensor) -> Tensor:
         raise Refused("is quantized. Call .dequantize() first, or use all_gather_object.")
     if tensor.is_meta:
         raise Refused("is on the meta device and holds no data. Move it to a real device.")
-    if not tensor.data_ptr():  # autograd's zero tensors have no memory
+    if is_functional(tensor) or tensor.device.type in ("lazy", "xla"):
+        raise Refused("is lazy or functionalised, and has no memory to send. Pass a plain tensor.")
+    if is_zero_tensor(tensor):  # autograd makes these, without memory
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if not is_allocated(tensor):
+        raise Refused(FREED)
     if tensor.requires_grad:
         tensor = tensor.detach()
     # These views keep their sign in a flag, which raw bytes would lose.
@@ -147,6 +174,11 @@ def to_int(halves: complex) -> int:
 
 def restore(tensor: Tensor, kind: str) -> Any:
     """A result as the kind of leaf that was passed. Gathered numbers become a list."""
+    if kind in TEXT:
+        data = read(tensor)
+        if kind == "str":
+            return data.decode(errors="surrogatepass")
+        return data if kind == "bytes" else bytearray(data)
     if kind == "array":
         return tensor.numpy()
     if kind == "numpy":
@@ -164,8 +196,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 def describe(spec: Spec, shape: object) -> str:
     """A leaf as error messages show it, such as `float32[2, 4]`."""
     kind, dtype, device = spec
-    if kind == "int":
-        return "int"
+    if kind == "int" or kind in TEXT:
+        return kind
     if kind == "python":
         return dtype_name(dtype).rstrip("0123456789")
     if kind == "numpy":

@@ -1,87 +1,47 @@
 """Take nestings apart and put them together, in an order that every rank shares."""
 
-import contextlib
-import copy
-import dataclasses
-import numbers
-from collections import UserDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
+from .._internals import pytree_rules
+from . import containers
+from .nodes import Node, open_node
+from .spelling import spell_key
 
-# A container's kind, the labels of its children, and the children.
-Node = tuple[str, Sequence[Hashable], Sequence[Any]]
-_BUILT_IN = (dict, list, tuple, type(None))
-
-
-def plain_key(key: Hashable) -> Hashable:
-    """Give equal dict keys, such as 1, 1.0 and numpy.int64(1), one spelling."""
-    if isinstance(key, str):
-        return str.__str__(key)
-    if isinstance(key, tuple):
-        return tuple(plain_key(part) for part in key)
-    if isinstance(key, numbers.Integral):
-        return int(key)
-    if isinstance(key, complex) and not key.imag:
-        return plain_key(key.real)
-    if isinstance(key, float):
-        return int(key) if key.is_integer() else float(key)
-    return key
+DEEPEST = 200  # which leaves the caller half of Python's stack
+BUILT_IN = (dict, list, tuple, type(None), torch.Size)
 
 
-def _sorted_keys(mapping: Any) -> tuple[Hashable, ...]:
-    if set(map(type, mapping)) == {str}:
-        return tuple(sorted(mapping))
-    keys = [plain_key(key) for key in mapping]
-    names = sorted(key for key in keys if isinstance(key, str))
-    return (*names, *sorted((key for key in keys if not isinstance(key, str)), key=repr))
-
-
-def open_node(x: Any) -> Node | None:
-    """One level of a nesting, or None for a leaf. `None` itself is an empty container."""
-    if isinstance(x, Tensor):
-        return None
-    if x is None:
-        return "None", (), ()
-    if isinstance(x, (dict, UserDict)):
-        keys = _sorted_keys(x)
-        return "dict", keys, [x[key] for key in keys]
-    if isinstance(x, list):
-        return "list", range(len(x)), x
-    if isinstance(x, tuple):
-        if hasattr(x, "_fields"):
-            return f"namedtuple {type(x).__name__}", x._fields, x
-        return "tuple", range(len(x)), x
-    if hasattr(type(x), "__dataclass_fields__"):
-        names = tuple(field.name for field in dataclasses.fields(x))
-        return f"dataclass {type(x).__name__}", names, [getattr(x, name) for name in names]
-    return None
-
-
-def collect(x: Any, leaves: list[Any], form: list[Hashable]) -> bool:
-    """Append the leaves of `x` to `leaves`, and what identifies its nesting to `form`.
-
-    It returns whether all containers are built-in ones, which can always be rebuilt.
-    """
+def collect(
+    x: Any, leaves: list[Any], form: list[Hashable], custom: list[Any], depth: int = 0
+) -> None:
+    """Append the leaves of `x`, what identifies its nesting, and its containers of other types."""
     node = open_node(x)
     if node is None:
         leaves.append(x)
         form.append(None)
-        return True
-    form.append(node[:2])
-    built_in = type(x) in _BUILT_IN
-    if set(map(type, node[2])) == {Tensor}:  # saves a loop in Python
-        leaves += node[2]
-        form += [None] * len(node[2])
-        return built_in
-    for child in node[2]:
-        if not collect(child, leaves, form):
-            built_in = False
-    return built_in
+        return
+    if depth >= DEEPEST and x is not None:
+        raise ArgumentError(
+            f"The value is nested more than {DEEPEST} deep, or holds itself. "
+            "Pass a flatter one, or use all_gather_object or broadcast_object."
+        )
+    kind, labels, children = node
+    if kind == "dict" and labels and type(labels[-1]) is not str:
+        labels = ", ".join([spell_key(key) for key in labels])
+    form.append((kind, labels))
+    if type(x) not in BUILT_IN:
+        custom.append(x)
+    if set(map(type, children)) == {Tensor}:  # saves a loop in Python
+        leaves += children
+        form += [None] * len(children)
+        return
+    for child in children:
+        collect(child, leaves, form, custom, depth + 1)
 
 
 def flatten(x: Any) -> list[Any]:
@@ -89,7 +49,7 @@ def flatten(x: Any) -> list[Any]:
     if isinstance(x, Tensor):
         return [x]
     leaves: list[Any] = []
-    collect(x, leaves, [])
+    collect(x, leaves, [], [])
     return leaves
 
 
@@ -110,62 +70,25 @@ def _fill(like: Any, leaves: Iterator[Any]) -> Any:
         return new
     if type(like) in (tuple, torch.Size):
         return tuple(new)
-    if isinstance(like, (list, tuple)):
-        return _sequence_like(like, new)
-    by_label: dict[Any, Any] = dict(zip(labels, new, strict=True))
     if type(like) is dict:
+        by_label = dict(zip(labels, new, strict=True))
         return {key: by_label[key] for key in like}
-    if torch.compiler.is_compiling():  # Dynamo cannot trace copy.copy
-        return type(like)(by_label) if kind == "dict" else type(like)(**by_label)
-    try:
-        return _edited_copy(like, by_label, is_dict=kind == "dict")
-    except Exception:  # it is immutable
-        ways = [lambda: type(like)({key: by_label[key] for key in like})]
-        return _first_that_holds(like, new, ways if kind == "dict" else [])
-
-
-def _edited_copy(like: Any, children: dict[Any, Any], is_dict: bool) -> Any:
-    """A copy keeps a default_factory or a state dict's metadata, and skips __post_init__."""
-    result = copy.copy(like)
-    if result is like:
-        raise TypeError("editing it would change the input")
-    for label, child in children.items():
-        if is_dict:
-            result[label] = child
-        else:
-            object.__setattr__(result, label, child)
-    return result
-
-
-def _sequence_like(like: Any, children: list[Any]) -> Any:
-    cls = type(like)
     if torch.compiler.is_compiling():
-        return cls(*children) if hasattr(like, "_fields") else cls(children)
-    ways = [lambda: cls(children), lambda: cls(*children)]
-    if isinstance(like, tuple) and not getattr(like, "__dict__", None):
-        ways.insert(0, lambda: tuple.__new__(cls, children))  # it has nothing but its items
-    return _first_that_holds(like, children, ways)
+        return _construct_in_graph(like, (kind, labels, new))
+    return containers.build(containers.recipe_for(like, node), (kind, labels, new))
 
 
-def _first_that_holds(like: Any, children: list[Any], ways: Sequence[Callable[[], Any]]) -> Any:
-    """A constructor may mean something else by its arguments, so its result is compared."""
-    for build in ways:
-        with contextlib.suppress(Exception):
-            result = build()
-            node = open_node(result)
-            if node and _contents(node[2]) == _contents(children):
-                return result
-    raise ArgumentError(
-        f"A {type(like).__name__} cannot be rebuilt with other values in it. "
-        "Convert it to a plain dict, list or tuple first."
-    )
-
-
-def _contents(children: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
-    leaves: list[Any] = []
-    form: list[Hashable] = []
-    collect(list(children), leaves, form)
-    return list(map(id, leaves)), form
+def _construct_in_graph(like: Any, node: Node) -> Any:
+    """Dynamo cannot trace the search for a recipe, so this takes the usual constructor."""
+    cls, (kind, labels, children) = type(like), node
+    by_label: dict[Any, Any] = dict(zip(labels, children, strict=True))
+    if kind == "dict":
+        return cls({key: by_label[key] for key in like})
+    if kind.startswith("pytree"):
+        return pytree_rules(cls).unflatten_fn(children, pytree_rules(cls).flatten_fn(like)[1])
+    if kind.startswith("tensordict"):
+        return containers.build(containers.recipe_for(like, node), node)
+    return cls(children) if kind in ("list", "tuple") else cls(**by_label)
 
 
 def walk(x: Any, path: str) -> Iterator[tuple[str, str | None, Any]]:
@@ -175,8 +98,8 @@ def walk(x: Any, path: str) -> Iterator[tuple[str, str | None, Any]]:
     if node:
         kind, labels, children = node
         for label, child in zip(labels, children, strict=True):
-            if kind == "dict":
-                step = f'["{label}"]' if isinstance(label, str) else f"[{label!r}]"
+            if kind == "dict" or kind.startswith("tensordict"):
+                step = f'["{label}"]' if isinstance(label, str) else f"[{spell_key(label)}]"
             else:
                 step = f"[{label}]" if isinstance(label, int) else f".{label}"
             yield from walk(child, (path + step).lstrip("."))

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from .leaves import Refused, Spec, common_specs, restore, to_tensor
+from .containers import recipe_for
+from .leaves import TEXT, Refused, Spec, common_specs, restore, to_tensor
+from .nodes import open_node
 from .tree import collect, leaf_paths, unflatten
 
 _SHAPE = operator.attrgetter("shape")
@@ -27,24 +29,47 @@ def recording(leaves: Sequence[Any]) -> list[int]:
 
 
 class Value:
-    """The leaves of `x` as tensors, and what it takes to give a result the form of `x`."""
+    """The leaves of `x` as tensors, and what it takes to give a result the form of `x`.
 
-    __slots__ = ("device", "form", "leaves", "name", "shapes", "specs", "tensors", "x")
+    Text counts as one item of shape `()`, and its tensor has its bytes. `settings` has the text of
+    what a container holds beside its children, by the container's id.
+    """
+
+    __slots__ = (
+        "device",
+        "form",
+        "has_text",
+        "leaves",
+        "name",
+        "settings",
+        "shapes",
+        "specs",
+        "tensors",
+        "x",
+    )
 
     def __init__(self, x: Any, name: str = "x", *, in_place: bool = False) -> None:
-        self.x, self.name = x, name
+        self.x, self.name, self.has_text = x, name, False
         self.device: torch.device | None = None  # of the first leaf that is not on the CPU
+        self.settings: dict[int, str] = {}
         if type(x) is Tensor:
             self.leaves: list[Any] = [x]
             self.form: tuple[Any, ...] = (None,)
         else:
-            self.leaves, form = [], list[Hashable]()
-            if not collect(x, self.leaves, form) and not in_place:
-                unflatten(x, self.leaves)  # if it cannot be rebuilt, the handshake tells all ranks
+            self.leaves, form, custom = [], list[Hashable](), list[Any]()
+            collect(x, self.leaves, form, custom)
+            for container in () if in_place else custom:
+                node = open_node(container)
+                if node and (text := recipe_for(container, node).settings):
+                    self.settings[id(container)] = text
+                    form.append(text)
             self.form = tuple(form)
         self.tensors: list[Tensor] = self.leaves
         self.specs = (len(self.leaves) > 3 and common_specs(self.leaves)) or self._convert()
         self.shapes: tuple[Sequence[int], ...] = tuple(map(_SHAPE, self.tensors))
+        if self.has_text:
+            pairs = zip(self.specs, self.shapes, strict=True)
+            self.shapes = tuple([() if spec[0] in TEXT else shape for spec, shape in pairs])
 
     def _convert(self) -> tuple[Spec, ...]:
         self.tensors, specs = [], []
@@ -55,6 +80,8 @@ class Value:
                 specs.append(spec)
                 if spec[2] != "cpu" and self.device is None:
                     self.device = tensor.device
+                elif spec[0] in TEXT:
+                    self.has_text = True
         except Refused as reason:
             raise self.error(len(specs), str(reason)) from None
         return tuple(specs)
@@ -75,12 +102,17 @@ class Value:
         """One result per leaf, in the nesting and the kinds of leaf of `x`."""
         if isinstance(self.x, Tensor):
             return results[0]
-        leaves = list(results)
-        for index, spec in enumerate(() if self.tensors is self.leaves else self.specs):
-            if spec[0] != "tensor" and isinstance(leaves[index], Tensor):
-                leaves[index] = restore(leaves[index], spec[0])
-        if type(self.x) is dict and len(self.form) == len(leaves) + 1:  # flat, as metrics are
+        leaves = results if self.tensors is self.leaves else self._restore(results)
+        is_flat = type(self.x) is dict and len(self.form) == len(leaves) + 1  # as metrics are
+        if is_flat and type(keys := self.form[0][1]) is tuple:
             result = self.x.copy()
-            result.update(zip(self.form[0][1], leaves, strict=True))
+            result.update(zip(keys, leaves, strict=True))
             return result
         return unflatten(self.x, leaves)
+
+    def _restore(self, results: Sequence[Any]) -> list[Any]:
+        leaves = list(results)
+        for index, spec in enumerate(self.specs):
+            if spec[0] != "tensor" and isinstance(leaves[index], Tensor):
+                leaves[index] = restore(leaves[index], spec[0])
+        return leaves

@@ -1,0 +1,220 @@
+"""Make a container of the same class that holds other children, and nothing of the old ones.
+
+A container may hold more than its children. What its constructor derives from them, it derives
+again. The rest are its settings: ranks must agree on them, and the result gets them.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._errors import ArgumentError
+from .._internals import pytree_rules
+from . import tensordicts
+from .nodes import Node, key_order, open_node
+from .spelling import NotPlain, attributes, spell
+
+# A state dict's metadata describes modules, and a defaultdict's factory is part of its type.
+_NOT_COMPARED = ("_metadata", "default_factory")
+_CONVERT = "Convert it to a plain dict, list or tuple first."
+
+
+class Recipe(NamedTuple):
+    """How to make one container.
+
+    Attributes:
+        way: "bare" skips the constructor, "items" gives it one argument, and "spread" one for each
+            child. "pytree" and "tensordict" follow those libraries.
+        order: The children in the order of its keys, if it has any.
+        mirrored: The attributes that stand for the child of the same name.
+        state: Its settings by name, or what the library needs.
+        settings: The text of the state that ranks compare.
+    """
+
+    cls: Any
+    way: str
+    order: Sequence[int] = ()
+    mirrored: Sequence[str] = ()
+    state: Any = None
+    settings: str = ""
+
+
+def recipe_for(x: Any, node: Node) -> Recipe:
+    """A recipe that has been seen to work, or that a library gives; otherwise an ArgumentError."""
+    cls, family, order = type(x), node[0].partition(" ")[0], key_order(x, node)
+    if family == "pytree":
+        context = pytree_rules(cls).flatten_fn(x)[1]
+        return Recipe(cls, family, state=context, settings=_text(cls, "context", context))
+    if family == "tensordict":
+        state, compared = tensordicts.state(x)
+        return Recipe(cls, family, order, state=state, settings=_settings(cls, compared))
+    extra = _extra(x, node)
+    needs_constructor = bool(extra.keys() - _NOT_COMPARED)
+    for way in ("items", "spread", "bare") if needs_constructor else ("bare", "items", "spread"):
+        mirrored = _mirrored(extra, node) if way == "bare" else []
+        recipe, fresh = Recipe(cls, way, order, mirrored, {}), None
+        with contextlib.suppress(Exception):
+            fresh = _trial(recipe, node)
+        if fresh is not None:
+            state = _not_derived(x, extra, fresh, _extra(fresh, node))
+            return recipe._replace(state=state, settings=_settings(cls, state))
+    raise ArgumentError(f"A {cls.__name__} cannot be rebuilt with other values in it. {_CONVERT}")
+
+
+def _extra(x: Any, node: Node) -> dict[str, Any]:
+    """The attributes that are neither the children, nor where a known class keeps those."""
+    found = attributes(x)
+    ignored = ["__orig_class__", *(node[1] if node[0].startswith("dataclass") else ())]
+    ignored += ["data"] * isinstance(x, (UserDict, UserList)) + ["maps"] * isinstance(x, ChainMap)
+    if isinstance(x, defaultdict):
+        found["default_factory"] = x.default_factory
+    elif isinstance(x, deque) and x.maxlen is not None:
+        found["maxlen"] = x.maxlen
+    return {
+        name: value
+        for name, value in found.items()
+        if name not in ignored
+        and not isinstance(getattr(type(x), name, None), functools.cached_property)
+    }
+
+
+def _mirrored(extra: dict[str, Any], node: Node) -> list[str]:
+    pairs = zip(node[1], node[2], strict=True)
+    return [str(label) for label, child in pairs if label in extra and extra[str(label)] is child]
+
+
+def _trial(recipe: Recipe, node: Node) -> Any:
+    """A container with the same children as the given one, or an exception."""
+    kind, labels, children = node
+    if recipe.way == "bare" or not kind.startswith("dataclass"):
+        return build(recipe, node)
+    # A __post_init__ may work in place, so it gets copies.
+    copies = copy.deepcopy(children, {id(t): t.detach().clone() for t in _tensors(children)})
+    fresh = build(recipe, (kind, labels, copies))
+    return fresh if _same(copies, children, True, set()) else None
+
+
+def _tensors(x: Any) -> list[Tensor]:
+    node = open_node(x)
+    return (
+        [t for child in node[2] for t in _tensors(child)] if node else [x] * isinstance(x, Tensor)
+    )
+
+
+def _not_derived(x: Any, old: dict[str, Any], fresh: Any, new: dict[str, Any]) -> dict[str, Any]:
+    state = {}
+    for name, value in old.items():
+        if name in new and _same(value, new[name], True, {(id(x), id(fresh))}):
+            continue
+        if name in new and name.startswith("_"):
+            try:
+                spell(value)
+            except NotPlain:  # a cache, such as a tokenizer's, which the constructor has reset
+                continue
+        state[name] = value
+    return state
+
+
+def _settings(cls: type, state: dict[str, Any]) -> str:
+    names = sorted(state.keys() - _NOT_COMPARED)
+    return ", ".join(_text(cls, name, state[name]) for name in names)
+
+
+def _text(cls: type, name: str, value: object) -> str:
+    try:
+        return f"{name}={spell(value)}"
+    except NotPlain:
+        raise ArgumentError(
+            f"A {cls.__name__} cannot be rebuilt: beside its items it has `{name}`, which is not "
+            f"plain data and would stay this rank's own. {_CONVERT}"
+        ) from None
+
+
+def _same(a: Any, b: Any, by_value: bool, seen: set[tuple[int, int]]) -> bool:
+    """Whether two objects hold the same. Only `by_value` may they hold copies of a tensor."""
+    if a is b or (id(a), id(b)) in seen:
+        return True
+    if type(a) is not type(b):
+        return False
+    one, other = open_node(a), open_node(b)
+    if one and other:
+        pairs, seen = zip(one[2], other[2], strict=False), {*seen, (id(a), id(b))}
+        return one[1] == other[1] and all(_same(*pair, by_value, seen) for pair in pairs)
+    if hasattr(a, "shape"):
+        return by_value and a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+    if hasattr(a, "__func__"):  # a method of the container
+        return bool(a.__func__ is b.__func__)
+    if found := attributes(a):
+        return _same(found, attributes(b), by_value, {*seen, (id(a), id(b))})
+    return bool(a == b)
+
+
+def build(recipe: Recipe, node: Node) -> Any:
+    """A container with the children of `node`."""
+    cls, way, order, _, state, _ = recipe
+    _, labels, children = node
+    try:
+        if way == "pytree":
+            return pytree_rules(cls).unflatten_fn(list(children), state)
+        items: dict[Any, Any] = {labels[position]: children[position] for position in order}
+        if way == "tensordict":
+            result = tensordicts.build(cls, items, state)
+        else:
+            result = _construct(recipe, node, items)
+        # A constructor may mean something else by its arguments, or change them.
+        made = open_node(result)
+        if made and made[1] == labels and _same(list(made[2]), list(children), False, set()):
+            return result
+        raise TypeError("it does not keep what it is given")
+    except Exception as error:
+        raise ArgumentError(
+            f"A {cls.__name__} cannot be rebuilt with other values in it: {error}. {_CONVERT}"
+        ) from error
+
+
+def _construct(recipe: Recipe, node: Node, items: dict[Any, Any]) -> Any:
+    (cls, way, _, mirrored, state, _), (kind, labels, children) = recipe, node
+    values, named = list(children), dict(state)
+    if kind.startswith("dataclass"):
+        fields: dict[Any, Any] = dict(zip(labels, children, strict=True))
+        given = {f.name: fields.pop(f.name) for f in dataclasses.fields(cls) if f.init}
+        result = object.__new__(cls) if way == "bare" else cls(**given)
+        named |= fields | given if way == "bare" else fields
+    elif way == "bare":
+        result = _bare(cls, items if kind == "dict" else values)
+        named |= {name: items[name] for name in mirrored}
+    elif kind == "dict":
+        result = cls(items) if way == "items" else cls(**items)
+    else:
+        result = cls(values) if way == "items" else cls(*values)
+    if isinstance(result, deque) and "maxlen" in named:
+        deque.__init__(result, values, named.pop("maxlen"))
+    for name, value in named.items():
+        object.__setattr__(result, name, value)
+    return result
+
+
+def _bare(cls: Any, contents: dict[Hashable, Any] | list[Any]) -> Any:
+    """Fill a built-in base class, past any method of `cls` that changes or refuses items."""
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, contents)
+    base: Any = next(
+        each
+        for each in (OrderedDict, dict, list, deque, UserDict, UserList)
+        if issubclass(cls, each)
+    )
+    result = base.__new__(cls)
+    if base in (UserDict, UserList):
+        object.__setattr__(result, "data", contents)
+    elif isinstance(contents, dict):
+        for key, child in contents.items():
+            base.__setitem__(result, key, child)
+    else:
+        base.extend(result, contents)
+    return result
