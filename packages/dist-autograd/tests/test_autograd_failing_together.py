@@ -40,7 +40,7 @@ def test_a_bad_value_or_another_tag_on_one_rank(name):
         rank = group.rank()
         x = (torch.arange(6.0).view(3, 2) + rank).requires_grad_()
         expected = call(x, group=group, tag="same")
-        for bad in (x.to_sparse(), x.to("meta"), "text", Unreadable(a=x)):
+        for bad in (x.to_sparse(), x.to("meta"), {"a set"}, Unreadable(a=x)):
             with pytest.raises(da.MismatchError) as caught:
                 call(bad if rank == 1 else x, group=group)
             assert [bool(info.error) for info in caught.value.calls.values()] == [0, 1, 0]

@@ -76,11 +76,11 @@ def test_the_buffer_is_anonymous_bounded_and_freed_with_its_group():
 def test_a_stranger_on_the_socket_gets_nothing():
     settle, strangers = negotiation.Negotiation.settle, []
 
-    def settle_with_a_stranger(self, offers, all_say):
+    def settle_with_a_stranger(self, offers, hosts, all_say):
         strangers.append(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         strangers[0].connect(self._listener.getsockname())
         all_say(True)  # so the stranger is first in line
-        return settle(self, offers, all_say)
+        return settle(self, offers, hosts, all_say)
 
     with mock.patch.object(negotiation.Negotiation, "settle", settle_with_a_stranger):
         assert dc.all_reduce(1) == 2

@@ -96,7 +96,7 @@ def test_small_reductions_fold_on_the_way_to_the_same_bits():
 def test_any_two_calls_meet(odd):
     def body(group):
         is_odd = group.rank() == odd
-        for other in (dc.barrier, partial(dc.all_gather, 1.0), partial(dc.all_reduce, 1)):
+        for other in (dc.barrier, partial(dc.all_gather, 1.0), partial(dc.all_reduce, [1.0])):
             assert dc.all_reduce(1.0, group=group) == 21
             with pytest.raises(dc.MismatchError, match=rf"\n  rank {odd} "):
                 other(group=group) if is_odd else dc.all_reduce(1.0, group=group)

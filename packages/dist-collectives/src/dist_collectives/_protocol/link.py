@@ -7,20 +7,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._internals import Store
 from .._transport import negotiation, private_gloo
 from .._transport.base import Solo, Transport
 from .._transport.gloo import Gloo
 from .._transport.gloo_wires import GlooWires
 from .._transport.shared_memory import SharedMemory
-from .._transport.spanning_tree import Hosts, SpanningTree, Wire
+from .._transport.spanning_tree import Hosts, SpanningTree, Wire, host_of
+from .._transport.store import StoreMeetings
 from .._transport.two_level import TwoLevel
 
 # Whether a rank wants the link, its host, a random token, and the store's address as it sees it.
 _PROPOSAL = struct.Struct("<?8s8s46s")
 _VERDICT = struct.Struct("<d200s")  # the seconds until a rank failed, and why
-
-MeetAll = Callable[[bytes], list[bytes]]
 
 
 class Link(NamedTuple):
@@ -39,15 +37,18 @@ class Proposal(NamedTuple):
     store_addresses: Sequence[str]
 
 
-def propose(meet: MeetAll, gloo: Any, store: Store | None, needs_own: bool) -> Proposal | None:
-    """None unless all ranks want a link: over the group's `gloo`, or else over a private one."""
-    wanted = negotiation.is_on("DIST_COLLECTIVES_LINK")
-    wanted &= store is not None if needs_own else gloo is not None
-    address = private_gloo.store_address(store) if wanted and needs_own else ""
+def is_wanted() -> bool:
+    return negotiation.is_on("DIST_COLLECTIVES_LINK")
+
+
+def propose(meetings: StoreMeetings, timeout: float) -> Proposal | None:
+    """None unless all ranks want a private link."""
+    wanted = is_wanted()
+    address = private_gloo.store_address(meetings.store) if wanted else ""
     host, token = negotiation.host_identity(), os.urandom(8)
-    packets = meet(_PROPOSAL.pack(wanted, host, token, address.encode()))
+    packets = meetings.meet(_PROPOSAL.pack(wanted, host, token, address.encode()), timeout)
     votes, hosts, tokens, addresses = zip(*map(_PROPOSAL.unpack_from, packets), strict=True)
-    if not all(votes) or (needs_own and len(set(hosts)) == 1):  # one host opens no port
+    if not all(votes) or len(set(hosts)) == 1:  # one host opens no port
         return None
     return Proposal(tokens[0].hex(), [each.rstrip(b"\0").decode() for each in addresses])
 
@@ -63,8 +64,8 @@ def over_backend(
 
 def over_private_gloo(
     proposal: Proposal,
-    store: Store,
-    meet: MeetAll,
+    meetings: StoreMeetings,
+    timeout: float,
     rank: int,
     hosts: Hosts,
     memory: SharedMemory | None,
@@ -75,11 +76,14 @@ def over_private_gloo(
     started = time.monotonic()
     if rank in leaders:
         try:
-            gloo = private_gloo.connect(store, *proposal, leaders.index(rank), len(leaders))
+            gloo = private_gloo.connect(
+                meetings.store, *proposal, leaders.index(rank), len(leaders)
+            )
         except Exception as error:
             failure = " ".join(str(error).split()) or repr(error)
-    verdicts = meet(_VERDICT.pack(time.monotonic() - started, failure[-200:].encode()))
-    reports = [(_VERDICT.unpack_from(verdict), who) for who, verdict in enumerate(verdicts)]
+    verdict = _VERDICT.pack(time.monotonic() - started, failure[-200:].encode())
+    verdicts = meetings.meet(verdict, timeout)
+    reports = [(_VERDICT.unpack_from(each), who) for who, each in enumerate(verdicts)]
     if failures := [(report, who) for report, who in reports if any(report[1])]:
         (_, reason), first = min(failures)  # the others then waited for it in vain
         if rank == 0:
@@ -104,7 +108,7 @@ def _tree(
     wires: GlooWires | None,
     on_slow: Callable[[], None],
 ) -> SpanningTree:
-    members = list(next(members for members in hosts if rank in members))
+    members = list(hosts[host_of(rank, hosts)])
 
     def wire_to(peer: int) -> Wire:
         if memory and peer in members:

@@ -1,5 +1,6 @@
 """Choose the transports of a group: one for CPU data and the handshake, one for device data."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,18 +9,30 @@ from torch.distributed import ProcessGroup
 
 from .. import _internals
 from .._errors import DeviceError
-from .._transport.base import Solo, Transport
+from .._transport.base import Completion, Solo, Transport
 from .._transport.device import DeviceBackend
 from .._transport.gloo import Gloo
 from .._transport.negotiation import OFFER_BYTES, Negotiation, apart, hosts_of
-from .._transport.spanning_tree import Merge, SpanningTree
+from .._transport.spanning_tree import Hosts, Merge, SpanningTree
 from .._transport.store import StoreMeetings
 from .._values.devices import is_capturing
+from .._values.raw import wrap
 from . import link, placement
 from .blame import Blame
 from .signature import version_of
 
 Meet = Callable[[bytes, float], list[bytes]]
+
+
+def _vote(meet: Meet, timeout: float, yes: bool) -> bool:
+    return all(vote[0] for vote in meet(bytes([yes]), timeout))
+
+
+def _vote_by_reduction(host: Transport, timeout: float, yes: bool) -> bool:
+    """Unlike a meeting on the backend, this needs no message from every rank to every other."""
+    vote = wrap(bytes([yes]))
+    host.all_reduce(vote, vote, "min", Completion(timeout))
+    return bool(vote)
 
 
 class Routes:
@@ -147,35 +160,38 @@ class GroupRoutes(Routes):
             self._blame.reset()
             offers = [each[:OFFER_BYTES] for each in packets]
             packets = [each[OFFER_BYTES:] for each in packets]
-            # Ranks of different versions know only how to share the memory of a single host.
-            if len(hosts_of(offers)) == 1 or not packet or len(set(map(version_of, packets))) == 1:
-                self._connect(negotiation, offers, lambda each: meet(each, timeout))
+            hosts: Hosts = hosts_of(offers)
+            if len(hosts) == 1:  # this much works between any two versions
+                negotiation.settle(offers, hosts, functools.partial(_vote, meet, timeout))
+                self._use(negotiation.memory or self.host)
+            elif not packet or len(set(map(version_of, packets))) == 1:
+                self._connect(negotiation, offers, hosts, timeout)
         if self._store and self.host is self._native:  # the device has to carry the handshakes
             self.open_device(timeout)
         self._negotiated, self._store = True, None
         return packets
 
-    def _connect(self, negotiation: Negotiation, offers: list[bytes], meet: link.MeetAll) -> None:
-        def all_say(yes: bool) -> bool:
-            return all(vote[0] for vote in meet(bytes([yes])))
-
-        hosts = hosts_of(offers)
-        if len(hosts) == 1:
-            negotiation.settle(offers, all_say)
-            self._use(negotiation.memory or self.host)
-            return
-        if len(offers) == 2 and self._gloo:  # its one exchange is what a tree of two would make
-            return
-        store = self._store.store if self._store else None
-        proposal = link.propose(meet, self._gloo, store, needs_own=self.host is self._native)
-        if proposal is None:
-            return
-        hosts = hosts if negotiation.settle(offers, all_say) else apart(len(offers))
-        place = self.host.rank, hosts, negotiation.memory, self._blame.on_slow
-        if store is None:
-            self._link = link.over_backend(self._gloo, *place)
+    def _connect(
+        self, negotiation: Negotiation, offers: list[bytes], hosts: Hosts, timeout: float
+    ) -> None:
+        """Link several hosts, if every rank can and wants to."""
+        store, proposal = self._store, None
+        if store:
+            all_say = functools.partial(_vote, store.meet, timeout)
+            if not (proposal := link.propose(store, timeout)):
+                return
+        elif self.host is self._native or (len(offers) == 2 and self._gloo):
+            return  # there is no store, or its one exchange is what a tree of two would make
         else:
-            self._link = link.over_private_gloo(proposal, store, meet, *place)
+            all_say = functools.partial(_vote_by_reduction, self.host, timeout)
+            if not all_say(link.is_wanted() and self._gloo is not None):
+                return
+        hosts = hosts if negotiation.settle(offers, hosts, all_say) else apart(len(offers))
+        place = self.host.rank, hosts, negotiation.memory, self._blame.on_slow
+        if store and proposal:
+            self._link = link.over_private_gloo(proposal, store, timeout, *place)
+        else:
+            self._link = link.over_backend(self._gloo, *place)
         if self._link:
             self.tree = self._link.tree
             self._use(self._link.data or self.host)

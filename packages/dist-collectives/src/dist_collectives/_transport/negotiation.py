@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .shared_memory import SharedMemory, buffer_bytes
+from .spanning_tree import Hosts, host_of
 
 _OFFER = struct.Struct("<8s12sI")  # host, socket name, process id
 OFFER_BYTES = _OFFER.size
@@ -86,15 +87,16 @@ class Negotiation(contextlib.ExitStack):
                 self._listener.listen(2 * _MOST_RANKS)
                 self.offer = _OFFER.pack(host_identity(), name, os.getpid())
 
-    def settle(self, offers: Sequence[bytes], all_say: Callable[[bool], bool]) -> bool:
+    def settle(
+        self, offers: Sequence[bytes], hosts: Hosts, all_say: Callable[[bool], bool]
+    ) -> bool:
         """Whether every step worked on every rank. `all_say` votes over the backend.
 
         If so, `memory` joins the ranks of this host, unless it has only one.
         """
-        hosts = hosts_of(offers)
         if len(hosts) == len(offers):
             return True
-        members = next(members for members in hosts if self._group_rank in members)
+        members = hosts[host_of(self._group_rank, hosts)]
         self._rank, self._size = members.index(self._group_rank), len(members)
         _, names, pids = zip(*[_OFFER.unpack(offers[rank]) for rank in members], strict=True)
         memory = None

@@ -59,9 +59,13 @@ def _hosts_below(host: int, count: int) -> range:
     return range(first, min(first + _FAN_OUT, count))
 
 
+def host_of(rank: int, hosts: Hosts) -> int:
+    return next(index for index, members in enumerate(hosts) if rank in members)
+
+
 def place_of(rank: int, hosts: Hosts) -> Place:
     """`hosts` has the ranks of two or more hosts, and each one's first rank leads it."""
-    host = next(index for index, members in enumerate(hosts) if rank in members)
+    host = host_of(rank, hosts)
     leader, *others = hosts[host]
     if rank != leader:
         return Place(leader, (), False)

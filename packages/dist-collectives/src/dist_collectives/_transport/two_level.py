@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._values.raw import CPU, as_bytes, empty_bytes
 from .base import Completion, Disconnected, Stalled, Transport
-from .spanning_tree import Hosts, SpanningTree
+from .spanning_tree import Hosts, SpanningTree, host_of
 
 
 class TwoLevel(Transport):
@@ -29,7 +29,7 @@ class TwoLevel(Transport):
         self._order = [member for members in hosts for member in members]
         super().__init__(rank, len(self._order))
         self._hosts, self._tree, self._local, self._leaders = hosts, tree, local, leaders
-        self._members = next(members for members in hosts if rank in members)
+        self._members = hosts[host_of(rank, hosts)]
         self._is_in_order = self._order == list(range(self.size))
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
