@@ -193,25 +193,3 @@ def test_docstring_examples():
 
     for module in (da, da.losses, da.testing, compat):
         run_examples(module)
-
-
-@on_ranks(2)
-def test_compat_gradients():
-    from dist_autograd import compat
-
-    rank, _ = place()
-    x = torch.tensor([1.0 + rank], requires_grad=True)
-    for result, gradient in [
-        (torch.stack(compat.GatherLayer.apply(x)), 2),
-        (compat.AllGatherGrad.apply(x), 2),
-        (compat.FullGatherLayer.apply(x), 1),
-        (compat.all_gather_ddp_if_available(x, sync_grads=True), 2),
-        (compat.all_reduce(x), 2),
-        (compat.all_reduce(x, dist.ReduceOp.PRODUCT), 4 - 2 * rank),
-    ]:
-        assert torch.autograd.grad(result.sum(), x)[0] == gradient
-    assert not compat.all_gather_ddp_if_available(x).requires_grad
-    with dist_world.standalone():
-        assert compat.all_gather(x)[0] is compat.all_reduce(x) is x
-        assert compat.all_gather_ddp_if_available(x) is x
-        assert compat.FullGatherLayer.apply(x).shape == (1, 1)

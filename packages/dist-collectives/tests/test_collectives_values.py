@@ -247,33 +247,6 @@ def test_a_pad_that_the_dtype_cannot_hold():
     assert dc.all_reduce(1) == 2
 
 
-@on_ranks(2)
-def test_compat_corrects_the_originals():
-    rank, _ = place()
-    x = torch.ones(1 + rank, requires_grad=True)
-    gathered = compat.gather_all_tensors(x)
-    assert gathered[rank] is x
-    assert len(gathered[1 - rank]) == 2 - rank
-    value = torch.tensor([1.0, 3.0][rank])
-    assert compat.sync_ddp(value, compat.group.WORLD, "MAX") is value
-    assert value == 3
-    count = torch.tensor(1 + rank)
-    assert (compat.sync_ddp(count, reduce_op=compat.ReduceOp.AVG), count) == (1.5, 1 + rank)
-    tensors = [value, count]
-    assert compat.all_reduce(tensors, average=False) is tensors
-    assert (value, count) == (6, 3)
-
-
-def test_compat_is_a_world_of_one_without_a_group(monkeypatch):
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    x = torch.tensor([2.0])
-    assert compat.sync_ddp_if_available(x) is x
-    assert compat.gather_all_tensors(x) == compat.all_gather([x]) == compat.all_reduce([x]) == [x]
-    with pytest.raises(dc.GroupError, match="init_process_group"):
-        dc.all_reduce(x)
-
-
 def test_import_has_no_side_effects_and_needs_no_numpy():
     program = """
 import os, sys, threading

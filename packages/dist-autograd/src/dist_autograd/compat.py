@@ -3,17 +3,20 @@
 Without a process group, each acts as a world of one whatever the launcher says.
 """
 
-import itertools
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
+from torch.autograd import Function
+from torch.distributed import GroupMember, ReduceOp
 
+import dist_collectives
 import dist_world
-from dist_collectives.lowlevel import Group
+from dist_collectives.compat import gather_all_tensors, sync_ddp
+from dist_collectives.lowlevel import Group, eager
 
 from . import _collectives
+from ._internals import transforms_active
 
 __all__ = [
     "AllGatherGrad",
@@ -25,7 +28,19 @@ __all__ = [
 ]
 
 
-class GatherLayer:
+class _Layer(Function):
+    """`apply` uses this package's own node, which has every kind of derivative and is checked.
+
+    `forward` and `backward` say the same for torch.compile, and for a subclass that changes one.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "apply" not in vars(cls) and vars(cls).keys() & {"forward", "backward"}:
+            cls.apply = vars(Function)["apply"]  # type: ignore[method-assign]
+
+
+class GatherLayer(_Layer):
     """Cellarium's gather."""
 
     @staticmethod
@@ -38,8 +53,18 @@ class GatherLayer:
         """
         return all_gather(x)
 
+    @staticmethod
+    def forward(ctx: Any, input: Tensor) -> tuple[Tensor, ...]:
+        return all_gather(input) if dist_world.is_initialized() else (input.clone(),)
 
-class AllGatherGrad:
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        if not dist_world.is_initialized():
+            return grads[0]
+        return torch.stack(_collectives.all_to_all(grads)).sum(0)
+
+
+class AllGatherGrad(_Layer):
     """Lightning's gather."""
 
     @staticmethod
@@ -50,12 +75,19 @@ class AllGatherGrad:
             >>> AllGatherGrad.apply(torch.tensor([rank])).tolist()  # on 2 ranks
             [[0], [1]]
         """
-        if not dist_world.is_initialized():
-            return tensor[None].clone()
-        return _collectives.all_gather(tensor, stack=True, group=group)
+        return _stacked(tensor, group)
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group = None) -> Tensor:
+        ctx.group = group
+        return _stacked(tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_output: Tensor) -> tuple[Tensor, None]:
+        return _own_row_of_sum(grad_output[0], ctx.group), None
 
 
-class FullGatherLayer:
+class FullGatherLayer(_Layer):
     """stable-pretraining's gather."""
 
     @staticmethod
@@ -68,11 +100,20 @@ class FullGatherLayer:
             >>> FullGatherLayer.apply(torch.tensor([rank])).tolist()  # on 2 ranks
             [[0], [1]]
         """
-        gathered = AllGatherGrad.apply(x)
+        gathered = _stacked(x, None)
         size = len(gathered)
-        if gathered.requires_grad:
-            gathered.register_hook(lambda grad: None if grad is None else grad / size)  # type: ignore[no-untyped-call]
-        return gathered
+        if not gathered.requires_grad:
+            return gathered
+        gathered.register_hook(lambda grad: None if grad is None else grad / size)  # type: ignore[no-untyped-call]
+        return gathered.clone()  # whose own gradient the hook does not touch
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _stacked(x, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _own_row_of_sum(grad / len(grad), None)
 
 
 def all_gather_ddp_if_available(
@@ -87,7 +128,7 @@ def all_gather_ddp_if_available(
     if not dist_world.is_initialized():
         return tensor
     with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
-        return AllGatherGrad.apply(tensor, group)
+        return _stacked(tensor, group)
 
 
 def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
@@ -99,17 +140,20 @@ def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
     """
     if not dist_world.is_initialized():
         return (tensor,)
-    mine: Any = (tensor, len(tensor) if tensor.ndim else 1)
-    rows, lengths = _collectives.all_gather(mine, group=group)
-    # Slices, unlike the views from split or unbind, may be edited in place.
+    if _is_outside(group):
+        return (tensor, *gather_all_tensors(tensor, group))  # which warns, and gives nothing
+    own = _recording_like_the_others(tensor, group)
+    own = own if own.ndim else own[None]
+    rows_and_length: Any = (own, len(own))
+    rows, lengths = _collectives.all_gather(rows_and_length, group=group)
+    parts = rows.split(lengths)
     if not tensor.ndim:
-        return tuple(rows[rank] for rank in range(len(lengths)))
-    stops = itertools.accumulate(lengths)
-    return tuple(rows[stop - n : stop] for stop, n in zip(stops, lengths, strict=True))
+        parts = [part.reshape(()) if len(part) == 1 else part for part in parts]
+    return tuple(_copy_laid_out_like(tensor, part) for part in parts)
 
 
 def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Group = None) -> Tensor:
-    """The differentiable sum, mean, min or max over the ranks; `tensor` without a group.
+    """The differentiable reduction over the ranks; `tensor` without a group.
 
     Examples:
         >>> all_reduce(torch.tensor(1.0 + rank), ReduceOp.AVG)  # on 2 ranks
@@ -117,6 +161,65 @@ def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Group = None) -> T
     """
     if not dist_world.is_initialized():
         return tensor
+    if _is_outside(group):
+        return sync_ddp(tensor, group)  # which warns, and does nothing
+    if op in (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR):
+        return sync_ddp(tensor.clone(), group, op)
     if op == ReduceOp.PRODUCT:
-        return AllGatherGrad.apply(tensor, group).prod(0, dtype=tensor.dtype)
-    return _collectives.all_reduce(tensor, op, group=group)
+        return _stacked(tensor, group).prod(0, dtype=tensor.dtype)
+    own = _as_scalar(_recording_like_the_others(tensor, group))
+    result = _collectives.all_reduce(own, op, group=group)
+    if _is_dense(tensor) and not tensor.is_contiguous():
+        return _copy_laid_out_like(tensor, result)
+    return result.reshape(tensor.shape) if _is_one_element(tensor) else result
+
+
+def _stacked(x: Tensor, group: Group) -> Tensor:
+    if not dist_world.is_initialized():
+        return x[None].clone()
+    own = _as_scalar(_recording_like_the_others(x, group))
+    rows = _collectives.all_gather(own, stack=True, group=group)
+    if _is_dense(x) and not x.is_contiguous():
+        return torch.stack([_copy_laid_out_like(x, row) for row in rows])
+    return rows.reshape(-1, *x.shape).clone() if _is_one_element(x) else rows
+
+
+def _own_row_of_sum(rows: Tensor, group: Group) -> Tensor:
+    if dist_world.is_initialized():
+        rows = _collectives.reduce_scatter(rows, group=group)
+    return rows[0]
+
+
+@eager
+def _recording_like_the_others(x: Tensor, group: Group) -> Tensor:
+    """If any rank's tensor requires gradients, every rank needs a node to join its backward."""
+    is_float = _is_dense(x) and (x.is_floating_point() or x.is_complex())
+    can_record = is_float and torch.is_grad_enabled() and not transforms_active()
+    any_records = dist_collectives.all_reduce(can_record and x.requires_grad, "any", group=group)
+    if any_records and can_record and not x.requires_grad:
+        return x.clone().requires_grad_()
+    return x
+
+
+def _is_outside(group: object) -> bool:
+    return isinstance(group, int) and group == GroupMember.NON_GROUP_MEMBER
+
+
+def _is_dense(x: object) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+
+
+def _is_one_element(x: object) -> bool:
+    return _is_dense(x) and x.numel() == 1
+
+
+def _as_scalar(x: Tensor) -> Tensor:
+    """One rank's `()` may meet another's `(1,)`."""
+    return x.reshape(()) if _is_one_element(x) else x
+
+
+def _copy_laid_out_like(x: Tensor, value: Tensor) -> Tensor:
+    """In memory of its own, so that editing one part cannot spoil the backward of another."""
+    if x.is_contiguous() or x.shape != value.shape:
+        return value.clone()
+    return torch.empty_like(x, dtype=value.dtype).copy_(value)
