@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import warnings
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 import dist_world
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from ._signatures import Decorator
 
 __all__ = [
+    "log",
     "not_on_rank",
     "on_rank",
     "rank_all",
@@ -33,6 +36,18 @@ _D = TypeVar("_D")
 
 _ZERO = frozenset({0})
 
+log = logging.getLogger("dist_rankzero")
+"""The logger of `rank_zero_info` and `rank_zero_debug`. Its own methods log on every rank."""
+
+
+def _ranks(given: tuple[int, ...]) -> frozenset[int]:
+    """No process has a negative rank, such as an option's default of -1."""
+    return checked(tuple(rank for rank in given if not _is_negative(rank)))
+
+
+def _is_negative(rank: object) -> bool:
+    return isinstance(rank, int) and rank < 0
+
 
 class _RankZeroOnly:
     """Run the function on rank 0 only, and return ``default`` elsewhere.
@@ -42,6 +57,7 @@ class _RankZeroOnly:
     """
 
     def __init__(self) -> None:
+        self.__name__ = self.__qualname__ = "rank_zero_only"
         self._assigned: int | None = None
 
     @property
@@ -52,7 +68,7 @@ class _RankZeroOnly:
 
     @rank.setter
     def rank(self, value: int | None) -> None:
-        self._assigned = None if value is None else min(checked((value,)))
+        self._assigned = None if value is None else min(_ranks((value,)), default=value)
 
     @rank.deleter
     def rank(self) -> None:
@@ -90,13 +106,13 @@ _on_zero = _selector(_ZERO, True)
 
 def on_rank(*ranks: int) -> Decorator[None]:
     """Run the function on these ranks only."""
-    decorator: Decorator[None] = restrict(_selector(checked(ranks), True))
+    decorator: Decorator[None] = restrict(_selector(_ranks(ranks), True))
     return decorator
 
 
 def not_on_rank(*ranks: int) -> Decorator[None]:
     """Run the function on all but these ranks."""
-    decorator: Decorator[None] = restrict(_selector(checked(ranks), False))
+    decorator: Decorator[None] = restrict(_selector(_ranks(ranks), False))
     return decorator
 
 
@@ -111,8 +127,36 @@ def rank_all(func: _T) -> _T:
 
 
 def _levels_up(stacklevel: int, default: int) -> int:
-    """Lightning's stacklevel counts its own wrappers, and its default means the calling line."""
+    """Lightning's stacklevel counts its own wrappers. Up to the default, it is the calling line."""
     return max(stacklevel - default, 0) + 2
+
+
+class _Warn(Protocol):
+    @overload
+    def __call__(self, message: str | Warning, stacklevel: int = ..., **kwargs: Any) -> None: ...
+    @overload
+    def __call__(
+        self,
+        message: str | Warning,
+        category: type[Warning] | None,
+        stacklevel: int = ...,
+        source: object = None,
+        **kwargs: Any,
+    ) -> None: ...
+
+
+def _or_as_warnings_warn(warn: Callable[..., None]) -> _Warn:
+    """Also take the arguments in the order of ``warnings.warn``, where the category is second."""
+
+    @functools.wraps(warn)
+    def either(*args: Any, **kwargs: Any) -> None:
+        if 1 < len(args) < 5 and (args[1] is None or isinstance(args[1], type)):
+            named = dict(zip(("message", "category", "stacklevel", "source"), args, strict=False))
+            warn(**named, **kwargs)
+        else:
+            warn(*args, **kwargs)
+
+    return either
 
 
 def rank_zero_debug(*args: Any, stacklevel: int = 4, **kwargs: Any) -> None:
@@ -127,17 +171,19 @@ def rank_zero_info(*args: Any, stacklevel: int = 4, **kwargs: Any) -> None:
         rank_zero_logger().info(*args, stacklevel=_levels_up(stacklevel, 4), **kwargs)
 
 
+@_or_as_warnings_warn
 def rank_zero_warn(message: str | Warning, stacklevel: int = 4, **kwargs: Any) -> None:
-    """Warn on rank 0 only. Other keywords go to ``warnings.warn``."""
+    """Warn on rank 0 only. It also takes the arguments of ``warnings.warn``, in that order."""
     if _on_zero():
-        warnings.warn(message, stacklevel=_levels_up(stacklevel, 4), **kwargs)
+        warnings.warn(message, stacklevel=_levels_up(stacklevel, 4) + 1, **kwargs)
 
 
+@_or_as_warnings_warn
 def rank_zero_deprecation(message: str | Warning, stacklevel: int = 5, **kwargs: Any) -> None:
     """Warn on rank 0 only, by default in the category ``rank_zero_deprecation.category``."""
     if _on_zero():
         kwargs.setdefault("category", vars(rank_zero_deprecation)["category"])
-        warnings.warn(message, stacklevel=_levels_up(stacklevel, 5), **kwargs)
+        warnings.warn(message, stacklevel=_levels_up(stacklevel, 5) + 1, **kwargs)
 
 
 vars(rank_zero_deprecation)["category"] = DeprecationWarning
