@@ -2,15 +2,18 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ._join import accelerators
 from ._join.network import INTERFACE_VARIABLES
 from ._run.messages import Nodes
+from ._spawn import script, sharing
 from ._spawn.api import run_on_ranks
 
 __all__ = ["lanuch_mp_worker", "launch_mp_worker"]
+
+_Variables = Mapping[str, int | str | None]
 
 
 def launch_mp_worker(main_worker: Callable[..., object], config: object, args: Any) -> None:
@@ -22,6 +25,9 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
 
     If ``args.dist_url`` is ``"env://"``, an ``args.world_size`` of -1 is read from ``WORLD_SIZE``.
     ``args.distributed`` is set.
+
+    As under ``mp.spawn``, each process first runs the script's top level, if this call is under a
+    ``__main__`` guard. Tensors in shared memory, queues and the like are shared with the caller.
     """
     from_env = args.dist_url == "env://"
     if from_env and args.world_size == -1:
@@ -46,10 +52,14 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
         variables = {}  # nobody has chosen where to meet, so the launch's own store serves
     else:
         variables["TORCHELASTIC_USE_AGENT_STORE"] = None
+    main = script.find_guarded()
+    location = main.location if main else None
+    pack = functools.partial(sharing.pack, nprocs=n)
     run_on_ranks(
         functools.partial(_work, main_worker, n, config, args),
         Nodes(n),
-        before=functools.partial(_set_job_variables, nnodes, node_rank, n, variables),
+        before=functools.partial(_prepare, nnodes, node_rank, n, variables, location),
+        pack=functools.partial(main.pack, pack) if main else pack,
     )
 
 
@@ -64,14 +74,24 @@ def _variable(name: str, flag: str) -> int:
     raise ValueError(f"{name}={text!r} is not a number. Export it, or pass {flag}.")
 
 
-def _set_job_variables(
-    nnodes: int, node_rank: int, n: int, variables: dict[str, str | None]
+def _prepare(
+    nnodes: int, node_rank: int, n: int, variables: _Variables, main: script.Location | None
 ) -> None:
     """Turn the variables of a one-node launch into those of this node of the job."""
-    rank, size = node_rank * n + int(os.environ["LOCAL_RANK"]), nnodes * n
+    gpu = int(os.environ["LOCAL_RANK"])
+    rank, size = node_rank * n + gpu, nnodes * n
     place = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
-    place.update(GROUP_RANK=node_rank, GROUP_WORLD_SIZE=nnodes)
-    for name, value in {**place, **variables}.items():
+    place.update(LOCAL_RANK=gpu, GROUP_RANK=node_rank, GROUP_WORLD_SIZE=nnodes)
+    master = {name: os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT")}
+    variables = {**place, **master, **variables}
+    _export(variables)
+    if main:
+        script.run_again(main)
+        _export(variables)  # the top level may have set the node's
+
+
+def _export(variables: _Variables) -> None:
+    for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)
         else:

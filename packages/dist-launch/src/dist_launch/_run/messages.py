@@ -4,19 +4,21 @@ The caller sends a `Plan` to the supervisor, which starts the ranks and sends ea
 answers with a `Returned` or a `Failure`, and the supervisor with all results or one `Failure`.
 """
 
+import os
 import pickle
 import socket
 import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from .._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
 
 NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 _LENGTH = struct.Struct("!Q")
+_DESCRIPTOR = struct.Struct("i")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Plan:
     timeout: float | None = None
     grace: float = 3.0  # from SIGTERM to SIGKILL
     program: bool = False  # a rank is done when it exits, not when its task returns
+    descriptors: tuple[int, ...] = ()  # open files for the ranks; the channel passes them on
 
     @property
     def rank_env(self) -> dict[str, str]:
@@ -114,6 +117,9 @@ class Channel:
             with self._sending, suppress(ConnectionError):
                 for part in [header + data] if len(data) < 1 << 16 else [header, data]:
                     self.socket.sendall(part, NO_SIGPIPE)
+                for fd in message.descriptors if isinstance(message, Plan) else ():
+                    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(fd)
+                    self.socket.sendmsg([b"!"], [rights], NO_SIGPIPE)
 
     def receive(self) -> object:
         """The next message, or None when the other end has gone."""
@@ -122,7 +128,23 @@ class Channel:
             data = self._read(length)
         except (EOFError, ConnectionError):
             return None
-        return pickle.loads(data)
+        message = pickle.loads(data)
+        return self._with_descriptors(message) if isinstance(message, Plan) else message
+
+    def _with_descriptors(self, plan: Plan) -> Plan | None:
+        ours = []
+        for _ in plan.descriptors:
+            try:
+                mark, fds, _, _ = socket.recv_fds(self.socket, 1, 1)
+            except ConnectionError:
+                return None
+            if not mark:
+                return None
+            if not fds:
+                raise LaunchError("The ranks would share too many open files. Raise `ulimit -n`.")
+            os.set_inheritable(fds[0], False)
+            ours += fds
+        return replace(plan, descriptors=tuple(ours))
 
     def _read(self, length: int) -> bytearray:
         data = bytearray(length)

@@ -29,6 +29,9 @@ _LOST_PEER = re.compile(
     re.IGNORECASE,
 )
 
+# This process's copies of `Plan.descriptors`.
+descriptors: list[int] = []
+
 
 class PickledError(BaseException):
     """Carries a task's exception, with pickles of it for the caller."""
@@ -99,6 +102,7 @@ def _apply_plan(plan: Plan, start: Start) -> None:
     tempfile.tempdir = None
     refresh_imports(plan.path)
     sys.argv[:] = plan.argv
+    descriptors[:] = plan.descriptors
     for stream in (sys.stdout, sys.stderr):
         # Whole lines, so that those of different ranks do not mix.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]

@@ -123,6 +123,7 @@ def run_on_ranks(
     timeout: float | None = None,
     overrides: Mapping[str, str] | None = None,
     start_method: str | None = None,
+    pack: Callable[[object], pickling.Packed] = pickling.pack,
 ) -> list[T]:
     """`spawn`, with ``before`` in the place of joining the group. Plain pickle must accept it."""
     __tracebackhide__ = True
@@ -133,7 +134,9 @@ def run_on_ranks(
         )
     caller.check_nodes(nodes)
     try:
-        data, definitions = pickling.pack(call)
+        data, definitions, descriptors = pack(call)
+    except LaunchError:
+        raise
     except Exception as error:
         raise LaunchError(
             f"The function or its arguments cannot be pickled for the ranks: {error}. Create that "
@@ -149,6 +152,7 @@ def run_on_ranks(
         list(sys.argv),
         relayed=caller.relayed_streams(),
         timeout=timeout,
+        descriptors=descriptors,
     )
     outcome = caller.launch(plan, start_method)
     if isinstance(outcome, Failure):
@@ -181,9 +185,9 @@ def _call(before: Callable[[], object], data: bytes) -> bytes:
     pid = os.getpid()
     definitions: Sequence[Any] = ()
     try:
+        _unpacking = True
         before()  # first, so that the arguments' tensors land on this rank's GPU
         pickling.patch_multiprocessing()
-        _unpacking = True
         call, definitions = pickling.unpack(data)
         _unpacking = False
         result = call()

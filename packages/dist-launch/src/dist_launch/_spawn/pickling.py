@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import linecache
 import logging
@@ -9,9 +10,9 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 
@@ -22,22 +23,30 @@ if TYPE_CHECKING:
     import torch
 
 _Definition = type | types.FunctionType
+# Gives what ``__reduce__`` would, or None to leave the object to the usual rules.
+Reducer = Callable[[Any], tuple[Any, ...] | None]
 
 
-def pack(obj: object) -> tuple[bytes, list[_Definition]]:
-    """Pickle for a rank. Also returns the classes and functions that had to go by value."""
+class Packed(NamedTuple):
+    data: bytes
+    definitions: list[_Definition]  # the classes and functions that had to go by value
+    descriptors: tuple[int, ...] = ()  # the open files that `data` refers to
+
+
+def pack(obj: object, reducer: Reducer | None = None) -> Packed:
+    """Pickle for a rank."""
     main = sys.modules.get("__mp_main__")
     if main and main.__name__ == "__mp_main__":  # the script, as a multiprocessing worker has it
         cloudpickle.register_pickle_by_value(main)
     body = io.BytesIO()
-    pickler = _Pickler(body, to_cpu=False)
+    pickler = _Pickler(body, to_cpu=False, reducer=reducer)
     pickler.dump(obj)
     definitions = list(pickler.definitions.values())
     pickler.dump(definitions)  # the memo is shared, so these are the very objects that obj uses
     cached: dict[str, Any] = {name: linecache.cache.get(name, ()) for name in pickler.filenames}
     # An entry with lines and no modification time has no file behind it.
     sources = {name: entry for name, entry in cached.items() if len(entry) > 1 and entry[1] is None}
-    return pickle.dumps((pickler.locations, sources)) + body.getvalue(), definitions
+    return Packed(pickle.dumps((pickler.locations, sources)) + body.getvalue(), definitions)
 
 
 def unpack(data: bytes) -> tuple[Any, list[_Definition]]:
@@ -91,7 +100,8 @@ def unpack_reply(data: bytes, definitions: Sequence[_Definition]) -> Any:
         def find_class(self, module: str, name: str) -> Any:
             if (module, name) == (__name__, _callers_own.__name__):
                 return definitions.__getitem__
-            return super().find_class(module, name)
+            # A rank that has run the script again knows it under that name.
+            return super().find_class("__main__" if module == "__mp_main__" else module, name)
 
     return Unpickler(io.BytesIO(data)).load()
 
@@ -103,15 +113,29 @@ def patch_multiprocessing() -> None:
 
     def reducer_override(_: object, obj: object) -> Any:
         # Only as a worker starts: on a queue, a name is enough and much cheaper.
-        if isinstance(obj, _Definition) and _is_unimportable(obj) and get_spawning_popen():
-            return _unpack_one, (pack(obj)[0],)
-        return NotImplemented
+        if not (isinstance(obj, _Definition) and _is_unimportable(obj) and get_spawning_popen()):
+            return NotImplemented
+        if obj.__module__ == "__mp_main__" and is_in_main(obj):
+            return NotImplemented  # this rank has run the script, and so will the worker
+        return _unpack_one, (pack(obj).data,)
 
     ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
 
 
 def _unpack_one(data: bytes) -> object:
     return unpack(data)[0]
+
+
+def from_main(qualname: str) -> object:
+    """What the script defines under this name, or None."""
+    found: object = sys.modules["__main__"]
+    for name in qualname.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def is_in_main(definition: _Definition) -> bool:
+    return from_main(definition.__qualname__) is definition
 
 
 def _is_unimportable(definition: _Definition) -> bool:
@@ -127,20 +151,33 @@ def _callers_own(index: int) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, *, to_cpu: bool, known: Sequence[object] = ()) -> None:
+    def __init__(
+        self,
+        file: io.BytesIO,
+        *,
+        to_cpu: bool,
+        known: Sequence[object] = (),
+        reducer: Reducer | None = None,
+    ) -> None:
         super().__init__(file)
         self.definitions: dict[int, _Definition] = {}
         self.filenames: set[str] = set()
         self.locations: dict[str, str] = {}
         self._to_cpu = to_cpu
+        self._reducer = reducer
         self._known = {id(definition): index for index, definition in enumerate(known)}
-        self._storages: dict[int, _Bytes] = {}
+        self._storages: dict[int, StorageBytes] = {}
 
     def reducer_override(self, obj: Any) -> Any:
+        if self._reducer and (reduced := self._reducer(obj)):
+            return reduced
         if isinstance(obj, type) and id(obj) in self._known:
             return _callers_own, (self._known[id(obj)],)
         if isinstance(obj, types.ModuleType):
             self._locate(obj.__name__)
+            # cloudpickle takes only plain modules, and torch.backends.cudnn is not one.
+            if type(obj) is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
+                return importlib.import_module, (obj.__name__,)
         elif isinstance(obj, _Definition):
             self._locate(obj.__module__)
             if _is_unimportable(obj):
@@ -180,11 +217,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) not in (torch.TypedStorage, torch.UntypedStorage):
             return NotImplemented
         storage = untyped(obj)
-        content = self._storages.setdefault(id(storage), _Bytes(storage, self._to_cpu))
+        content = self._storages.setdefault(id(storage), StorageBytes(storage, self._to_cpu))
         return typed, (content, torch.uint8 if obj is storage else obj.dtype)
 
 
-class _Bytes:
+class StorageBytes:
     """Pickles as the bytes of a storage, once however many tensors view it."""
 
     def __init__(self, storage: torch.UntypedStorage, to_cpu: bool) -> None:
