@@ -13,7 +13,7 @@ import torch.distributed as dist
 from launch_helpers import DEADLINE, free_port, run, total, write
 
 import dist_world
-from dist_launch import LaunchError, spawn
+from dist_launch import LaunchError, init, spawn
 from dist_launch.compat import lanuch_mp_worker, launch_mp_worker
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="n would be the number of GPUs")
@@ -51,6 +51,20 @@ def test_one_node_from_the_environment(own_master, tmp_path, monkeypatch):
     lanuch_mp_worker(main_worker, tmp_path, args)
     assert (args.world_size, args.distributed) == (3, True)
     assert names(tmp_path) == ["0 0 3 7", "1 1 3 7", "2 2 3 7"]
+
+
+def test_a_worker_may_choose_its_port_or_call_init(tmp_path):
+    def with_port(gpu, n, port, args):
+        os.environ["MASTER_PORT"] = str(port)
+        main_worker(gpu, n, tmp_path, args)
+
+    def with_init(*_):
+        with init():
+            assert total(1) == 3
+
+    launch_mp_worker(with_port, free_port(), arguments(world_size=1, nprocs=3))
+    assert names(tmp_path) == ["0 0 3 7", "1 1 3 7", "2 2 3 7"]
+    launch_mp_worker(with_init, None, arguments(world_size=1, nprocs=3))
 
 
 def test_two_nodes_with_a_url(tmp_path):

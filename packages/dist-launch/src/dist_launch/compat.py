@@ -2,11 +2,13 @@
 
 import functools
 import os
+import socket
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
-from ._join import accelerators
-from ._join.network import INTERFACE_VARIABLES
+from ._join import accelerators, rendezvous
+from ._join.network import INTERFACE_VARIABLES, LOOPBACK, listen
 from ._run.messages import Nodes
 from ._spawn import script, sharing
 from ._spawn.api import run_on_ranks
@@ -14,6 +16,8 @@ from ._spawn.api import run_on_ranks
 __all__ = ["lanuch_mp_worker", "launch_mp_worker"]
 
 _Variables = Mapping[str, int | str | None]
+
+_stores: list[object] = []  # rank 0's, which serves until its process ends
 
 
 def launch_mp_worker(main_worker: Callable[..., object], config: object, args: Any) -> None:
@@ -48,19 +52,21 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
 
     names = ("MASTER_ADDR", "MASTER_PORT", *(INTERFACE_VARIABLES if nnodes > 1 else ()))
     variables = {name: os.environ.get(name) for name in names}
-    if from_env and nnodes == 1 and not variables["MASTER_PORT"]:
-        variables = {}  # nobody has chosen where to meet, so the launch's own store serves
-    else:
-        variables["TORCHELASTIC_USE_AGENT_STORE"] = None
+    # Rank 0 hosts the store, not the launch: a worker may choose another port by itself.
+    variables["TORCHELASTIC_USE_AGENT_STORE"] = None
+    needs_port = from_env and nnodes == 1 and not variables["MASTER_PORT"]
     main = script.find_guarded()
     location = main.location if main else None
     pack = functools.partial(sharing.pack, nprocs=n)
-    run_on_ranks(
-        functools.partial(_work, main_worker, n, config, args),
-        Nodes(n),
-        before=functools.partial(_prepare, nnodes, node_rank, n, variables, location),
-        pack=functools.partial(main.pack, pack) if main else pack,
-    )
+    with listen(LOOPBACK, 0) if needs_port else nullcontext() as listener:
+        if listener:
+            variables.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(listener.getsockname()[1]))
+        run_on_ranks(
+            functools.partial(_work, main_worker, n, config, args, listener),
+            Nodes(n),
+            before=functools.partial(_prepare, nnodes, node_rank, n, variables, location),
+            pack=functools.partial(main.pack, pack) if main else pack,
+        )
 
 
 lanuch_mp_worker = launch_mp_worker
@@ -82,8 +88,7 @@ def _prepare(
     rank, size = node_rank * n + gpu, nnodes * n
     place = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
     place.update(LOCAL_RANK=gpu, GROUP_RANK=node_rank, GROUP_WORLD_SIZE=nnodes)
-    master = {name: os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT")}
-    variables = {**place, **master, **variables}
+    variables = {**place, **variables}
     _export(variables)
     if main:
         script.run_again(main)
@@ -98,9 +103,20 @@ def _export(variables: _Variables) -> None:
             os.environ[name] = str(value)
 
 
-def _work(main_worker: Callable[..., object], n: int, config: object, args: object) -> None:
+def _work(
+    main_worker: Callable[..., object],
+    n: int,
+    config: object,
+    args: object,
+    listener: socket.socket | None,
+) -> None:
+    gpu = int(os.environ["LOCAL_RANK"])
+    if listener:
+        with listener:
+            if gpu == 0:
+                _stores.append(rendezvous.host_store(listener, LOOPBACK))
     try:
-        main_worker(int(os.environ["LOCAL_RANK"]), n, config, args)
+        main_worker(gpu, n, config, args)
     except SystemExit as stop:
         if stop.code:
             raise
