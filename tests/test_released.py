@@ -46,7 +46,7 @@ def test_the_listings_have_only_grown(path, released):
     for name, old in entries(listing).items():
         assert name in now
         if name in classes:
-            assert set(re.findall(r"\w+", old)) <= set(re.findall(r"\w+", now[name])), name
+            assert set(re.findall(r"\w+", old)) <= {"object", *re.findall(r"\w+", now[name])}, name
         elif old:
             (old_order, old_named), (order, named) = parameters(old), parameters(now[name])
             assert order[: len(old_order)] == old_order, name

@@ -29,6 +29,7 @@ def disagreements():
         (lambda: reduce(1, "mean"), lambda: reduce(1, "mean", weight=2), "weight"),
         (lambda: gather(torch.ones(2, 4)), lambda: gather(torch.ones(2, 5)), r"(?s)2, 4.*2, 5"),
         (lambda: gather(one, stack=True), lambda: gather(big, stack=True), "100000"),
+        (lambda: dc.all_gather_list([one]), lambda: dc.all_gather_list([one.int()]), "int32"),
         (lambda: gather(one, pad=0), lambda: gather(one, pad=1), "pad=1"),
         (lambda: dc.broadcast(1, 0), lambda: dc.broadcast(1, 1), "src=1"),
         (lambda: dc.broadcast(one), lambda: dc.broadcast(big), "100000"),

@@ -20,7 +20,6 @@ from random_values import (
 
 import dist_collectives as dc
 import dist_world
-from dist_collectives.lowlevel import flatten
 from in_memory import in_memory
 from routes import group_without_cpu_backend, on_host, on_ranks, place
 
@@ -121,10 +120,8 @@ def moves(rng, group):
     ragged = "all" if check else None
     values = [draw(rng, form, ragged) for _ in range(size)]
     assert_same(dc.all_gather_list(values[rank], **options), values)
-    unlike = [draw(rng, random_form(rng, text=True), "all") for _ in range(size)]
-    got = dc.all_gather_list(unlike[rank], group=group)
-    assert_same(got[rank], unlike[rank])
-    assert_same(flatten(got), flatten(unlike))
+    unlike = [{r: draw(rng, random_form(rng, text=True), "all")} for r in range(size)]
+    assert_same(dc.all_gather_list(unlike[rank], group=group), unlike)
     assert_same(dc.ring_shift(values[rank], shift, **options), values[(rank - shift) % size])
     mine = None if check and rank != root else values[rank]
     assert_same(dc.broadcast(mine, group_src=root, **options), values[root])

@@ -130,6 +130,7 @@ set_compiler_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_f
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 is_functional: Callable[[torch.Tensor], bool] = torch._is_functional_tensor
+is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 without_transforms: Callable[[], AbstractContextManager[None]] = torch._C._DisableFuncTorch
 

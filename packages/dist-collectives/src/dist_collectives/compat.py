@@ -19,6 +19,7 @@ import dist_world
 from ._api import gather as _gather
 from ._api import reduce as _reduce
 from ._errors import ArgumentError
+from ._internals import is_view
 from .lowlevel import Group, eager, pin
 
 __all__ = [
@@ -247,7 +248,7 @@ def _overwrite(x: Tensor, value: Tensor) -> bool:
     """False if `x` is expanded along a dim in which `value` varies."""
     # Autograd notices a write through detach(), and raises if backward needed the old value. It
     # would also raise without need: for batch norm's statistics, and for the views of unbind.
-    is_unnoticed = x.is_leaf or x._base is not None
+    is_unnoticed = x.is_leaf or is_view(x)
     target = x if x.is_sparse else x.data if is_unnoticed else x.detach()
     first = value
     for dim in _expanded_dims(x):

@@ -1,5 +1,6 @@
 """The work behind the operations that move whole values from rank to rank."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,9 @@ def deliver(
     if call.check:
         packed = {rank: messages.pack(value, list(recording)) for rank, value in outgoing.items()}
         arrived = messages.send(call, packed, pattern, due)
+        if call.any_form and call.unlike:
+            arrived = functools.cache(arrived)
+            _require_equal_tensor_types(call, arrived().labels)
     else:
         packed = {rank: messages.pack(value) for rank, value in outgoing.items()}
         specs = [spec for value in every for spec in value.specs]
@@ -47,10 +51,19 @@ def deliver(
     return finish
 
 
+def _require_equal_tensor_types(call: Call, labels: Sequence[bytes]) -> None:
+    """At one place of equal nestings, tensors of different dtypes or devices are a mistake."""
+    seen: dict[tuple[str, int], list[str]] = {}
+    for _, (_, specs), _, nesting in map(messages.read_label, set(labels)):
+        for leaf, spec in enumerate(specs):
+            if spec[0] == "tensor" and seen.setdefault((nesting, leaf), spec) != spec:
+                raise call.explain()
+
+
 def _unpack(call: Call, received: Received, rank: int, like: Value) -> Any:
     shapes = like.shapes
     if call.check:
-        shapes, description, _ = messages.read_label(received.labels[rank])
+        shapes, description, *_ = messages.read_label(received.labels[rank])
         if (
             like.x is None
             or skeleton.is_none(description)

@@ -16,6 +16,7 @@ from .._cache import size_bounded_cache
 from .._errors import ArgumentError
 from .._protocol import handshake
 from .._protocol.call import Call
+from .._protocol.signature import nesting_digest
 from .._transport.base import Completion
 from .._values import skeleton
 from .._values.leaves import Spec
@@ -85,7 +86,7 @@ def pack(value: Value, recording: Sequence[int] | None = None) -> Message:
     if recording is None:
         return Message(_label(shapes), host, device)
     description, refusal = skeleton.describe(value)
-    label = _encode([shapes, description, recording]).encode()
+    label = _encode([shapes, description, recording, nesting_digest(value.form)]).encode()
     return Message(label, host, device, refusal=refusal)
 
 

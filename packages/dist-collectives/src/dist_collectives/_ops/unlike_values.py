@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._protocol.call import Call
-from .._protocol.signature import value_digest
+from .._protocol.signature import nesting_digest
 from .._values import skeleton
 from .._values.devices import has_float64
 from .._values.leaves import TEXT, Spec, dtype_name, restore
@@ -34,7 +34,7 @@ def convert(call: Call) -> Any:
     assert value is not None
     form: list[Any] = []
     if call.digests.index(call.digests[call.rank]) == call.rank and value.x is not None:
-        form = [*skeleton.describe(value), value_digest(value.form, (), None).hex(), value.shapes]
+        form = [*skeleton.describe(value), nesting_digest(value.form), value.shapes]
     notes = call.share(json.dumps(form).encode() if form else b"")
     forms = {digest: json.loads(n) for digest, n in zip(call.digests, notes, strict=True) if n}
     descriptions, refusals, nestings, shapes = zip(*forms.values(), strict=True)

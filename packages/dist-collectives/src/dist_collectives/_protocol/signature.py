@@ -63,6 +63,11 @@ def value_digest(form: Hashable, specs: Hashable, shapes: Sequence[Hashable] | N
     return _hash((form, specs, [tuple(s) if isinstance(s, tuple) else s for s in shapes or ()]))
 
 
+def nesting_digest(form: Hashable) -> str:
+    """Equal for values that differ only in their leaves."""
+    return value_digest(form, (), None).hex()
+
+
 def plain_tag(tag: object) -> Hashable:
     if isinstance(tag, tuple):
         return repr(tag)
