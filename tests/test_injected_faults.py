@@ -17,7 +17,8 @@ import torch.distributed as dist
 import dist_autograd as da
 import dist_collectives as dc
 import dist_world
-from dist_collectives._protocol.call import Call, together
+from dist_collectives._protocol.call import Call
+from dist_collectives._protocol.together import together
 from in_memory import in_memory
 from routes import HOST, on_ranks, place
 

@@ -112,7 +112,7 @@ def group_without_cpu_backend(**options):
     """A new group that, like a plain NCCL one, has a backend for GPUs only. That is never used."""
 
     def create(store, rank, size, timeout):
-        return dist.ProcessGroupGloo(store, 0, 1)
+        return dist.ProcessGroupGloo(store, rank, size)
 
     if "unusable" not in dist.Backend.backend_list:
         dist.Backend.register_backend("unusable", create, devices=["cuda"])
