@@ -48,6 +48,11 @@ LAUNCHERS = {
         "JSM_NAMESPACE_LOCAL_SIZE=8",
         (12, 21, 4, 8, None, None),
     ),
+    "submitit": (
+        "SUBMITIT_LOCAL_GLOBALID=4 SUBMITIT_LOCAL_NTASKS=25 SUBMITIT_LOCAL_LOCALID=4 "
+        "SUBMITIT_LOCAL_NODEID=0 SUBMITIT_LOCAL_JOB_NUM_NODES=1 SUBMITIT_EXECUTOR=local",
+        (4, 25, 4, 25, 0, 1),
+    ),
     "flux": (
         "FLUX_TASK_RANK=13 FLUX_JOB_SIZE=22 FLUX_TASK_LOCAL_ID=5 FLUX_JOB_NNODES=3",
         (13, 22, 5, None, None, 3),
@@ -60,6 +65,7 @@ LAUNCHERS = {
     "pmi": ("PMI_RANK=15 PMI_SIZE=24", (15, 24)),
 }
 ALONE = WorldInfo(0, 1, 0, 1, 0, 1)
+HYDRA_ON_A_PORT = "PMI_ID=2 MPI_LOCALRANKID=2 MPI_LOCALNRANKS=3 WORLD_SIZE=3"
 
 
 def variables(name):
@@ -93,6 +99,30 @@ def test_a_launcher_can_be_forced(name):
 
 def test_none_ignores_everything():
     assert detect(env("DIST_WORLD_LAUNCHER=none RANK=abc MASTER_PORT=1234 " + SLURM)) == ALONE
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "LOCAL_RANK=-1",
+        "RANK=-1",
+        "RANK=-1 LOCAL_RANK=-1 WORLD_SIZE=-1 LOCAL_WORLD_SIZE=-1 NODE_RANK=-1 GROUP_RANK=-1",
+    ],
+)
+def test_minus_one_is_unset(given):
+    assert detect(env(given)) == ALONE
+    assert detect(env(f"{SLURM} {given}")) == expected("slurm")
+
+
+def test_a_slurm_job_that_a_local_task_submitted():
+    given = variables("submitit") | env(f"{SLURM} SUBMITIT_EXECUTOR=slurm")
+    assert detect(given) == expected("slurm")
+
+
+@pytest.mark.parametrize("more", ["PMI_RANK=5", "PALS_RANKID=5"])
+def test_crays_pmi_gives_the_place_on_the_node(more):
+    info = detect(env(f"{more} PMI_SIZE=8 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=4"))
+    assert (info.rank, info.local_rank, info.local_world_size) == (5, 1, 4)
 
 
 def test_deepspeed_and_node_rank():
@@ -180,7 +210,7 @@ def test_slurm_ports_differ_between_jobs_and_steps():
     [
         *(
             ("torchrun", "RANK", value)
-            for value in ("abc", "15", "-1", "1.0", "1_0", "\u0663", '"1"', "$SLURM_PROCID", "1 2")
+            for value in ("abc", "15", "-2", "1.0", "1_0", "\u0663", '"1"', "$SLURM_PROCID", "1 2")
         ),
         ("torchrun", "WORLD_SIZE", "0"),
         ("torchrun", "WORLD_SIZE", "7"),
@@ -228,6 +258,8 @@ def test_values_that_no_launcher_would_set(value):
         ("WORLD_SIZE=4 LOCAL_RANK=0 NODE_RANK=1", "RANK"),
         ("WORLD_SIZE=4 LOCAL_RANK=0 GROUP_RANK=1", "RANK"),
         ("PALS_RANKID=3", "PMI_SIZE"),
+        ("PMI_ID=0 MPI_LOCALRANKID=0", "PMI_SIZE"),
+        ("RANK=-1 WORLD_SIZE=4", "RANK"),
         ("DIST_WORLD_LAUNCHER=slurm", "SLURM_PROCID"),
     ],
 )
@@ -246,7 +278,8 @@ def test_launcher_variables_holds_every_name_that_is_read():
 
     for name in LAUNCHERS:
         detect(Watched(variables(name)))
-    detect(Watched(RANK="0", WORLD_SIZE="2"))
+    for more in ("RANK=0 WORLD_SIZE=2", f"{SLURM} SLURM_PTY_PORT=1", HYDRA_ON_A_PORT):
+        detect(Watched(env(more)))
     assert read == launcher_variables()
 
 

@@ -42,7 +42,7 @@ def test_a_replaced_environ():
 
 @pytest.mark.parametrize("query", [world.get_rank, world.get_world_size, world.is_rank_zero])
 @pytest.mark.parametrize(
-    "rank", ["abc", "4", "-1", "\u00b2", "1" * 5000], ids=lambda rank: rank[:4]
+    "rank", ["abc", "4", "-2", "\u00b2", "1" * 5000], ids=lambda rank: rank[:4]
 )
 def test_bad_variables_raise(launched, query, rank):
     launched(RANK=rank, WORLD_SIZE=4)
@@ -112,6 +112,8 @@ def test_the_live_group_completes_a_launcher():
     with mock.patch.dict(os.environ, lightning, clear=True):
         expected = WorldInfo(rank, 3, local_rank, node_rank=node, launcher="lightning")
         assert world.get_world_info() == expected
+    with mock.patch.dict(os.environ, lightning | {"RANK": str(node)}, clear=True):  # in pods
+        assert (world.get_local_rank(), world.get_world_info().node_rank) == (local_rank, node)
     mpi = {"PMI_RANK": str(rank), "PMI_SIZE": "3", "MPI_LOCALRANKID": str(local_rank)}
     with mock.patch.dict(os.environ, mpi | {"RANK": "0", "WORLD_SIZE": "1"}, clear=True):
         assert world.get_local_rank() == local_rank
@@ -140,7 +142,7 @@ def test_subgroups_and_meshes():
 
 
 COMPILED = """
-import torch, torch.distributed as dist
+import os, torch, torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 import dist_world as world
 
@@ -169,6 +171,11 @@ expect(0, 3, 0, False, True, group=dist.new_group([2, 3, 4]))
 expect(2, 5, 0, False, True)
 dist.destroy_process_group()
 expect(0, 1, 0, False, False)
+
+os.environ.update(SLURM_PROCID="1", SLURM_STEP_NUM_TASKS="3", SLURM_PTY_PORT="1")  # reads /proc
+os.environ.update(RANK="0", WORLD_SIZE="3")
+torch._dynamo.reset()
+expect(1, 3, 0, False, False)
 """
 
 

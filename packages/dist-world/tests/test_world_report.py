@@ -35,7 +35,7 @@ def test_the_command_shows_each_field_and_its_source(launched):
 
 
 def test_a_sound_step_has_no_remarks(report):
-    found = report(STEP)
+    found = report(STEP, LOCAL_RANK="-1")
     assert (found["rank"], found["master_addr"], found["remarks"]) == (1, "n1", [])
     assert found["sources"]["master_addr"] == "SLURM_STEP_NODELIST"
     assert found["sources"]["master_port"] == "SLURM_JOB_ID, SLURM_STEP_ID"
@@ -47,7 +47,7 @@ def test_a_sound_step_has_no_remarks(report):
     [
         ("", "No launcher's variables"),
         ("SLURM_NTASKS=4 SLURM_PROCID=0", "without srun"),
-        (f"{STEP} RANK=0 WORLD_SIZE=3", "torchrun says rank 0 of 3, but slurm says rank 1 of 3"),
+        (f"{STEP} RANK=0 WORLD_SIZE=3", "slurm says rank 1 of 3, but torchrun says rank 0 of 3"),
         (f"{STEP} DIST_WORLD_LAUNCHER=none", "none says rank 0 of 1, but slurm says"),
         (f"{STEP} SLURM_PTY_PORT=1", "srun --pty"),
         (f"{STEP} SLURM_STEP_NUM_NODES=2 MASTER_ADDR=localhost", "each node's own"),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ._errors import WorldError
-from ._launchers import FORCE, LAUNCHERS, Derived, Launcher
-from ._variables import Env, bad, host, number, text
+from ._launchers import FORCE, LAUNCHERS, LIGHTNING, NAMED, TORCHRUN, Derived, Launcher, is_signed
+from ._processes import set_within
+from ._variables import Env, bad, host, named, number, text
 
 # The fields that describe the nodes, with their values in a world of one.
 NODE_FIELDS = {"local_rank": 0, "local_world_size": 1, "node_rank": 0, "num_nodes": 1}
@@ -31,8 +33,8 @@ class Reading:
         self.world_size: int | None = 1
         if launcher is _NO_LAUNCHER:
             return
-        self.rank = rank = self._number("rank")
-        self.world_size = size = self._number("world_size")
+        self.rank = rank = self.number("rank")
+        self.world_size = size = self.number("world_size")
         if size is None:
             return
         if size == 0:
@@ -40,7 +42,7 @@ class Reading:
         if rank is None and size == 1:
             self.rank = 0
         elif rank is not None and rank >= size:
-            raise self._conflict("rank", "must be below", "world_size")
+            raise self.conflict("rank", "must be below", "world_size")
 
     @property
     def name(self) -> str | None:
@@ -49,7 +51,7 @@ class Reading:
     def fields(self) -> dict[str, int | None]:
         """The ranks and sizes, checked against each other."""
         values = {"rank": self.rank, "world_size": self.world_size}
-        values.update({field: self._number(field) for field in NODE_FIELDS})
+        values.update({field: self.number(field) for field in NODE_FIELDS})
         for index, count in (("local_rank", "local_world_size"), ("node_rank", "num_nodes")):
             if values[count] == 0:
                 raise bad(self.env, self.source(count), "leaves no rank", "Set it to 1 or more")
@@ -57,7 +59,7 @@ class Reading:
                 value, limit = values[low], values[high]
                 if value is not None and limit is not None and value + (low == index) > limit:
                     rule = "must be below" if low == index else "cannot be above"
-                    raise self._conflict(low, rule, high)
+                    raise self.conflict(low, rule, high)
         if self.world_size == 1:
             values.update(NODE_FIELDS)
         return values
@@ -72,14 +74,13 @@ class Reading:
             raise bad(self.env, "MASTER_PORT", "is not a port", "Set it between 1 and 65535")
         if addr is None and self.launcher.master_addr is not None:
             addr = self.launcher.master_addr.read(self.env)
-        return addr, self._number("master_port") if port is None else port
+        return addr, self.number("master_port") if port is None else port
 
     def require(self, field: str) -> int:
         """A field's value, or an error that says how to supply it."""
         value: int | None = self.fields()[field] if field in NODE_FIELDS else getattr(self, field)
         if value is not None:
             return value
-        found = " ".join(f"{name}={text(self.env, name)!r}" for name in self.evidence())
         names = self.launcher.variables(field)
         if field in NODE_FIELDS and not names:
             fix = "Export RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE for each process"
@@ -90,7 +91,7 @@ class Reading:
             fix = f"Export {name} for each process, or initialise the process group first"
         raise WorldError(
             f"{field} is not given by the variables of launcher {self.name!r} "
-            f"({found or 'none is set'}). {fix}. If this process is meant to run alone, "
+            f"({self.shown() or 'none is set'}). {fix}. If this process is meant to run alone, "
             f"set {FORCE}=none."
         )
 
@@ -103,7 +104,11 @@ class Reading:
         """The launcher's variables that are set."""
         return [name for name in dict.fromkeys(map(self.source, self.launcher.numbers)) if name]
 
-    def _number(self, field: str) -> int | None:
+    def shown(self) -> str:
+        """Those variables with their values, for an error."""
+        return " ".join(f"{name}={value!r}" for name, value in named(self.env, *self.evidence()))
+
+    def number(self, field: str) -> int | None:
         source = self.launcher.numbers.get(field, ())
         if isinstance(source, Derived):
             return source.read(self.env)
@@ -113,7 +118,7 @@ class Reading:
                 return value
         return None
 
-    def _conflict(self, field: str, rule: str, limit: str) -> WorldError:
+    def conflict(self, field: str, rule: str, limit: str) -> WorldError:
         name = self.source(limit)
         problem = f"{rule} {name}={text(self.env, name)!r}"
         return bad(self.env, self.source(field), problem, f"Correct one of them. {_LEFT_OVER}")
@@ -123,7 +128,11 @@ def candidates(env: Env) -> Iterator[Launcher]:
     """The forced launcher, or else each one whose variables are set, in order of precedence."""
     forced = text(env, FORCE).lower()
     if not forced:
-        for launcher in LAUNCHERS:
+        if TORCHRUN.present(env):
+            yield LIGHTNING if _rank_is_the_pods(env) else TORCHRUN
+        elif LIGHTNING.present(env):
+            yield LIGHTNING
+        for launcher in NAMED:
             if launcher.present(env):
                 yield launcher
     elif forced != "none":
@@ -133,33 +142,81 @@ def candidates(env: Env) -> Iterator[Launcher]:
         yield known[forced]
 
 
+def _rank_is_the_pods(env: Env) -> bool:
+    """Whether ``RANK`` is too low to be this process's: Lightning leaves it as the pod set it."""
+    if is_signed(env):
+        return False
+    rank = number(env, "RANK") or 0
+    local_rank, node = _if_number(env, "LOCAL_RANK"), _if_number(env, "NODE_RANK")
+    # Each earlier rank of this node, and each earlier node, takes at least one lower rank.
+    return rank in (0, node) and rank < local_rank + node
+
+
+def _if_number(env: Env, name: str) -> int:
+    """The value, or 0. One that is unusable fails only the queries that need it."""
+    try:
+        return number(env, name) or 0
+    except WorldError:
+        return 0
+
+
 def choose(env: Env) -> Reading:
     """Read the launcher that started this process."""
-    partial = None
+    bare = None
     for launcher in candidates(env):
         reading = Reading(launcher, env)
-        if launcher.name == "lightning" or reading.world_size is None:
-            partial = partial or reading
-        elif partial is None or _only_copies(partial, reading):
+        if bare is not None:
+            return _checked(_settle(bare, reading))
+        if launcher.name not in ("torchrun", "lightning") or text(env, FORCE):
             return reading
-        else:
+        bare = reading
+        if launcher is TORCHRUN and reading.world_size is not None and is_signed(env):
             break
-    return partial or Reading(_NO_LAUNCHER, env)
+    return Reading(_NO_LAUNCHER, env) if bare is None else _checked(bare)
 
 
-def _only_copies(partial: Reading, outer: Reading) -> bool:
-    """Whether an incomplete set of variables was exported by a job script, not by a launcher.
+def _checked(reading: Reading) -> Reading:
+    if reading.name == "torchrun" and _if_number(reading.env, "LOCAL_RANK") > (reading.rank or 0):
+        raise reading.conflict("local_rank", "cannot be above", "rank")
+    return reading
 
-    ``LOCAL_RANK=$SLURM_LOCALID`` looks like Lightning, but believing that would make one process
-    of every node rank zero. A real inner launcher shows a size or a local rank of its own.
+
+def _settle(bare: Reading, outer: Reading) -> Reading:
+    """Choose between bare variables and a launcher that has variables of its own."""
+    if outer.world_size == 1:
+        return bare
+    env = bare.env
+    if _only_copies(bare, outer):
+        # With another rank they were set once for all tasks, and say nothing about this one.
+        agree = bare.launcher is TORCHRUN and bare.rank == outer.rank
+        fields = ("world_size", *(NODE_FIELDS if agree else ()))
+        return Reading(outer.launcher.filled_in(bare.launcher, fields), env)
+    if bare.rank == 0 and outer.rank:
+        task = named(env, outer.source("rank"))
+        if not set_within(task, named(env, *bare.evidence())):
+            raise WorldError(
+                f"{bare.shown()} would make this process rank 0, but launcher {outer.name!r} "
+                f"started it as rank {outer.rank} ({outer.shown()}). Unset the former, or set "
+                f"{FORCE}={outer.name}. If each task is a job of its own, set {FORCE}={bare.name}."
+            )
+    return bare
+
+
+def _only_copies(bare: Reading, outer: Reading) -> bool:
+    """Whether bare variables were exported by a job script, not by a launcher inside the other.
+
+    Believing ``RANK=$SLURM_PROCID`` of a batch script would make every task rank zero. A real inner
+    launcher shows a size or a local rank of its own.
     """
-    if outer.world_size == 1 or partial.name not in ("torchrun", "lightning"):
-        return False
-    local_rank = number(partial.env, "LOCAL_RANK")
-    return local_rank is None or (
-        partial.world_size in (None, outer.world_size)
-        and local_rank in (0, outer.fields()["local_rank"])
-    )
+    local_rank = number(bare.env, "LOCAL_RANK")
+    if outer.world_size is None:  # with one task on each node, the size may be an inner launcher's
+        same_size = outer.number("local_world_size") != 1
+    elif local_rank is None and bare.launcher is LIGHTNING:
+        same_size = True  # Lightning has started no rank yet
+    else:
+        same_size = bare.world_size in (None, outer.world_size)
+    same_rank = bare.launcher is TORCHRUN and bare.rank == outer.rank
+    return same_size and (same_rank or local_rank in (None, 0, outer.number("local_rank")))
 
 
 def matching(env: Env, rank: int, world_size: int) -> Reading | None:
@@ -167,11 +224,15 @@ def matching(env: Env, rank: int, world_size: int) -> Reading | None:
 
     One that does describes some other process, such as the parent that spawned this one.
     """
-    first = choose(env)
-    for launcher in (first.launcher, *candidates(env)):
+    launchers = list(candidates(env))
+    with suppress(WorldError):  # the group settles what the variables cannot
+        launchers.insert(0, choose(env).launcher)
+    if TORCHRUN in launchers and not is_signed(env) and text(env, "RANK") == text(env, "NODE_RANK"):
+        launchers.append(LIGHTNING)  # the first process of a later pod
+    for launcher in launchers:
         reading = Reading(launcher, env)
         # Lightning's rank is only an inference, which assumes node 0 if NODE_RANK is unset.
-        same_rank = launcher.name == "lightning" or reading.rank in (None, rank)
+        same_rank = launcher is LIGHTNING or reading.rank in (None, rank)
         if same_rank and reading.world_size in (None, world_size):
             return reading
     return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from . import _slurm
@@ -47,6 +47,16 @@ class Launcher:
         source = self.master_addr if field == "master_addr" else self.numbers.get(field)
         return source.variables if isinstance(source, Derived) else source or ()
 
+    def filled_in(self, other: Launcher, fields: Iterable[str]) -> Launcher:
+        """This launcher, with the other's variables for those of these fields that it lacks."""
+        both = Launcher(self.name, present=self.present, master_addr=self.master_addr)
+        both.numbers = dict(self.numbers)
+        for field in fields:
+            own = self.numbers.get(field, ())
+            if not isinstance(own, Derived):
+                both.numbers[field] = own + other.variables(field)
+        return both
+
 
 def _any_set(*names: str) -> Callable[[Env], bool]:
     def present(env: Env) -> bool:
@@ -58,8 +68,14 @@ def _any_set(*names: str) -> Callable[[Env], bool]:
     return present
 
 
-def _lightning_present(env: Env) -> bool:
-    return not text(env, "RANK") and bool(text(env, "LOCAL_RANK") or text(env, "WORLD_SIZE"))
+def _unless_from_the_prompt(name: str) -> Callable[[Env], object]:
+    """For a rank variable that srun's MPI plugins set too, in a terminal's task as in any other."""
+    return lambda env: text(env, name) and not _slurm.at_a_prompt(env)
+
+
+def _submitit_present(env: Env) -> bool:
+    # A SLURM job that a local task has submitted inherits the task's variables.
+    return bool(text(env, "SUBMITIT_LOCAL_GLOBALID")) and text(env, "SUBMITIT_EXECUTOR") != "slurm"
 
 
 def _lightning_rank(env: Env) -> int | None:
@@ -72,25 +88,31 @@ def _lightning_rank(env: Env) -> int | None:
     return local_rank
 
 
-# In order of precedence: launchers that run inside a scheduler's job come before the schedulers.
-LAUNCHERS = (
-    Launcher(
-        "torchrun",  # Ray Train, Azure ML, Kubeflow and DeepSpeed use its variables too
-        rank="RANK",
-        world_size="WORLD_SIZE",
-        local_rank="LOCAL_RANK",
-        local_world_size="LOCAL_WORLD_SIZE LOCAL_SIZE",
-        node_rank="GROUP_RANK NODE_RANK CROSS_RANK",
-        num_nodes="GROUP_WORLD_SIZE CROSS_SIZE",
-    ),
-    Launcher(
-        "lightning",
-        present=_lightning_present,
-        rank=Derived(_lightning_rank, "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"),
-        world_size="WORLD_SIZE",
-        local_rank="LOCAL_RANK",
-        node_rank="NODE_RANK GROUP_RANK",
-    ),
+# These two read bare variables, which a job script, a pod or the program may have set instead.
+TORCHRUN = Launcher(
+    "torchrun",  # Ray Train, Azure ML, Kubeflow and DeepSpeed use its variables too
+    rank="RANK",
+    world_size="WORLD_SIZE",
+    local_rank="LOCAL_RANK",
+    local_world_size="LOCAL_WORLD_SIZE LOCAL_SIZE",
+    node_rank="GROUP_RANK NODE_RANK CROSS_RANK",
+    num_nodes="GROUP_WORLD_SIZE CROSS_SIZE",
+)
+LIGHTNING = Launcher(
+    "lightning",
+    present=_any_set("LOCAL_RANK", "WORLD_SIZE"),
+    rank=Derived(_lightning_rank, "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"),
+    world_size="WORLD_SIZE",
+    local_rank="LOCAL_RANK",
+    node_rank="NODE_RANK GROUP_RANK",
+)
+
+# torchrun, dist-launch or DeepSpeed sets one of these, and job scripts have no use for them.
+SIGNATURES = ("TORCHELASTIC_RUN_ID", "GROUP_WORLD_SIZE", "CROSS_SIZE")
+is_signed = _any_set(*SIGNATURES)
+
+# Launchers with variables of their own. Those that run inside a scheduler's job come first.
+NAMED = (
     Launcher(
         "horovod",
         rank="HOROVOD_RANK",
@@ -114,8 +136,8 @@ LAUNCHERS = (
     ),
     Launcher(
         "mpich",  # and Intel MPI. PMI_RANK alone proves nothing: SLURM and Flux set it too
-        present=lambda env: text(env, "MPI_LOCALRANKID") and text(env, "PMI_RANK"),
-        rank="PMI_RANK",
+        present=lambda env: text(env, "MPI_LOCALRANKID") and _any_set("PMI_RANK", "PMI_ID")(env),
+        rank="PMI_RANK PMI_ID",  # with -pmi-port there is only the second, and no size
         world_size="PMI_SIZE",
         local_rank="MPI_LOCALRANKID",
         local_world_size="MPI_LOCALNRANKS",
@@ -130,6 +152,16 @@ LAUNCHERS = (
         master_addr=Derived(
             lambda env: host_in_file(env, "LSB_DJOB_RANKFILE", 2), "LSB_DJOB_RANKFILE"
         ),
+    ),
+    Launcher(
+        "submitit",  # its local executor; the other one uses srun
+        present=_submitit_present,
+        rank="SUBMITIT_LOCAL_GLOBALID",
+        world_size="SUBMITIT_LOCAL_NTASKS",
+        local_rank="SUBMITIT_LOCAL_LOCALID",
+        local_world_size="SUBMITIT_LOCAL_NTASKS",
+        node_rank="SUBMITIT_LOCAL_NODEID",
+        num_nodes="SUBMITIT_LOCAL_JOB_NUM_NODES",
     ),
     Launcher(
         "flux",
@@ -152,15 +184,24 @@ LAUNCHERS = (
     ),
     Launcher(
         "pals",
+        present=_unless_from_the_prompt("PALS_RANKID"),
         rank="PALS_RANKID",
         world_size="PMI_SIZE",
-        local_rank="PALS_LOCAL_RANKID",
-        local_world_size="PALS_LOCAL_SIZE",
+        local_rank="PALS_LOCAL_RANKID PMI_LOCAL_RANK",
+        local_world_size="PALS_LOCAL_SIZE PMI_LOCAL_SIZE",
         node_rank="PALS_NODEID",
         master_addr=Derived(lambda env: host_in_file(env, "PBS_NODEFILE", 1), "PBS_NODEFILE"),
     ),
-    Launcher("pmi", rank="PMI_RANK", world_size="PMI_SIZE"),
+    Launcher(
+        "pmi",
+        present=_unless_from_the_prompt("PMI_RANK"),
+        rank="PMI_RANK",
+        world_size="PMI_SIZE",
+        local_rank="PMI_LOCAL_RANK",
+        local_world_size="PMI_LOCAL_SIZE",
+    ),
 )
+LAUNCHERS = (TORCHRUN, LIGHTNING, *NAMED)
 
 
 def launcher_variables() -> frozenset[str]:
@@ -169,7 +210,8 @@ def launcher_variables() -> frozenset[str]:
     A program that starts ranks of its own removes these from their environment, so that they do
     not take an outer launcher's variables for theirs.
     """
-    names = {FORCE, "MASTER_ADDR", "MASTER_PORT"}
+    names = {FORCE, "MASTER_ADDR", "MASTER_PORT", *SIGNATURES}
+    names |= {"SLURM_PTY_PORT", "SLURM_TASK_PID", "SUBMITIT_EXECUTOR"}
     for launcher in LAUNCHERS:
         for field in (*launcher.numbers, "master_addr"):
             names.update(launcher.variables(field))

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 from ._detect import NODE_FIELDS, choose, matching
 from ._errors import WorldError
-from ._launchers import FORCE
+from ._launchers import FORCE, NAMED
 from ._scopes import is_standalone
 
 _FORCE = FORCE.encode()
+_OTHER_RANKS = tuple(name.encode() for launcher in NAMED for name in launcher.variables("rank"))
 
 
 class Group(Protocol):
@@ -101,11 +102,16 @@ def _from_torchrun() -> tuple[int, int] | None:
     # Where that is absent or holds no bytes, the long way gives the same answer.
     raw = getattr(os.environ, "_data", {})
     rank, size = raw.get(b"RANK", b""), raw.get(b"WORLD_SIZE", b"")
-    digits = str(rank + size, "latin-1") if rank and size else ""
-    if digits.isdecimal() and len(digits) < 20 and _FORCE not in raw:
-        place = int(rank), int(size)
-        return place if place[0] < place[1] else None
-    return None
+    local_rank, node = raw.get(b"LOCAL_RANK") or b"0", raw.get(b"NODE_RANK") or b"0"
+    digits = str(rank + size + local_rank + node, "latin-1") if rank and size else ""
+    if not digits.isdecimal() or len(digits) >= 20 or _FORCE in raw:
+        return None
+    if raw.get(b"GROUP_WORLD_SIZE", b"") < b"1":  # a job script may have set them
+        for name in _OTHER_RANKS:
+            if name in raw:
+                return None
+    place = int(rank), int(size)
+    return place if int(local_rank) + int(node) <= place[0] < place[1] else None
 
 
 def place_in(group: Any, dist: Any) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from ._detect import Reading, candidates, choose
 from ._errors import WorldError
 from ._info import WorldInfo, detect
 from ._launchers import FORCE, Derived, launcher_variables
+from ._slurm import at_a_prompt
 from ._variables import Env, text
 
 _FIELDS = [field.name for field in fields(WorldInfo)]
@@ -89,7 +90,12 @@ def _remarks(reading: Reading) -> Iterator[str]:
         yield f"{FORCE}={text(env, FORCE)} is set, so no other launcher's variables count."
     yield from _disagreements(reading)
     if reading.name is None and not text(env, FORCE):
-        if text(env, "SLURM_JOB_ID") or text(env, "SLURM_NTASKS"):
+        if at_a_prompt(env):
+            yield (
+                "This command was typed into the terminal of an srun --pty step. The other tasks "
+                "do not run it, so it is a world of one. Put srun in front of it to run them."
+            )
+        elif text(env, "SLURM_JOB_ID") or text(env, "SLURM_NTASKS"):
             yield (
                 "This process is in a SLURM job, but srun did not start it as a task (sbatch or "
                 "salloc without srun), so it is a world of one whatever SLURM_NTASKS says. "
@@ -99,8 +105,8 @@ def _remarks(reading: Reading) -> Iterator[str]:
             yield "No launcher's variables are set, so this process is a world of one."
     if reading.name == "slurm" and reading.world_size != 1 and text(env, "SLURM_PTY_PORT"):
         yield (
-            "This is the terminal of an srun --pty step with several tasks, and the other tasks "
-            f"will not run what is typed here. Set {FORCE}=none to run alone."
+            "This step is, or was started from, an srun --pty step. If its other tasks do not run "
+            f"this command, set {FORCE}=none to run alone."
         )
     addr, port = reading.master()
     if reading.world_size != 1 and None in (addr, port):
@@ -112,7 +118,7 @@ def _remarks(reading: Reading) -> Iterator[str]:
             "Set MASTER_ADDR to the host of rank 0."
         )
     for name in sorted(launcher_variables()):
-        if env.get(name, "") != text(env, name):
+        if env.get(name, "") != env.get(name, "").strip():
             yield f"{name}={env[name]!r} has space or a line ending around it, which is ignored."
 
 
@@ -124,8 +130,7 @@ def _disagreements(chosen: Reading) -> Iterator[str]:
             if (other.rank, other.world_size) != (chosen.rank, chosen.world_size):
                 yield (
                     f"Two launchers disagree: {_claim(chosen)}, but {_claim(other)}. The first "
-                    "is used, which is right if it was started inside the second. If not, unset "
-                    f"its variables or set {FORCE}={launcher.name}."
+                    f"is used. If the second started this process, set {FORCE}={launcher.name}."
                 )
     except WorldError as error:
         yield f"A launcher that is not used has an unusable variable: {error}"

@@ -6,7 +6,8 @@ import math
 import re
 from collections.abc import Iterator
 
-from ._variables import Env, bad, number, text
+from ._processes import typed_at_a_prompt
+from ._variables import Env, bad, named, number, text
 
 MAX_HOSTS = 1_000_000
 
@@ -90,7 +91,18 @@ def in_step(env: Env) -> bool:
     if not text(env, "SLURM_STEP_NUM_TASKS"):
         return False
     step = number(env, "SLURM_STEP_ID", signed=True)
-    return step is None or 0 <= step < _FIRST_RESERVED_STEP
+    return (step is None or 0 <= step < _FIRST_RESERVED_STEP) and not at_a_prompt(env)
+
+
+def at_a_prompt(env: Env) -> bool:
+    """Whether this command was typed into ``srun --pty bash``, so that no other task runs it.
+
+    The variables cannot tell: ``srun --pty python`` has the same, and later steps inherit them.
+    """
+    if not text(env, "SLURM_PTY_PORT") or text(env, "SLURM_STEP_NUM_TASKS") in ("", "1"):
+        return False
+    task = named(env, "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_PTY_PORT")
+    return typed_at_a_prompt(task, number(env, "SLURM_TASK_PID"))
 
 
 def local_world_size(env: Env) -> int | None:

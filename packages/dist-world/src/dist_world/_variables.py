@@ -13,12 +13,29 @@ Env = Mapping[str, str]
 _HOST = r"[\w.-]+|[\w.%-]*(:[\w.%-]*){2,}|\[[\w.%-]*(:[\w.%-]*){2,}\]"
 
 
+# Scripts set these to -1 to say "not distributed".
+_MAY_BE_MINUS_ONE = (
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "NODE_RANK",
+    "GROUP_RANK",
+)
+
+
 def text(env: Env, name: str) -> str:
     """The value without surrounding space. An unset variable reads as an empty one."""
     value = env.get(name, "")
     if not isinstance(value, str):
         raise bad(env, name, "is not a string", f"Pass {str(value)!r}")
-    return value.strip()
+    value = value.strip()
+    return "" if value == "-1" and name in _MAY_BE_MINUS_ONE else value
+
+
+def named(env: Env, *names: str) -> tuple[tuple[str, str], ...]:
+    """Each name with its value."""
+    return tuple([(name, text(env, name)) for name in names])
 
 
 def number(env: Env, name: str, *, signed: bool = False) -> int | None:
