@@ -2,15 +2,18 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
-from dist_rankzero import rank_zero_broadcast, rank_zero_first, rank_zero_only
+from dist_rankzero import _store_choice, rank_zero_broadcast, rank_zero_first, rank_zero_only
 from dist_world import DistributedError
 
 GROUP_TIMEOUT = 3
@@ -41,6 +44,46 @@ def lose_rank_zero(rank, store):
         os._exit(rank)
 
 
+def stop_rank_zero(rank, store):
+    """Rank 0 hosts the store, whose calls then neither return nor fail."""
+    store.set_timeout(timedelta(seconds=40))
+    host = rank_zero_broadcast(os.getpid)()
+    if rank == 0:
+        store.wait(["done"])
+        return
+    os.kill(host, signal.SIGSTOP)
+    while any(  # each of its threads has to stop
+        ") T " not in status.read_text() for status in Path(f"/proc/{host}/task").glob("*/stat")
+    ):
+        time.sleep(0.01)
+    with pytest.raises(TimeoutError, match="store is silent"), rank_zero_first(timeout=0.1):
+        pytest.fail("entered")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt), rank_zero_first():
+        pytest.fail("entered")
+    os.kill(host, signal.SIGCONT)
+    store.set("done", "")
+
+
+def restart_on_the_same_store(rank, store):
+    import torch.distributed as dist
+
+    os.environ["TORCHELASTIC_MAX_RESTARTS"] = "1"
+    if rank == 0:
+        with rank_zero_first(timeout=0):  # rank 1 has failed before it came here
+            pass
+    dist.barrier()
+    _store_choice._of_groups.clear()  # as in a new process
+    while any(thread.name.endswith("(_offer)") for thread in threading.enumerate()):
+        time.sleep(0.01)
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(TimeoutError), rank_zero_first(timeout=0):
+            pytest.fail("entered")
+    dist.barrier()
+
+
 def start_again_on_a_file(rank, store):
     import torch.distributed as dist
 
@@ -68,7 +111,14 @@ def run_rank(scenario, rank, listener):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["outlast_the_group", "lose_rank_zero", "start_again_on_a_file"]
+    "scenario",
+    [
+        "outlast_the_group",
+        "lose_rank_zero",
+        "stop_rank_zero",
+        "restart_on_the_same_store",
+        "start_again_on_a_file",
+    ],
 )
 def test_scenario(monkeypatch, tmp_path, scenario):
     pytest.importorskip("torch")

@@ -12,8 +12,9 @@ import dist_world
 
 from ._kinds import Function, Kind, asend, decorate, kind_of, wrapper_of_kind
 from ._outcome import decode
-from ._sections import Section, find_participants
-from ._store import finish, finish_async
+from ._participants import find_participants
+from ._sections import Section
+from ._waiting import finish, finish_async
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -26,7 +27,8 @@ def rank_zero_first(
     """Run a ``with`` block on rank 0, and on the other ranks once rank 0 has left it.
 
     If rank 0 raises, the others raise the same exception and skip the block. Every rank must
-    reach the block. The process group's timeout does not apply.
+    reach the block. It needs no process group under torchrun, ``dist-launch`` or Lightning, or on
+    one host. A group's timeout does not apply.
 
     Args:
         local: Let the first rank of each node go first, for disks that nodes do not share.

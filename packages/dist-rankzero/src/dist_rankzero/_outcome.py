@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import pickle
 import sys
 import traceback
 from typing import Any
 
-from dist_world import DistributedError, get_rank
+from dist_world import DistributedError, WorldError, get_rank
+
+
+def this_rank() -> str:
+    """The subject of an error's first sentence."""
+    try:
+        return f"Rank {get_rank()}"
+    except WorldError:  # Lightning gives none beyond its first node
+        return "A rank"
 
 
 def encode_result(value: object, what: str) -> bytes:
@@ -23,7 +32,7 @@ def encode_result(value: object, what: str) -> bytes:
 
 def encode_error(error: BaseException, what: str) -> bytes:
     trace = "".join(traceback.format_exception(error)).rstrip()
-    origin = f"Rank {get_rank()} raised this in {what}:\n{trace}"
+    origin = f"{this_rank()} raised this in {what}:\n{trace}"
     # An exception whose __init__ has parameters of its own fails to unpickle, or changes its text.
     for candidate in (error, _WithoutInit(error)):
         try:
@@ -34,7 +43,7 @@ def encode_error(error: BaseException, what: str) -> bytes:
         except Exception:
             continue
     summary = traceback.format_exception_only(error)[-1].strip()
-    return _dumps((DistributedError(f"Rank {get_rank()} failed in {what}: {summary}"), origin))
+    return _dumps((DistributedError(f"{this_rank()} failed in {what}: {summary}"), origin))
 
 
 def decode(data: bytes) -> Any:
@@ -43,7 +52,7 @@ def decode(data: bytes) -> Any:
         value, origin = _loads(data)
     except Exception as error:
         raise DistributedError(
-            f"Rank {get_rank()} cannot unpickle what it was sent ({type(error).__name__}: {error})"
+            f"{this_rank()} cannot unpickle what it was sent ({type(error).__name__}: {error})"
             ". Use only classes that every rank can import."
         ) from error
     if origin is not None:
@@ -67,16 +76,33 @@ def _bare_exception(cls: type[BaseException], args: tuple[object, ...]) -> BaseE
     return error
 
 
-# Only a live process group leads here, so torch is loaded. Its pickler is used because plain
-# pickle would put a tensor on the sender's GPU.
+class _HoldsTensors(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and (isinstance(value, torch.Tensor) or torch.is_storage(value)):
+            raise _HoldsTensors
+        return NotImplemented
+
+
 def _dumps(value: object) -> bytes:
+    """Plain pickle needs no torch on either rank, but would put a tensor on the sender's GPU."""
     buffer = io.BytesIO()
-    sys.modules["torch"].save(value, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    try:
+        _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    except _HoldsTensors:
+        buffer = io.BytesIO()
+        sys.modules["torch"].save(value, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 
 def _loads(data: bytes) -> Any:
-    torch = sys.modules["torch"]
+    if data.startswith(pickle.PROTO):
+        return pickle.loads(data)
+    torch = importlib.import_module("torch")  # as unpickling any tensor does
 
     def on_own_device(storage: object, location: str) -> object:
         device_type = location.partition(":")[0]  # with no index it means the current device

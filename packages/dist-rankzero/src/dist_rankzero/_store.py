@@ -1,118 +1,132 @@
-"""Messages from one rank to several, through the default group's key-value store.
-
-Every wait is a poll, because the store's own waits obey the group's timeout and ignore Ctrl-C.
-A wait is a generator of pauses, so that plain and async callers can each sleep in their own way.
-"""
+"""Messages from one rank to several, through a key-value store."""
 
 from __future__ import annotations
 
-import sys
+import os
+import threading
 import time
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from dist_world import DistributedError
 
-_T = TypeVar("_T")
-Wait = Generator[float, None, _T]
+from ._waiting import Wait, Waiter, WaitTimeout, finish, in_background
 
 _CHUNK = 4 << 20  # a value above 8 MiB breaks a TCPStore's connection for good
-_LONGEST_PAUSE = 0.1
+_PARTING_WAIT = 0.5  # what a rank that gives up still spends on the store
 
 
-def finish(wait: Wait[_T]) -> _T:
-    try:
-        while True:
-            time.sleep(next(wait))
-    except StopIteration as stop:
-        result: _T = stop.value
-        return result
-    finally:
-        wait.close()
+class Store(Protocol):
+    """The part of ``torch.distributed.Store`` that messages need."""
+
+    def set(self, key: str, value: bytes, /) -> None: ...
+    def append(self, key: str, value: bytes, /) -> None: ...
+    def get(self, key: str, /) -> bytes: ...
+    def add(self, key: str, amount: int, /) -> int: ...
+    def check(self, keys: list[str], /) -> bool: ...
+    def delete_key(self, key: str, /) -> bool: ...
 
 
-async def finish_async(wait: Wait[_T]) -> _T:
-    import asyncio  # slow to import, and loaded already if this runs
+class Place(NamedTuple):
+    """Where a rank runs. ``node`` is empty if its launcher does not say."""
 
-    try:
-        while True:
-            await asyncio.sleep(next(wait))
-    except StopIteration as stop:
-        result: _T = stop.value
-        return result
-    finally:
-        wait.close()
-
-
-def _until(ready: Callable[[], bool], timeout: float | None) -> Wait[bool]:
-    start = time.monotonic()
-    while not ready():
-        waited = time.monotonic() - start
-        if timeout is not None and waited >= timeout:
-            return False
-        yield min(max(waited / 10, 1e-4), _LONGEST_PAUSE)
-    return True
-
-
-@contextmanager
-def _connected() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise DistributedError(
-            f"The process group's store does not answer ({error}). The process that hosts it, "
-            "usually rank 0, has probably died: look for the cause in its output."
-        ) from error
+    local_rank: int
+    node: str
+    host: str
 
 
 class StoreState:
-    """This process's use of one default group's store."""
+    """This process's use of one store.
 
-    def __init__(self, store: Any) -> None:
-        self.store = store
+    A store that is ``reused`` may hold what an earlier attempt of the job left, and no variable
+    tells attempts apart on all nodes. So a sender's keys begin with a random token. A receiver
+    draws a ticket from a counter, and believes a token only if its sender saw that ticket: the
+    sender then lived after the receiver had started.
+
+    Args:
+        connect: Gives the store, or None while it is not up.
+    """
+
+    store: Store
+
+    def __init__(
+        self, name: str, rank: int, connect: Callable[[], Store | None], *, reused: bool
+    ) -> None:
+        self.rank = rank
+        self.reused = reused
+        self.pid = os.getpid()
+        self.lock = threading.Lock()
+        self.waiter = partial(Waiter, name, self.lock)
         self.sent: Counter[str] = Counter()
-        self.nodes: dict[int, tuple[str, int]] = {}
+        self.places: dict[int, Place] = {}
+        self.tokens: dict[int, str] = {}
+        self._connect: Callable[[], Store | None] | None = connect
+        self._ticket = 0
+        self._offering = False
+        self._placed: set[int] = set()
 
-    def exchange_nodes(
-        self, rank: int, node: str, local_rank: int, ranks: frozenset[int], timeout: float | None
+    def reaches(self, sender: int) -> bool:
+        """Try to connect, and to learn the sender's token. The sender offers it by this call."""
+        if self._connect is not None:
+            store = self._connect()
+            if store is None:
+                return False
+            self.store, self._connect = store, None
+        store, key = self.store, f"token/{sender}"
+        if not self.reused:
+            self.tokens[sender] = ""
+        elif sender == self.rank:
+            token = self.tokens.setdefault(sender, os.urandom(8).hex())
+            store.set(key, f"{store.add('tickets', 0)} {token}".encode())
+        elif sender not in self.tokens:
+            self._ticket = self._ticket or store.add("tickets", 1)
+            seen, token = store.get(key).decode().split() if store.check([key]) else ("0", "")
+            # If this rank has followed the sender before, that was in an earlier program.
+            if int(seen) >= self._ticket and store.add(f"{token}/claims/{self.rank}", 1) == 1:
+                self.tokens[sender] = token
+        return sender in self.tokens
+
+    def keep_offering(self) -> None:
+        """Go on offering the token in the background, to ranks that the sender has not awaited."""
+        if not self._offering and threading.main_thread().is_alive():
+            self._offering = True
+            # Not a daemon: one that returns from torch during shutdown aborts the process.
+            threading.Thread(target=_offer, args=(weakref.ref(self),), daemon=False).start()
+
+    def exchange_places(
+        self, place: Place, ranks: frozenset[int], timeout: float | None
     ) -> Wait[bool]:
-        """Fill ``nodes`` with the node and local rank of each of ``ranks``. They stay known."""
+        """Fill ``places`` for each of ``ranks``. They stay known."""
+        first = min(ranks) if self.reused else 0
 
         def complete() -> bool:
-            if not ranks <= self.nodes.keys():
-                for line in self.store.get("nodes").decode().splitlines():
-                    other, its_local_rank, its_node = line.split(" ", 2)
-                    self.nodes[int(other)] = its_node, int(its_local_rank)
-            return ranks <= self.nodes.keys()
+            if not self.reaches(first):
+                return False
+            key = f"{self.tokens[first]}nodes"
+            if first not in self._placed:
+                self.store.append(key, "\t".join(map(str, (self.rank, *place))).encode() + b"\n")
+                self._placed.add(first)
+            for line in self.store.get(key).decode().splitlines():
+                rank, local_rank, node, host = line.split("\t")
+                self.places[int(rank)] = Place(int(local_rank), node, host)
+            return ranks <= self.places.keys()
 
-        with _connected():
-            if rank not in self.nodes:
-                self.store.append("nodes", f"{rank} {local_rank} {node}\n")
-            return (yield from _until(complete, timeout))
+        if first in self._placed and ranks <= self.places.keys():
+            return True
+        return (yield from self.waiter(timeout).until(complete))
 
 
-_states: weakref.WeakKeyDictionary[object, StoreState] = weakref.WeakKeyDictionary()
-
-
-def store_state() -> StoreState:
-    """The live default group's state. A new group counts its messages from 0 again."""
-    # A forked worker shares its rank's connection to the store, and would garble it.
-    if sys.modules["torch.utils.data"].get_worker_info() is not None:
-        raise DistributedError(
-            "A DataLoader worker cannot wait for other ranks. Do this before the loader starts, "
-            "or use dist_world.standalone() if each worker is meant to act alone."
-        )
-    dist = sys.modules["torch.distributed"]
-    group = dist.group.WORLD
-    if group not in _states:
-        # Private, but torch 2.6 has no public way to a group's store.
-        store = dist.distributed_c10d._get_default_store()
-        _states[group] = StoreState(dist.PrefixStore("dist_rankzero", store))
-    return _states[group]
+def _offer(reference: weakref.ref[StoreState]) -> None:
+    with suppress(DistributedError):
+        while threading.main_thread().is_alive() and (state := reference()):
+            finish(state.waiter(0).ask(partial(state.reaches, state.rank)))
+            del state  # or a destroyed group's store would live on
+            time.sleep(0.2)
 
 
 class Message:
@@ -122,45 +136,73 @@ class Message:
     the message. So the store does not grow, and a rank that is late still finds its message.
     """
 
-    def __init__(self, sender: int, receivers: frozenset[int]) -> None:
-        state = store_state()
+    def __init__(self, state: StoreState, sender: int, receivers: frozenset[int]) -> None:
         prefix = f"{sender}/{zlib.crc32(repr(sorted(receivers)).encode()):x}"
         state.sent[prefix] += 1
-        self._store = state.store
-        self._key = f"{prefix}/{state.sent[prefix]}"
+        self._state = state
+        self._sender = sender
+        self._name = f"{prefix}/{state.sent[prefix]}"
         self._receivers = len(receivers)
+        self._left = False
+
+    @property
+    def _key(self) -> str:
+        return self._state.tokens[self._sender] + self._name
 
     def send(self, data: bytes, timeout: float | None) -> Wait[None]:
         """Post the data, and wait up to ``timeout`` seconds for the receivers to take it.
 
         The sender waits because it may host the store, which would go when its script ends.
         """
-        store, key = self._store, self._key
+        state, waiter = self._state, self._state.waiter(timeout)
         starts = range(0, len(data), _CHUNK)
+
+        def taken() -> bool:
+            state.reaches(self._sender)
+            return state.store.add(f"{self._key}/left", 0) >= self._receivers
+
         try:
-            with _connected():
-                for index, start in enumerate(starts):
-                    store.set(f"{key}/{index}", data[start : start + _CHUNK])
-                store.set(key, str(len(starts)))
-                yield from _until(lambda: store.add(f"{key}/left", 0) >= self._receivers, timeout)
+            yield from waiter.ask(partial(state.reaches, self._sender))
+            post, key = state.store.set, self._key
+            for index, start in enumerate(starts):
+                yield from waiter.ask(partial(post, f"{key}/{index}", data[start : start + _CHUNK]))
+            yield from waiter.ask(partial(post, key, str(len(starts)).encode()))
+            with suppress(WaitTimeout):
+                if not (yield from waiter.until(taken)) and state.reused:
+                    state.keep_offering()
+                yield from waiter.ask(self._leave)
         finally:
-            self._leave()
+            self._leave_in_haste()
 
     def receive(self, timeout: float | None) -> Wait[bytes | None]:
         """The data, or ``None`` if it was not posted in time."""
-        store, key = self._store, self._key
+        state, waiter = self._state, self._state.waiter(timeout)
+
+        def posted() -> bool:
+            return state.reaches(self._sender) and state.store.check([self._key])
+
         try:
-            with _connected():
-                if not (yield from _until(lambda: store.check([key]), timeout)):
-                    return None
-                return b"".join(store.get(f"{key}/{index}") for index in range(int(store.get(key))))
+            data = None
+            if (yield from waiter.until(posted)):
+                get, key, chunks = state.store.get, self._key, []
+                for index in range(int((yield from waiter.ask(partial(get, key))))):
+                    chunks.append((yield from waiter.ask(partial(get, f"{key}/{index}"))))
+                data = b"".join(chunks)
+            with suppress(WaitTimeout):
+                yield from waiter.ask(self._leave)
+            return data
         finally:
-            self._leave()
+            self._leave_in_haste()
 
     def _leave(self) -> None:
-        store, key = self._store, self._key
+        if self._left:
+            return
+        self._left = True
+        if self._sender not in self._state.tokens:
+            return  # this rank never found the sender
+        store, key = self._state.store, self._key
         # The store's host may exit as soon as it sees this rank leave, before it has replied.
-        with suppress(RuntimeError):
+        with suppress(RuntimeError, OSError):
             if store.add(f"{key}/left", 1) > self._receivers:
                 store.delete_key(key)
                 store.delete_key(f"{key}/left")
@@ -169,3 +211,13 @@ class Message:
                 while store.check([f"{key}/{index}"]):
                     store.delete_key(f"{key}/{index}")
                     index += 1
+
+    def _leave_in_haste(self) -> None:
+        """After Ctrl-C or an error, when the store may be the cause."""
+
+        def leave() -> None:
+            with self._state.lock:
+                self._leave()
+
+        if not self._left:
+            in_background(leave, _PARTING_WAIT)
