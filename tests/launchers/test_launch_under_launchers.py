@@ -129,6 +129,14 @@ def test_the_example_under_mpirun(network, assert_same_as_one_process, tmp_path)
     assert_same_as_one_process(tmp_path)
 
 
+@pytest.mark.parametrize("rank", ["$PMI_RANK", "0"])
+def test_init_behind_a_wrapper_that_exports_torchruns_variables(network, rank):
+    wrapper = f'export RANK={rank} WORLD_SIZE=3 NODE_RANK=0 MASTER_ADDR=n1; "$@"; exit $?'
+    assert (
+        network.hydra(3, ["sh", "-c", wrapper, "-", sys.executable, "-c", SUM]).stdout == "7\n" * 3
+    )
+
+
 @pytest.mark.parametrize("launcher", ["mpirun", "hydra", "srun"])
 def test_two_jobs_at_once_on_one_host(launcher, slurm, tmp_path):
     # Each rank sits in a shell of its own, and waits until both jobs have started.

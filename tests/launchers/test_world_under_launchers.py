@@ -84,6 +84,69 @@ def test_variables_exported_by_the_batch_script_do_not_hide_the_step(slurm):
     assert [report["rank"] for report in reports(output, "slurm")] == [0, 1, 2]
 
 
+def test_one_rank_exported_for_all_tasks(slurm):
+    script = "export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS\n"
+    found = reports(slurm.sbatch("-N2 -n4", f"{script}srun {shlex.join(REPORT)}"), "slurm")
+    assert [place[:2] for place in places(found)] == [(rank, 4) for rank in range(4)]
+
+
+def test_one_rank_and_another_size_exported_for_all_tasks(slurm):
+    done = slurm.srun("-N2 -n3", REPORT, env={"RANK": "0", "WORLD_SIZE": "8"}, check=False)
+    assert done.stdout.count("would make this process rank 0") == 2
+
+
+def test_the_step_fills_in_what_each_task_exports(slurm):
+    script = f"RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS {shlex.join(REPORT)}"
+    found = reports(slurm.srun("-N2 -n3", ["sh", "-c", script]).stdout, "slurm")
+    assert places(found) == [(0, 3, 0, 2, 0, 2), (1, 3, 1, 2, 0, 2), (2, 3, 0, 1, 1, 2)]
+    assert {report["master_addr"] for report in found} == {"n1"}
+
+
+@pytest.mark.parametrize("method", ["mpirun", "hydra"])
+def test_one_rank_exported_for_all_of_mpis_ranks(network, method):
+    output = getattr(network, method)(3, REPORT, env={"RANK": "0", "WORLD_SIZE": "3"}).stdout
+    assert sorted(json.loads(line)["rank"] for line in output.splitlines()) == [0, 1, 2]
+
+
+def test_hydra_on_a_port_gives_ranks_but_no_size(network):
+    found = reports(network.hydra(3, ["-pmi-port", *REPORT], check=False).stdout, "mpich")
+    assert [place[:2] for place in places(found)] == [(rank, None) for rank in range(3)]
+
+
+# Runs a command in a terminal, and types the first argument into it once it has shown something.
+TERMINAL = """
+import contextlib, os, pty, sys
+pid, terminal = pty.fork()
+if pid == 0:
+    os.execvp(sys.argv[2], sys.argv[2:])
+with contextlib.suppress(OSError):
+    os.read(terminal, 4096)
+    os.write(terminal, sys.argv[1].encode())
+    while os.read(terminal, 4096):
+        pass
+os.waitpid(pid, 0)
+"""
+
+
+@pytest.mark.parametrize("mpi", ["none", "pmi2"])
+def test_srun_with_a_terminal(slurm, tmp_path, mpi):
+    def sizes(name):
+        lines = (tmp_path / name).read_text().splitlines()
+        return [json.loads(line)["world_size"] for line in lines]
+
+    def in_a_terminal(typed, *task):
+        srun = ["srun", "-N1", "-n3", f"--mpi={mpi}", "--pty", *task]
+        slurm.run([sys.executable, "-c", TERMINAL, typed, *srun], env={"HISTFILE": "/dev/null"})
+
+    report = f"{shlex.join(REPORT)} >>{tmp_path}"
+    in_a_terminal(f"{report}/typed; srun --overlap -n3 {report}/step; exit\n", "bash", "--norc")
+    assert (sizes("typed"), sizes("step")) == ([1], [3] * 3)
+    # The step ends with its terminal, so each task stays until all have reported.
+    wait = f"until [ $(wc -l <{tmp_path}/task) = 3 ]; do sleep 0.05; done"
+    in_a_terminal("", "sh", "-c", f"{report}/task; {wait}")
+    assert sizes("task") == [3] * 3
+
+
 def test_torchrun_inside_srun(slurm):
     script = (
         f"exec {shlex.join(TORCHRUN)} --nnodes=2 --node-rank=$SLURM_NODEID --nproc-per-node=2 "

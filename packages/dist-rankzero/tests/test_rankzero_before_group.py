@@ -243,6 +243,11 @@ def test_lightnings_children_get_what_their_parent_got(start, variables):
     assert output(start(IMPORT + only_first + IN_ORDER + LAUNCH, variables)) == "0 False\n" * 3
 
 
+def test_a_path_is_kept_even_before_lightning_is_imported(start):
+    source = "with rank_zero_first(): say(echo(pathlib.Path(str(rank))))"
+    assert output(start(source + LAUNCH, {})) == "0\n" * 3
+
+
 def test_lightning_on_a_later_node(start):
     node = {"NODE_RANK": 1, "WORLD_SIZE": 6}
     block = "with rank_zero_first(local={}), rank_zero_first(local=True): say(rank)\n"
@@ -255,7 +260,7 @@ def test_lightning_on_a_later_node(start):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("echo(1)", "Import Lightning before the call"),
+        ("assert echo('kept') == 'kept'; echo([1])", "Import Lightning before the call"),
         (IMPORT + "echo(sys.stdout)", "cannot be pickled"),
         (IMPORT + "echo(bytes(70 << 20)); echo(1)", "64 MiB"),
         (IMPORT + "if rank: echo(1)\nelse: rank_zero_broadcast(int)()", "but rank 0 reached"),

@@ -43,7 +43,7 @@ def ask(variables):
     [
         "RANK=0",
         "RANK=2",
-        "RANK=0 LOCAL_RANK=0 NODE_RANK=0",
+        "RANK=0 LOCAL_RANK=0 GROUP_RANK=0 GROUP_WORLD_SIZE=2",
         "RANK=0 LOCAL_RANK={local}",
         "RANK={rank}",
         "RANK={rank} LOCAL_RANK=0",
@@ -73,7 +73,7 @@ def test_variables_that_agree_fill_each_other_in():
     ("inner", "rank"),
     [
         ("RANK=0 WORLD_SIZE=5 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=none", 0),
-        ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=0 GROUP_WORLD_SIZE=1", 0),
+        ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=none", 0),
         ("RANK=1 WORLD_SIZE=5 LOCAL_RANK=0 CROSS_SIZE=5", 1),
         ("RANK=9 WORLD_SIZE=10 LOCAL_RANK=1", 9),
         ("RANK=2 WORLD_SIZE=5 LOCAL_RANK=2", 2),
@@ -132,7 +132,7 @@ def test_lightning_in_a_later_pod_has_no_rank(launched, pod):
     [
         "RANK=1 LOCAL_RANK=2 WORLD_SIZE=4",
         "RANK=0 LOCAL_RANK=1 WORLD_SIZE=1",
-        "RANK=0 LOCAL_RANK=1 WORLD_SIZE=4 GROUP_WORLD_SIZE=4",
+        "RANK=0 LOCAL_RANK=1 WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none",
     ],
 )
 def test_a_local_rank_that_no_launcher_explains(launched, given):
@@ -155,6 +155,7 @@ SIZE = f"{sys.executable} -m dist_world --json >report"
         (["sh", "-ec", f"{SIZE}; true"], "", 5),
         (["sh", "script"], "", 5),
         (["sh"], f"SLURM_STEP_ID=1 {SIZE}", 5),
+        (["sh"], f"PMI_SIZE=2 {SIZE}", 2),
     ],
 )
 def test_a_command_typed_into_a_terminal_step_runs_alone(launched, tmp_path, task, typed, size):

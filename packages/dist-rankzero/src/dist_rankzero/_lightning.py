@@ -31,6 +31,11 @@ def is_imported() -> bool:
     return not sys.modules.keys().isdisjoint(("lightning", "lightning_fabric", "pytorch_lightning"))
 
 
+def is_worth_keeping(result: object) -> bool:
+    """A program that has no use for Lightning should not pay for pickling what may be large."""
+    return result is None or isinstance(result, (int, float, str, os.PathLike)) or is_imported()
+
+
 def is_in_use() -> bool:
     """Its launcher is the one that numbers the nodes and not the ranks."""
     return is_imported() or ("NODE_RANK" in os.environ and "RANK" not in os.environ)

@@ -57,7 +57,7 @@ def find_participants(
     if leader is not None and followers:
         message = Message(store_state(what), leader, followers)
     peers = leaders if rank in leaders else present - leaders
-    return Participants(leader == rank, f"rank {leader}", peers, message)
+    return Participants(leader == rank, f"rank {leader}", peers, message, size == 1)
 
 
 def _around_a_launch(what: str, local: bool) -> Participants | None:

@@ -72,8 +72,8 @@ class Section:
             return
         before_launch = self._ranks.before_launch
         try:
-            if before_launch and value is not None and not _lightning.is_imported():
-                raise DistributedError(  # a program that runs alone should not pay for pickling
+            if before_launch and not _lightning.is_worth_keeping(value):
+                raise DistributedError(
                     f"Rank 0 did not keep the result of {self._site} for the ranks that it started "
                     "later. Import Lightning before the call."
                 )

@@ -102,7 +102,10 @@ def _connect_to_agent(host: str, port: int) -> Store:
 
 def unreachable(what: str, reason: str) -> DistributedError:
     """The error for a call that needs a group, with the way to get one under this launcher."""
-    advice = "Call dist_launch.init() or torch.distributed.init_process_group() first."
+    advice = (
+        "Call dist_launch.init() or torch.distributed.init_process_group() first, unless a "
+        "framework makes the group: then make this call after it has."
+    )
     # With that advice, the process that launches would make a group of one, and train on a part.
     if _lightning.is_in_use():
         advice = _lightning.ADVICE

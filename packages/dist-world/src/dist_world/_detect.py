@@ -88,7 +88,7 @@ class Reading:
             fix = f"Export {names[0]} for each process"
         else:
             name = "RANK" if self.name == "lightning" and field == "rank" else names[0]
-            fix = f"Export {name} for each process, or initialise the process group first"
+            fix = f"Export {name} for each process, or ask once the process group exists"
         raise WorldError(
             f"{field} is not given by the variables of launcher {self.name!r} "
             f"({self.shown() or 'none is set'}). {fix}. If this process is meant to run alone, "

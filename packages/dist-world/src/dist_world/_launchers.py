@@ -68,9 +68,17 @@ def _any_set(*names: str) -> Callable[[Env], bool]:
     return present
 
 
-def _unless_from_the_prompt(name: str) -> Callable[[Env], object]:
+def _unless_from_the_prompt(name: str) -> Callable[[Env], bool]:
     """For a rank variable that srun's MPI plugins set too, in a terminal's task as in any other."""
-    return lambda env: text(env, name) and not _slurm.at_a_prompt(env)
+
+    def present(env: Env) -> bool:
+        if not text(env, name):
+            return False
+        same_rank = text(env, name) == text(env, "SLURM_PROCID")
+        same_size = text(env, "PMI_SIZE") in ("", text(env, "SLURM_STEP_NUM_TASKS"))
+        return not (same_rank and same_size and _slurm.at_a_prompt(env))
+
+    return present
 
 
 def _submitit_present(env: Env) -> bool:
@@ -108,7 +116,7 @@ LIGHTNING = Launcher(
 )
 
 # torchrun, dist-launch or DeepSpeed sets one of these, and job scripts have no use for them.
-SIGNATURES = ("TORCHELASTIC_RUN_ID", "GROUP_WORLD_SIZE", "CROSS_SIZE")
+SIGNATURES = ("TORCHELASTIC_RUN_ID", "CROSS_SIZE")
 is_signed = _any_set(*SIGNATURES)
 
 # Launchers with variables of their own. Those that run inside a scheduler's job come first.
@@ -208,10 +216,10 @@ def launcher_variables() -> frozenset[str]:
     """The name of every environment variable that `detect` reads.
 
     A program that starts ranks of its own removes these from their environment, so that they do
-    not take an outer launcher's variables for theirs.
+    not take an outer launcher's variables for theirs. ``SUBMITIT_EXECUTOR`` is left out, since it
+    gives no rank and submitit needs it in those processes.
     """
-    names = {FORCE, "MASTER_ADDR", "MASTER_PORT", *SIGNATURES}
-    names |= {"SLURM_PTY_PORT", "SLURM_TASK_PID", "SUBMITIT_EXECUTOR"}
+    names = {FORCE, "MASTER_ADDR", "MASTER_PORT", "SLURM_PTY_PORT", "SLURM_TASK_PID", *SIGNATURES}
     for launcher in LAUNCHERS:
         for field in (*launcher.numbers, "master_addr"):
             names.update(launcher.variables(field))

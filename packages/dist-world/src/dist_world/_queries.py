@@ -106,7 +106,7 @@ def _from_torchrun() -> tuple[int, int] | None:
     digits = str(rank + size + local_rank + node, "latin-1") if rank and size else ""
     if not digits.isdecimal() or len(digits) >= 20 or _FORCE in raw:
         return None
-    if raw.get(b"GROUP_WORLD_SIZE", b"") < b"1":  # a job script may have set them
+    if not raw.get(b"TORCHELASTIC_RUN_ID"):  # a job script may have set them
         for name in _OTHER_RANKS:
             if name in raw:
                 return None

@@ -240,7 +240,9 @@ def _launcher_pid(world: WorldInfo) -> tuple[int, ...]:
     """The launcher's process: the nearest ancestor that is not a wrapper around this rank."""
     for ancestor in psutil.Process().parents():
         with suppress(psutil.Error, WorldError):
-            if detect(ancestor.environ()) == world:
+            # A wrapper may export further facts, which its own first variables then lack.
+            its = detect(ancestor.environ())
+            if (its.rank, its.world_size) == (world.rank, world.world_size):
                 continue
         return (ancestor.pid,)
     return ()
