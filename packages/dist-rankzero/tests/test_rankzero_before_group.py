@@ -84,7 +84,9 @@ def job(request):
     dist = pytest.importorskip("torch.distributed")
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
-    options = {"wait_for_workers": False, "master_listen_fd": listener.detach(), "use_libuv": False}
+    options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    if sys.modules["torch"].__version__ < "2.9":  # whose libuv server refuses a socket
+        options["use_libuv"] = False
     store = dist.TCPStore(host, port, None, True, timedelta(seconds=60), **options)
     shared = {"MASTER_ADDR": host, "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
     yield lambda size: [
