@@ -29,7 +29,8 @@ def started(command, env=None, **options):
     """A process that no launcher has touched. It and its descendants are gone afterwards."""
     outer = dist_world.launcher_variables() | {"OMP_NUM_THREADS"}
     base = {k: v for k, v in os.environ.items() if k not in outer and not k.startswith("PYTEST_")}
-    base["PYTHONPATH"] = str(Path(__file__).parent)
+    paths = [str(Path(__file__).parent), base.get("PYTHONPATH")]
+    base["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with subprocess.Popen(
         [str(part) for part in command],
         env={**base, **{name: str(value) for name, value in (env or {}).items()}},

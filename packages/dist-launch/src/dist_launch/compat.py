@@ -9,6 +9,7 @@ from typing import Any
 
 from ._join import accelerators, rendezvous
 from ._join.network import INTERFACE_VARIABLES, LOOPBACK, listen
+from ._run.caller import SHUTDOWN_TIMEOUT
 from ._run.messages import Nodes
 from ._spawn import script, sharing
 from ._spawn.api import run_on_ranks
@@ -65,6 +66,7 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
             functools.partial(_work, main_worker, n, config, args, listener),
             Nodes(n),
             before=functools.partial(_prepare, nnodes, node_rank, n, variables, location),
+            shutdown_timeout=SHUTDOWN_TIMEOUT,
             pack=functools.partial(main.pack, pack) if main else pack,
         )
 

@@ -1,22 +1,19 @@
 """The command's own process: it makes a plan, runs it, and forwards signals."""
 
 import argparse
-import functools
 import os
 import shutil
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
 from urllib.parse import urlsplit
 
 from .._errors import LaunchError
 from .._join import accelerators
 from .._run import caller
-from .._run.messages import Channel, Failure, Nodes, Plan, Signal
-from .._run.platform import cpu_count
-from .._run.supervisor import STOP_SIGNALS, USER_SIGNALS
+from .._run.cpus import cpu_count
+from .._run.messages import Failure, Nodes, Plan
+from .._run.signals import STOP_SIGNALS, USER_SIGNALS, Forwarder
 from . import script
 from .options import build_parser, parse
 
@@ -27,12 +24,13 @@ def main() -> int:
     """Run the command, and return its exit status."""
     parser = build_parser()
     options = parse(parser, sys.argv[1:])
-    if options.elastic:
-        _exec_torchrun(options)
     try:
+        caller.check_platform()
+        if options.elastic:
+            _exec_torchrun(options)
         plan, signals = _plan(options), _signals(options.signals_to_handle)
         method = "forkserver" if options.start_method == "fork" else options.start_method
-        outcome = caller.launch(plan, method, functools.partial(_forwarding, signals))
+        outcome = caller.launch(plan, method, Forwarder(signals))
     except ValueError as error:
         parser.error(str(error))
     except LaunchError as error:
@@ -85,6 +83,7 @@ def _plan(options: argparse.Namespace) -> Plan:
         relayed=(1, 2) if options.rank_prefix else (),
         prefix=options.rank_prefix,
         grace=options.shutdown_timeout,
+        shutdown_timeout=options.shutdown_timeout,
         program=True,
     )
 
@@ -115,21 +114,9 @@ def _signals(extra: str | None) -> set[int]:
     for name in names:
         if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
             raise ValueError(f"{name} cannot be forwarded. Name signals such as SIGALRM.")
-    return {*STOP_SIGNALS, *USER_SIGNALS, *(signal.Signals[name] for name in names)}
-
-
-@contextmanager
-def _forwarding(signals: set[int], supervisor: Channel) -> Iterator[None]:
-    previous = {
-        number: signal.signal(number, lambda number, _: supervisor.send(Signal(number)))
-        for number in signals
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # nohup
-    }
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    numbers = {*STOP_SIGNALS, *USER_SIGNALS, *(signal.Signals[name] for name in names)}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return numbers - {signal.SIGHUP} if under_nohup else numbers
 
 
 def _exec_torchrun(options: argparse.Namespace) -> NoReturn:

@@ -4,6 +4,8 @@ import argparse
 import os
 from collections.abc import Sequence
 
+from .._run.caller import SHUTDOWN_TIMEOUT
+
 _EPILOG = """\
 Each option may be spelt with underscores, or set by a variable: PET_NPROC_PER_NODE=4.
 A range of nodes, restarts, a rendezvous back end other than static, and any other option of
@@ -73,7 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
         "shutdown-timeout",
         "time for ranks to exit once they are told to stop (30)",
         type=float,
-        default=os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or 30,
+        default=os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or SHUTDOWN_TIMEOUT,
         metavar="SECONDS",
     )
     add("start-method", "spawn starts fresh interpreters", choices=["spawn", "fork", "forkserver"])
@@ -89,9 +91,26 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _spelt_out(parser: argparse.ArgumentParser, word: str) -> str:
+    """The word with its flag in full, if that is the beginning of exactly one option."""
+    start, equals, value = word.partition("=")
+    flags = {
+        action.dest: flag
+        for action in parser._actions
+        for flag in action.option_strings
+        if start.startswith("--") and flag.startswith(start)
+    }
+    return flags.popitem()[1] + equals + value if len(flags) == 1 else word
+
+
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """Parse, and say in ``elastic`` whether the job is one for torchelastic."""
+    argv = list(argv)
     options, unknown = parser.parse_known_args(argv)
+    # One by one, since the value of an unknown flag is taken for the script.
+    while short := next((word for word in unknown if _spelt_out(parser, word) != word), None):
+        argv[argv.index(short)] = _spelt_out(parser, short)
+        options, unknown = parser.parse_known_args(argv)
     options.flags = list(argv[: len(argv) - len(options.program)])
     if options.program[:1] == ["--"]:
         del options.program[0]

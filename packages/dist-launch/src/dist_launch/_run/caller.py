@@ -8,7 +8,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from multiprocessing.connection import wait
 from numbers import Integral
 from typing import Literal
@@ -20,10 +21,13 @@ from dist_world import launcher_variables
 from .._errors import LaunchError
 from .._join.network import INTERFACE_VARIABLES
 from .forkserver import fork_supervisor
-from .messages import Channel, Failure, Nodes, Output, Plan
+from .messages import Channel, Failure, Logged, Nodes, Output, Plan, Signal
 from .platform import flush, is_alive, python_command
+from .signals import Forwarder
+from .supervisor import run_supervisor
 
 StartMethod = Literal["forkserver", "spawn"]
+SHUTDOWN_TIMEOUT = 30.0
 
 # These describe the allocation, not a rank, and scripts use them to requeue or to name a run.
 _KEPT = {"SLURM_JOB_ID", "PBS_NODEFILE", "LSB_DJOB_RANKFILE"}
@@ -34,6 +38,11 @@ _preload: set[str] = set()
 def preload(modules: Iterable[str]) -> None:
     """Have the fork server import these modules before the next launch."""
     _preload.update(modules)
+
+
+def check_platform() -> None:
+    if os.name != "posix" or sys.platform == "win32":
+        raise LaunchError("Ranks can be started on Linux and macOS only. On Windows, use WSL.")
 
 
 def check_nodes(nodes: Nodes) -> None:
@@ -62,11 +71,7 @@ def check_nodes(nodes: Nodes) -> None:
 def inherited_environment(nodes: Nodes) -> dict[str, str]:
     """This process's environment, without what an outer launcher put there."""
     outer = launcher_variables() - _KEPT | set(INTERFACE_VARIABLES if nodes.nnodes == 1 else ())
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in outer and not name.startswith(("TORCHELASTIC_", "ROLE_"))
-    }
+    return {name: value for name, value in os.environ.items() if name not in outer}
 
 
 def relayed_streams() -> tuple[int, ...]:
@@ -97,11 +102,15 @@ def _forks(start_method: str | None) -> bool:
 def launch(
     plan: Plan,
     start_method: str | None,
-    while_running: Callable[[Channel], AbstractContextManager[object]] = nullcontext,
+    forwarder: Forwarder,
+    payload: bytes = b"",
+    on_record: Callable[[bytes], object] = id,
 ) -> Failure | list[bytes]:
-    """Carry out a plan. However this ends, it ends after the last process of the launch."""
-    if os.name != "posix":
-        raise LaunchError("Ranks can be started on Linux and macOS only. On Windows, use WSL.")
+    """Carry out a plan. However this ends, it ends after the last process of the launch.
+
+    The payload is for the task. It follows the plan, so that no rank is forked with a copy of it.
+    """
+    plan = replace(plan, forwards_sigterm=signal.SIGTERM in forwarder.numbers)
     fork = _forks(start_method)
     flush()  # what the caller has printed comes first
     ours, theirs = socket.socketpair()
@@ -111,9 +120,16 @@ def launch(
             interpreter = _start_supervisor(theirs.fileno(), fork, plan.rank_env)
         if isinstance(pid := supervisor.receive(), int):
             process = psutil.Process(pid)
-            supervisor.send(os.getpid(), plan)
-            with while_running(supervisor):
-                outcome = _receive_outcome(supervisor)
+            supervisor.send(os.getpid(), plan, payload)
+            with forwarder.to(supervisor):
+                try:
+                    outcome = _receive_outcome(supervisor, on_record)
+                except BaseException:
+                    # As after Ctrl-C. The ranks may save, unless this wait is interrupted too.
+                    if not forwarder.stopped_by:
+                        supervisor.send(Signal(signal.SIGTERM))
+                    _discard_until_exit(ours, process)
+                    raise
     finally:
         with ours:
             _wait_for_exit(ours, process, orderly=outcome is not None)
@@ -132,8 +148,6 @@ def launch(
 
 
 def _start_supervisor(fd: int, fork: bool, env: dict[str, str]) -> subprocess.Popen[bytes] | None:
-    from .supervisor import run_supervisor  # late, since it names signals that Windows lacks
-
     with ExitStack() as stack:
         null = stack.enter_context(open(os.devnull, "r+b")).fileno()
         fds = [fd]
@@ -148,18 +162,27 @@ def _start_supervisor(fd: int, fork: bool, env: dict[str, str]) -> subprocess.Po
         return None
 
 
-def _receive_outcome(supervisor: Channel) -> object:
+def _receive_outcome(supervisor: Channel, on_record: Callable[[bytes], object]) -> object:
     """Show the ranks' output until the outcome comes."""
     while True:
         # In slices, because a signal that another thread received does not end a wait.
         if not wait([supervisor.socket], 0.5):
             continue
         message = supervisor.receive()
-        if not isinstance(message, Output):
+        if isinstance(message, Logged):
+            on_record(message.record)
+        elif not isinstance(message, Output):
             return message
-        if stream := sys.stdout if message.fd == 1 else sys.stderr:
+        elif stream := sys.stdout if message.fd == 1 else sys.stderr:
             stream.write(message.text)
             stream.flush()
+
+
+def _discard_until_exit(sock: socket.socket, process: psutil.Process) -> None:
+    while is_alive(process):
+        with suppress(ConnectionError):
+            if wait([sock], 0.01) and not sock.recv(1 << 20):
+                time.sleep(0.001)
 
 
 def _wait_for_exit(sock: socket.socket, process: psutil.Process | None, *, orderly: bool) -> None:
@@ -168,10 +191,7 @@ def _wait_for_exit(sock: socket.socket, process: psutil.Process | None, *, order
         sock.shutdown(socket.SHUT_WR)
     if process is None:
         return
-    while is_alive(process):
-        with suppress(ConnectionError):
-            if wait([sock], 0.01) and not sock.recv(1 << 20):
-                time.sleep(0.001)
+    _discard_until_exit(sock, process)
     if not orderly:
         # If the supervisor was killed, its process group is what is left of the launch.
         with suppress(OSError):

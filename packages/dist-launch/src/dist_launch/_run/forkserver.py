@@ -24,6 +24,7 @@ from pathlib import Path
 from .._join import accelerators
 from .messages import NO_SIGPIPE
 from .platform import flush, python_command
+from .supervisor import run_supervisor
 
 # Variables that Python, the loader or torch read once, at start-up.
 _READ_AT_START = re.compile(
@@ -123,8 +124,6 @@ def run_fork_server(fd: int) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Failed to initialize NumPy")
         importlib.import_module("torch")
-
-    from .supervisor import run_supervisor  # late, since it names signals that Windows lacks
 
     os.dup2(1, 2)  # errors of start-up have been seen; now release the caller's stream
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the supervisors

@@ -1,7 +1,8 @@
 """What the processes of a launch tell each other, and the channel that they tell it on.
 
-The caller sends a `Plan` to the supervisor, which starts the ranks and sends each a `Start`. A rank
-answers with a `Returned` or a `Failure`, and the supervisor with all results or one `Failure`.
+The caller sends a `Plan` and a payload to the supervisor, which starts the ranks and passes both
+on, with a `Start`. A rank answers with a `Returned` or a `Failure`, and the supervisor with all
+results or one `Failure`.
 """
 
 import os
@@ -9,15 +10,17 @@ import pickle
 import socket
 import struct
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Literal
 
 from .._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
 
 NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
-_LENGTH = struct.Struct("!Q")
+_HEADER = struct.Struct("!Q?")  # the length, and whether the bytes are the message itself
 _DESCRIPTOR = struct.Struct("i")
 
 
@@ -47,7 +50,9 @@ class Plan:
     relayed: tuple[int, ...] = ()  # the descriptors whose output the caller wants as `Output`
     prefix: bool = False
     timeout: float | None = None
-    grace: float = 3.0  # from SIGTERM to SIGKILL
+    grace: float = 3.0  # from SIGTERM to SIGKILL, after a failure
+    shutdown_timeout: float = 3.0  # the same, when the caller is told to stop
+    forwards_sigterm: bool = True  # if not, the caller's death may be how the ranks are told
     program: bool = False  # a rank is done when it exits, not when its task returns
     descriptors: tuple[int, ...] = ()  # open files for the ranks; the channel passes them on
 
@@ -73,6 +78,27 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Logged:
+    record: bytes
+
+
+@dataclass(frozen=True)
+class Handling:
+    """A rank's answer when it is asked whether it is cleaning up after an exception of its own."""
+
+    traceback: str  # empty if it is not
+
+
+class Echo(IntEnum):
+    """How much an error looks like a consequence of another rank's. The lowest is reported."""
+
+    NO = 0
+    AFTER_OWN_ERROR = 1  # as from a collective in a `finally` block
+    PERHAPS = 2  # a timeout or a mismatch
+    YES = 3
+
+
+@dataclass(frozen=True)
 class Returned:
     value: bytes
     preload: tuple[str, ...] = ()  # slow imports that the fork server can do for the next launch
@@ -84,7 +110,7 @@ class Failure:
     message: str
     rank: int | None = None
     exitcode: int | None = None
-    secondary: bool = False  # looks like a consequence of another rank's failure
+    echo: Echo = Echo.NO
     pickles: tuple[bytes, ...] = ()  # of the exception, the most faithful first
     stacks: dict[int, str] = field(default_factory=dict)
 
@@ -107,29 +133,69 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(True)  # whatever socket.setdefaulttimeout() says
         self.socket = sock
-        self._sending = threading.RLock()  # signal handlers send too, and they can nest
+        self.ended = False
+        self._lock = threading.RLock()  # signal handlers send too, and they can nest
+        self._sending = False
+        self._unsent: deque[memoryview] = deque()
+        self._expect(_HEADER.size, None)
 
     def send(self, *messages: object) -> None:
         """Send, unless the other end has gone: `receive` is where that is noticed."""
         for message in messages:
-            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-            header = _LENGTH.pack(len(data))
-            with self._sending, suppress(ConnectionError):
-                for part in [header + data] if len(data) < 1 << 16 else [header, data]:
-                    self.socket.sendall(part, NO_SIGPIPE)
+            if isinstance(message, bytes | bytearray):
+                data = message
+            else:
+                data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            header = _HEADER.pack(len(data), data is message)
+            parts = [header + data] if len(data) < 1 << 16 else [header, data]
+            with self._lock, suppress(ConnectionError):
+                self._unsent.extend(map(memoryview, parts))
+                self._flush()
                 for fd in message.descriptors if isinstance(message, Plan) else ():
                     rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(fd)
                     self.socket.sendmsg([b"!"], [rights], NO_SIGPIPE)
 
+    def _flush(self) -> None:
+        """A signal handler's message waits for the end of the one that it has interrupted."""
+        while self._unsent and not self._sending:
+            try:
+                self._sending = True
+                self.socket.sendall(self._unsent.popleft(), NO_SIGPIPE)
+            except ConnectionError:
+                self._unsent.clear()
+                raise
+            finally:
+                self._sending = False
+
     def receive(self) -> object:
         """The next message, or None when the other end has gone."""
-        try:
-            (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-            data = self._read(length)
-        except (EOFError, ConnectionError):
-            return None
-        message = pickle.loads(data)
-        return self._with_descriptors(message) if isinstance(message, Plan) else message
+        return next(self._messages(0), None)
+
+    def arrived(self) -> Iterator[object]:
+        """The messages that are here in full. The sender may have been stopped within the next."""
+        with suppress(BlockingIOError):
+            yield from self._messages(socket.MSG_DONTWAIT)
+
+    def _messages(self, flags: int) -> Iterator[object]:
+        while not self.ended:
+            if self._filled < len(self._buffer):
+                count = 0
+                with suppress(ConnectionError):
+                    count = self.socket.recv_into(
+                        memoryview(self._buffer)[self._filled :], 0, flags
+                    )
+                self._filled += count
+                self.ended = not count
+            elif self._is_raw is None:
+                self._expect(*_HEADER.unpack(self._buffer))
+            else:
+                message = self._buffer if self._is_raw else pickle.loads(self._buffer)
+                self._expect(_HEADER.size, None)
+                yield self._with_descriptors(message) if isinstance(message, Plan) else message
+
+    def _expect(self, length: int, is_raw: bool | None) -> None:
+        """Begin a message's body, or with None its header."""
+        self._buffer, self._filled, self._is_raw = bytearray(length), 0, is_raw
 
     def _with_descriptors(self, plan: Plan) -> Plan | None:
         ours = []
@@ -145,13 +211,3 @@ class Channel:
             os.set_inheritable(fds[0], False)
             ours += fds
         return replace(plan, descriptors=tuple(ours))
-
-    def _read(self, length: int) -> bytearray:
-        data = bytearray(length)
-        rest = memoryview(data)
-        while rest:
-            count = self.socket.recv_into(rest)
-            if not count:
-                raise EOFError
-            rest = rest[count:]
-        return data

@@ -71,13 +71,6 @@ def python_command(entry: Callable[_P, None], *args: _P.args, **kwargs: _P.kwarg
     return [sys.executable, *flags, "-c", code, title, *map(str, sys.path)]
 
 
-def cpu_count() -> int:
-    """The processors that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def adopt_orphans() -> None:
     """Become the parent of every descendant whose own parent dies, even of a daemon."""
     if sys.platform == "linux":

@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import random
-import re
 import signal
 import socket
 import sys
@@ -14,23 +13,19 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from types import TracebackType
 
+from .._errors import is_failure, uncaught
 from .._join.accelerators import count_gpus
 from .._join.teardown import leak_groups
-from . import platform
+from . import cpus, echoes, platform
 from .imports import refresh_imports
-from .messages import Channel, Failure, Plan, Returned, Start
-
-# A signal that programs have no use for, where there is one.
-DUMP_STACK = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGUSR2", 0)
-
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset)|Broken pipe|Socket closed|Failed to recv|remote process exited"
-    r"|ncclRemoteError|eof \(this error originated|pipe closed",
-    re.IGNORECASE,
-)
+from .messages import Channel, Echo, Failure, Handling, Plan, Returned, Start
+from .signals import ASK_HANDLING, DUMP_STACK
 
 # This process's copies of `Plan.descriptors`.
 descriptors: list[int] = []
+# What the caller sent for the task, which empties it once it has no more use for it.
+payload = bytearray()
+supervisor: Channel
 
 
 class PickledError(BaseException):
@@ -47,6 +42,7 @@ class SecondaryError(BaseException):
 
 def run_rank(channel_fd: int, stack_fd: int) -> None:
     """A rank's main function. It ends the process by raising SystemExit."""
+    global payload, supervisor
     platform.die_with_parent()
     for fd in (channel_fd, stack_fd):
         os.set_inheritable(fd, False)
@@ -57,10 +53,11 @@ def run_rank(channel_fd: int, stack_fd: int) -> None:
     faulthandler.register(DUMP_STACK, stack_fd)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    plan, start = supervisor.receive(), supervisor.receive()
-    if not isinstance(plan, Plan) or not isinstance(start, Start):
+    plan, start, data = supervisor.receive(), supervisor.receive(), supervisor.receive()
+    if not (isinstance(plan, Plan) and isinstance(start, Start) and isinstance(data, bytearray)):
         os._exit(1)  # the launch was cancelled
-    pid, rank = os.getpid(), int(start.variables["RANK"])
+    pid, rank, payload = os.getpid(), int(start.variables["RANK"]), data
+    signal.signal(ASK_HANDLING, lambda *_: _tell_handling(pid, rank))
 
     outcome: Returned | Failure
     try:
@@ -90,13 +87,23 @@ def run_rank(channel_fd: int, stack_fd: int) -> None:
     sys.exit(int(failed))
 
 
+def _tell_handling(pid: int, rank: int) -> None:
+    """A signal handler sees the exception that the code which it has interrupted is handling."""
+    error, text = sys.exc_info()[1] or uncaught(), ""
+    if isinstance(error, PickledError):
+        error = error.error
+    if error is not None and is_failure(error) and _judge(error, rank) <= Echo.AFTER_OWN_ERROR:
+        text = _format(error)
+    if os.getpid() == pid:
+        supervisor.send(Handling(text))
+
+
 def _apply_plan(plan: Plan, start: Start) -> None:
     """Become what a process started just now by the caller would be."""
     os.environ.clear()
     os.environ.update({**plan.env, **start.variables, **plan.overrides})
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    if plan.nodes.nprocs > 1:
-        threads = max(1, platform.cpu_count() // plan.nodes.nprocs)
+    if threads := cpus.threads_per_rank(plan.nodes.nprocs):
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     time.tzset()
     tempfile.tempdir = None
@@ -126,19 +133,27 @@ def _slow_imports() -> tuple[str, ...]:
 
 
 def _describe(error: BaseException, pickles: tuple[bytes, ...], rank: int) -> Failure:
-    text = "".join(traceback.format_exception(type(error), error, own_frames_dropped(error)))
+    text, echo = _format(error), _judge(error, rank)
     if isinstance(error, SystemExit):
         code = error.code or 0
         message = f"Rank {rank} called sys.exit({code!r}) instead of returning.\n\n{text}"
-        return Failure("died", message.rstrip(), rank, code if isinstance(code, int) else 1)
+        return Failure("died", message.rstrip(), rank, code if isinstance(code, int) else 1, echo)
     return Failure(
         "raised",
         f"Rank {rank} raised:\n\n{text}".rstrip(),
         rank,
         -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
-        secondary=_is_secondary(error),
+        echo=echo,
         pickles=pickles,
     )
+
+
+def _format(error: BaseException) -> str:
+    return "".join(traceback.format_exception(type(error), error, own_frames_dropped(error)))
+
+
+def _judge(error: BaseException, rank: int) -> Echo:
+    return Echo.YES if isinstance(error, SecondaryError) else echoes.judge(error, rank)
 
 
 def own_frames_dropped(error: BaseException) -> TracebackType | None:
@@ -151,13 +166,3 @@ def own_frames_dropped(error: BaseException) -> TracebackType | None:
 
 def is_own_module(name: object) -> bool:
     return str(name).startswith(__name__.partition(".")[0] + ".")
-
-
-def _is_secondary(error: BaseException) -> bool:
-    """Whether this is how the loss of a peer shows."""
-    if isinstance(error, SecondaryError):
-        return True
-    with suppress(Exception):
-        causes = (error, error.__cause__ or error.__context__)
-        return any(isinstance(c, RuntimeError) and _LOST_PEER.search(str(c)) for c in causes)
-    return False

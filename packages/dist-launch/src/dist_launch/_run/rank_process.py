@@ -31,7 +31,7 @@ class RankProcess:
         self.number = len(siblings)  # the local rank, until the nodes have met
         self.outcome: Returned | Failure | None = None
         self.exitcode: int | None = None
-        self.connected = True
+        self.handling = ""  # as in its latest `Handling`
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the supervisor
@@ -60,11 +60,13 @@ class RankProcess:
         for fd in (*fds, *sinks.values()):
             os.close(fd)
 
-    def start(self, plan: Plan, start: Start, caller: Channel, finished: Event) -> list[Thread]:
+    def start(
+        self, plan: Plan, start: Start, payload: object, caller: Channel, finished: Event
+    ) -> list[Thread]:
         """Send the rank its plan. Returns the threads that relay its output to the caller."""
         self.number = int(start.variables["RANK"])
-        # In a thread, since a large plan blocks until it is read.
-        Thread(target=self.channel.send, args=(plan, start), daemon=True).start()
+        # In a thread, since a large payload blocks until it is read.
+        Thread(target=self.channel.send, args=(plan, start, payload), daemon=True).start()
         prefix = f"[rank {self.number}] " if plan.prefix else ""
         relays = [
             Thread(target=_relay, args=(source, fd, prefix, caller, finished))

@@ -1,39 +1,42 @@
 """The supervisor: the process that starts one launch's ranks, watches them, and exits last.
 
-It does this in place of the caller, which can be killed at any moment, and so needs no signal
-handler of ours.
+It does this in place of the caller, which can be killed at any moment.
 """
 
 import math
 import os
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from multiprocessing.connection import wait
 
 import psutil
 
 from .._errors import LaunchError
 from . import platform
-from .messages import Channel, Failure, Output, Plan, Returned, Signal, Start
+from .cpus import OwnTime
+from .messages import Channel, Failure, Handling, Logged, Output, Plan, Returned, Signal, Start
 from .nodes import NodeLink
-from .rank import DUMP_STACK
 from .rank_process import RankProcess
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+from .signals import ASK_HANDLING, DUMP_STACK, STOP_SIGNALS, USER_SIGNALS
 
 _POLL_INTERVAL = 0.05
 _DEATH_WAIT = 0.05  # for a death to show that came before a report
-_CAUSE_WAIT = 3.0  # for the cause of a broken connection to show
+_CAUSE_WAIT = 3  # for the cause of an echo to show
+_CLEANUP_WAIT = 30  # the same, while a rank is handling an exception
 _EXIT_WAIT = 10.0  # for the threads and exit handlers of a rank that has returned
 _REPORT_WAIT = 6.0  # for the other nodes to learn of a failure
 _ORPHAN_GRACE = 2.0  # from SIGTERM to SIGKILL, when the caller no longer waits for a result
+_LONGEST_SHUTDOWN = 1e9  # since infinity stands for no signal
 
 
 def run_supervisor(channel_fd: int, *stdio: int, fork: bool = False) -> None:
@@ -51,30 +54,39 @@ def run_supervisor(channel_fd: int, *stdio: int, fork: bool = False) -> None:
     platform.adopt_orphans()
     ranks: list[RankProcess] = []
     outcome: Failure | list[Returned]
-    supervisor_pid = os.getpid()
+    supervisor_pid, folder = os.getpid(), None
     try:
         os.chdir(plan.cwd)
+        # The fork server's temporary directory may have been given up, and removed.
+        os.environ.clear()
+        os.environ.update(plan.rank_env)
+        tempfile.tempdir = None
         for _ in range(plan.nodes.nprocs):
             ranks.append(RankProcess(plan, fork, ranks, caller))
-        outcome = _Supervisor(plan, caller, caller_pid, ranks).run()
+        folder = tempfile.mkdtemp(prefix="dist-launch-errors-")
+        outcome = _Supervisor(plan, caller, caller_pid, ranks, folder).run()
     except Exception as error:
         if os.getpid() != supervisor_pid:
             raise
         known = isinstance(error, LaunchError)
         outcome = Failure("launch", str(error) if known else traceback.format_exc())
         platform.end_descendants(())
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
     caller.send(outcome)
     os.killpg(0, signal.SIGKILL)  # itself, and where orphans cannot be adopted, those too
 
 
 class _Supervisor:
     def __init__(
-        self, plan: Plan, caller: Channel, caller_pid: int, ranks: list[RankProcess]
+        self, plan: Plan, caller: Channel, caller_pid: int, ranks: list[RankProcess], folder: str
     ) -> None:
-        self.plan, self.caller, self.ranks = plan, caller, ranks
+        self.plan, self.caller, self.ranks, self.folder = plan, caller, ranks, folder
         self.caller_process = psutil.Process(caller_pid)
         self.failures: list[Failure] = []
         self.caller_gone = False
+        # A caller that forwards no SIGTERM may die of one, and the ranks then need their time.
+        self.orphan_grace = _ORPHAN_GRACE if plan.forwards_sigterm else math.inf
         self.stop_by = math.inf  # set by a forwarded signal
         self.relays: list[threading.Thread] = []
         self.finished = threading.Event()
@@ -84,6 +96,7 @@ class _Supervisor:
         # A scheduler signals every process of a job, and the supervisor must exit last.
         for number in (signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS):
             signal.signal(number, lambda *_: None)
+        self.payload = caller.receive()
         self.link = NodeLink(plan.nodes, bool(plan.rank_env.get("GLOO_SOCKET_IFNAME")))
 
     def run(self) -> Failure | list[Returned]:
@@ -103,7 +116,7 @@ class _Supervisor:
             while thread.is_alive() and not self.caller_gone:
                 thread.join(_POLL_INTERVAL)
                 self._poll(0)
-        if not failure or failure.secondary:
+        if not failure or failure.echo:
             failure = self.link.failure or failure
         outcomes = [rank.outcome for rank in self.ranks]
         return failure or [outcome for outcome in outcomes if isinstance(outcome, Returned)]
@@ -115,28 +128,49 @@ class _Supervisor:
         if self.failures:
             return self.failures[0]
         for rank, variables in zip(self.ranks, self.link.variables or (), strict=True):
-            self.relays += rank.start(self.plan, Start(variables), self.caller, self.finished)
-
-        def done() -> bool:
-            return not any(rank.working for rank in self.ranks)
-
-        def cause_known() -> bool:
-            return not self._first_failure().secondary or (done() and self.plan.nodes.nnodes == 1)
+            error_file = os.path.join(self.folder, f"{variables['RANK']}.json")
+            start = Start({**variables, "TORCHELASTIC_ERROR_FILE": error_file})
+            self.relays += rank.start(self.plan, start, self.payload, self.caller, self.finished)
+        self.payload = None
 
         # Once a signal has been forwarded, a rank that has ended must not cut short another's save.
         if not self._until(
-            lambda: done() or (self.failures and self.stop_by == math.inf), deadline
+            lambda: self._done() or (self.failures and self.stop_by == math.inf), deadline
         ):
-            return self.failures[0] if self.failures else self._why_interrupted(None)
-        if self.failures:
-            self._until(cause_known, time.monotonic() + _CAUSE_WAIT)
-            self._until(done, time.monotonic() + _DEATH_WAIT)
-            return self._first_failure()
-        return None
+            return self._first_failure() if self.failures else self._why_interrupted(None)
+        return self._find_cause(deadline) if self.failures else None
+
+    def _done(self) -> bool:
+        return not any(rank.working for rank in self.ranks)
+
+    def _find_cause(self, deadline: float) -> Failure:
+        """A rank that has raised can take long to clean up, while the others notice at once."""
+
+        def known() -> bool:
+            return not self._first_failure().echo or (self._done() and self.plan.nodes.nnodes == 1)
+
+        def cleaning_up() -> list[RankProcess]:
+            return [rank for rank in self.ranks if rank.working and rank.handling]
+
+        for seconds in range(1, _CLEANUP_WAIT + 1):
+            if self._until(known, time.monotonic() + 1):
+                break
+            if seconds >= _CAUSE_WAIT and (not cleaning_up() or time.monotonic() > deadline):
+                break
+            for rank in self.ranks:
+                if rank.working:
+                    rank.signal(ASK_HANDLING)
+        self._until(self._done, time.monotonic() + _DEATH_WAIT)
+        failure = self._first_failure()
+        if failure.echo and (late := cleaning_up()):
+            note = f"Rank {late[0].number} was still handling this, which may be the cause:"
+            message = f"{failure.message}\n\n{note}\n\n{late[0].handling}"
+            return replace(failure, message=message.rstrip())
+        return failure
 
     def _first_failure(self) -> Failure:
         """A rank that dies is noticed later than the errors that it causes."""
-        return min(self.failures, key=lambda failure: (failure.secondary, failure.kind != "died"))
+        return min(self.failures, key=lambda failure: (failure.echo, failure.kind != "died"))
 
     def _until(self, condition: Callable[[], object], deadline: float) -> bool:
         """Handle events until the condition holds. False if something else ends the wait."""
@@ -148,7 +182,7 @@ class _Supervisor:
         return True
 
     def _poll(self, seconds: float) -> None:
-        sources = [rank.channel.socket for rank in self.ranks if rank.connected]
+        sources = [rank.channel.socket for rank in self.ranks if not rank.channel.ended]
         ready = wait(
             [self.wakeup, *sources, *([self.caller.socket] * (not self.caller_gone))], seconds
         )
@@ -161,29 +195,39 @@ class _Supervisor:
         codes = platform.reap()
         for rank in self.ranks:
             # After reaping, so that a rank's last message is read before its exit is judged.
-            while rank.connected and wait([rank.channel.socket], 0):
-                message = rank.channel.receive()
-                rank.connected = message is not None
-                if isinstance(message, Returned | Failure):
-                    rank.outcome = message
-                    if isinstance(message, Failure):
-                        self.failures.append(message)
+            # A live rank gets only a turn, or one that logs without pause would keep us here.
+            for message in islice(rank.channel.arrived(), None if rank.pid in codes else 100):
+                self._on_rank_message(rank, message)
             if rank.pid in codes:
                 rank.exitcode = codes[rank.pid]
                 if not rank.outcome and (rank.exitcode or not self.plan.program):
                     self.failures.append(rank.exit_failure())
+
+    def _on_rank_message(self, rank: RankProcess, message: object) -> None:
+        if isinstance(message, Logged):
+            self.caller.send(message)
+        elif isinstance(message, Handling):
+            rank.handling = message.traceback
+        elif isinstance(message, Returned | Failure):
+            rank.outcome = message
+            if isinstance(message, Failure):
+                self.failures.append(message)
 
     def _on_caller_message(self, message: object) -> None:
         if not isinstance(message, Signal):
             self.caller_gone = True
             return
         if message.number in STOP_SIGNALS:
+            self.orphan_grace = _ORPHAN_GRACE
             again = message.number == signal.SIGINT and self.stop_by < math.inf
-            self.stop_by = min(self.stop_by, time.monotonic() + (0 if again else self.plan.grace))
+            self._stop_in(0 if again else self.plan.shutdown_timeout)
             if not self.link.variables:
                 self.stop_by = 0  # no rank has begun
         for rank in self.ranks:
             rank.signal(message.number)
+
+    def _stop_in(self, seconds: float) -> None:
+        self.stop_by = min(self.stop_by, time.monotonic() + min(seconds, _LONGEST_SHUTDOWN))
 
     def _why_interrupted(self, situation: str | None) -> Failure:
         """Why `_until` gave up."""
@@ -228,16 +272,10 @@ class _Supervisor:
         for rank in self.ranks:
             with suppress(OSError):
                 rank.channel.socket.shutdown(socket.SHUT_WR)  # tells it that it may exit
-        start = time.monotonic()
-        while left := [rank for rank in self.ranks if rank.exitcode is None]:
-            grace = self.plan.grace if failure else _EXIT_WAIT
-            grace = min(grace, _ORPHAN_GRACE) if self.caller_gone else grace
-            if time.monotonic() > min(start + grace, self.stop_by):
-                break
-            self._poll(_POLL_INTERVAL)
+        left = self._wait_for_exits(failure)
         for rank in left:
             rank.signal(signal.SIGKILL)
-            if not failure and not self.caller_gone:
+            if not failure and self.stop_by == math.inf:
                 note = (
                     f"dist-launch: rank {rank.number} was killed, as a thread, a process or an "
                     f"exit handler of its own kept it alive for {_EXIT_WAIT:g} s after it had "
@@ -247,3 +285,23 @@ class _Supervisor:
         platform.end_descendants(known)
         for rank in left:
             rank.exitcode = -signal.SIGKILL
+
+    def _wait_for_exits(self, failure: Failure | None) -> list[RankProcess]:
+        """Returns the ranks whose time has run out."""
+        start = time.monotonic()
+        clocks: list[OwnTime] = []
+        while left := [rank for rank in self.ranks if rank.exitcode is None]:
+            if self.caller_gone:
+                self._stop_in(min(self.plan.shutdown_timeout, self.orphan_grace))
+            if len(clocks) != len(left):  # while ranks are exiting, the rest may be in a queue
+                clocks = [OwnTime(rank.pid) for rank in left]
+            if self.stop_by < math.inf:
+                is_late = time.monotonic() > self.stop_by
+            elif failure:
+                is_late = time.monotonic() > start + self.plan.grace
+            else:
+                is_late = min(clock.read() for clock in clocks) > _EXIT_WAIT
+            if is_late:
+                break
+            self._poll(_POLL_INTERVAL)
+        return left

@@ -1,25 +1,26 @@
 """Calling a function on several ranks."""
 
 import functools
+import math
 import os
+import signal
 import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from dist_world import timeout_seconds
 
 from .._errors import LaunchError
 from .._join import accelerators, devices, group
-from .._run import caller
+from .._run import caller, rank, signals
 from .._run.caller import StartMethod
 from .._run.messages import Failure, Nodes, Plan
-from .._run.platform import python_command
-from .._run.rank import PickledError
-from . import pickling
+from .._run.platform import flush, python_command
+from . import logs, pickling
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ def spawn(
     master_addr: str | None = None,
     master_port: int | None = None,
     start_method: StartMethod | None = None,
+    shutdown_timeout: float | timedelta | None = 30,
 ) -> list[T]:
     """Call ``fn(*args, **kwargs)`` on new ranks, and return this node's results in rank order.
 
@@ -60,6 +62,8 @@ def spawn(
         master_addr: The name or address of node 0; needed with several nodes.
         master_port: A port on node 0. The default is a free one, or 29500 with several nodes.
         start_method: ``"spawn"`` starts fresh interpreters instead of using the fork server.
+        shutdown_timeout: What the ranks get to save and exit when the caller is told to stop, as by
+            SIGTERM or Ctrl-C. The signal takes its effect on the caller after that.
 
     Raises:
         BaseException: The first exception of any rank, with a `RankFailed` as its cause.
@@ -78,7 +82,7 @@ def spawn(
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs is a {type(kwargs).__name__}. Pass a dict, or None.")
     devices.check_backend(backend)
-    overrides = _check_env(env)
+    overrides, shutdown_seconds = _check_env(env), _check_shutdown_timeout(shutdown_timeout)
     if nprocs is None:
         nprocs = _count_gpus(overrides) or 1
     return run_on_ranks(
@@ -88,7 +92,20 @@ def spawn(
         timeout=timeout_seconds(timeout),
         overrides=overrides,
         start_method=start_method,
+        shutdown_timeout=shutdown_seconds,
+        log_receiver=logs.Receiver(),
     )
+
+
+def _check_shutdown_timeout(value: float | timedelta | None) -> float:
+    try:
+        seconds = timeout_seconds(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"shutdown_timeout={value!r} is not a length of time. Pass 0 or more seconds, a "
+            "timedelta, or None for no limit."
+        ) from None
+    return math.inf if seconds is None else seconds
 
 
 def _check_env(env: Mapping[str, str] | None) -> dict[str, str]:
@@ -124,6 +141,8 @@ def run_on_ranks(
     overrides: Mapping[str, str] | None = None,
     start_method: str | None = None,
     pack: Callable[[object], pickling.Packed] = pickling.pack,
+    shutdown_timeout: float = Plan.shutdown_timeout,
+    log_receiver: logs.Receiver | None = None,
 ) -> list[T]:
     """`spawn`, with ``before`` in the place of joining the group. Plain pickle must accept it."""
     __tracebackhide__ = True
@@ -132,6 +151,7 @@ def run_on_ranks(
             "A rank imported a module that calls spawn when it is imported, which would never end. "
             "Move that call into a function, or under `if __name__ == '__main__':`."
         )
+    caller.check_platform()
     caller.check_nodes(nodes)
     try:
         data, definitions, descriptors = pack(call)
@@ -143,7 +163,7 @@ def run_on_ranks(
             "object inside the function, instead of passing it or referring to it."
         ) from error
     plan = Plan(
-        functools.partial(_call, before, data),
+        functools.partial(_call, before, log_receiver.setup if log_receiver else None),
         nodes,
         caller.inherited_environment(nodes),
         dict(overrides or {}),
@@ -152,9 +172,15 @@ def run_on_ranks(
         list(sys.argv),
         relayed=caller.relayed_streams(),
         timeout=timeout,
+        shutdown_timeout=shutdown_timeout,
         descriptors=descriptors,
     )
-    outcome = caller.launch(plan, start_method)
+    forwarder, outcome = signals.Forwarder(signals.unclaimed()), None
+    try:
+        outcome = caller.launch(plan, start_method, forwarder, data, log_receiver or id)
+    finally:
+        if forwarder.stopped_by:
+            _die_by(forwarder.stopped_by, outcome)
     if isinstance(outcome, Failure):
         if (own := _rebuild(outcome, definitions)) is None:
             raise outcome.error()
@@ -171,6 +197,15 @@ def run_on_ranks(
     return results
 
 
+def _die_by(number: int, outcome: object) -> NoReturn:
+    """Do what the signal would have done at once. A script that went on might launch again."""
+    if isinstance(outcome, Failure) and outcome.exitcode != -number:
+        print(f"dist-launch: {outcome.message}", file=sys.stderr)
+    flush()
+    signal.raise_signal(number)
+    raise SystemExit(128 + number)  # a container's first process is immune to it
+
+
 def _rebuild(failure: Failure, definitions: Sequence[Any]) -> BaseException | None:
     for data in failure.pickles:
         with suppress(Exception):
@@ -179,7 +214,13 @@ def _rebuild(failure: Failure, definitions: Sequence[Any]) -> BaseException | No
     return None
 
 
-def _call(before: Callable[[], object], data: bytes) -> bytes:
+def _take_payload() -> bytes:
+    data = bytes(rank.payload)
+    rank.payload.clear()
+    return data
+
+
+def _call(before: Callable[[], object], log_setup: logs.Setup | None) -> bytes:
     """A rank's task."""
     global _unpacking
     pid = os.getpid()
@@ -188,7 +229,9 @@ def _call(before: Callable[[], object], data: bytes) -> bytes:
         _unpacking = True
         before()  # first, so that the arguments' tensors land on this rank's GPU
         pickling.patch_multiprocessing()
-        call, definitions = pickling.unpack(data)
+        if log_setup:
+            logs.send_to_caller(log_setup)
+        call, definitions = pickling.unpack(_take_payload())
         _unpacking = False
         result = call()
         try:
@@ -201,4 +244,4 @@ def _call(before: Callable[[], object], data: bytes) -> bytes:
     except BaseException as error:
         if os.getpid() != pid:
             raise  # a fork of the user's, on its way out
-        raise PickledError(error, pickling.pack_exception(error, definitions)) from None
+        raise rank.PickledError(error, pickling.pack_exception(error, definitions)) from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 import linecache
 import logging
@@ -18,6 +17,7 @@ import cloudpickle
 
 from .._join import accelerators
 from .._run.imports import LocationFinder
+from . import names
 
 if TYPE_CHECKING:
     import torch
@@ -173,11 +173,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if isinstance(obj, type) and id(obj) in self._known:
             return _callers_own, (self._known[id(obj)],)
+        if name := names.name_of(obj):
+            self._locate(name[0])
+            return names.resolve, name
         if isinstance(obj, types.ModuleType):
             self._locate(obj.__name__)
-            # cloudpickle takes only plain modules, and torch.backends.cudnn is not one.
-            if type(obj) is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
-                return importlib.import_module, (obj.__name__,)
         elif isinstance(obj, _Definition):
             self._locate(obj.__module__)
             if _is_unimportable(obj):
@@ -246,6 +246,7 @@ def _rebuild_storage(data: bytearray, kind: str) -> torch.UntypedStorage:
     tensor = torch.empty(len(data), dtype=torch.uint8, device=device)
     if data:
         tensor.copy_(torch.frombuffer(data, dtype=torch.uint8))
+        data.clear()  # the unpickler would keep it to the end, beside all the others
     return tensor.untyped_storage()
 
 
