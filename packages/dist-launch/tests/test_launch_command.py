@@ -177,6 +177,21 @@ def test_which_jobs_go_to_torchelastic(flags, elastic):
     assert options.program == ["train.py", "--tee", "3"]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    ["--nnode=1 --nproc_per_node=2", "--nproc 2 --nn 1 --stand", "--nproc_per=2 --max_r 0"],
+)
+def test_a_flag_may_be_abbreviated_and_the_scripts_are_left_alone(flags):
+    program = ["job.py", "--r=16", "--nnode=1", "--n", "--nproc", "3"]
+    options = parse(build_parser(), [*flags.split(), *program])
+    assert (options.nproc_per_node, options.elastic, options.program) == ("2", False, program)
+
+
+def test_torchelastic_is_told_where_the_script_begins_after_an_abbreviation():
+    options = parse(build_parser(), ["--max_r", "2", "job.py", "--r=16"])
+    assert (options.elastic, options.flags) == (True, ["--max_restarts", "2", "--"])
+
+
 def test_every_flag_of_the_installed_torchrun_is_understood():
     from torch.distributed.run import get_args_parser
 

@@ -40,6 +40,29 @@ def open_mpi(rank, size, job):
     pretend(OMPI_COMM_WORLD_LOCAL_RANK=rank, OMPI_COMM_WORLD_LOCAL_SIZE=size)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("left_over", [{}, {"RANK": 0, "MASTER_ADDR": "elsewhere.invalid"}])
+def test_torchruns_variables_last_as_long_as_the_group(left_over, tmp_path):
+    rank = forget_the_launch()
+    open_mpi(rank, 3, tmp_path)
+    pretend(**left_over)
+    before = dict(os.environ)
+    init("gloo")
+    dist.barrier()
+    dist.destroy_process_group()  # behind init's back
+    with init("gloo") as job:
+        names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE"
+        assert [int(os.environ[name]) for name in names.split()] == [rank, 3, rank, 3, 0, 1]
+        port = int(os.environ["MASTER_PORT"])
+        world = dist_world.WorldInfo(rank, 3, rank, 3, 0, 1, "127.0.0.1", port, "openmpi")
+        assert job.world == dist_world.get_world_info() == dist_world.detect(os.environ) == world
+        store, *place = next(dist.rendezvous("env://", timeout=timedelta(seconds=60)))
+        store.set(f"from {rank}", str(rank))
+        assert (place, int(store.get(f"from {(rank + 1) % 3}"))) == ([rank, 3], (rank + 1) % 3)
+        dist.barrier()
+    assert os.environ == before
+
+
 @pytest.mark.ranks(1)
 def test_a_plain_process_is_a_world_of_one():
     forget_the_launch()

@@ -22,6 +22,7 @@ from launch_helpers import free_port, listening, run, total, wait_until, write
 
 import dist_world
 from dist_launch import LaunchError, init, spawn
+from dist_launch._run.cpus import cpu_count
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -125,7 +126,7 @@ def test_random_states_are_unrelated():
 
 def test_threads_are_shared_out(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    share = max(1, len(os.sched_getaffinity(0)) // 2)
+    share = max(1, cpu_count() // 2)
     assert spawn(torch.get_num_threads, nprocs=2) == [share, share]
 
 
@@ -300,13 +301,15 @@ print(before == os.environ, threading.active_count(), {"torch", "dist_launch.rpc
     assert run([sys.executable, "-c", source])[0] == "True 1 set()\n"
 
 
-def test_importing_needs_no_signal_that_windows_lacks():
+def test_windows_gets_as_far_as_being_refused():
     source = """
 import signal, pytest, psutil
 del signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL
-import dist_launch, dist_launch.compat, dist_launch._pytest_plugin
+import dist_launch, dist_launch.compat, dist_launch._pytest_plugin, dist_launch._cli.main, sys
+sys.platform, sys.argv[1:] = "win32", ["--max-restarts=1", "train.py"]
+sys.exit(dist_launch._cli.main.main())
 """
-    run([sys.executable, "-c", source])
+    assert run([sys.executable, "-c", source], expected=1)[1].endswith("On Windows, use WSL.\n")
 
 
 def test_the_default_count_of_ranks_is_taken_with_the_added_variables():
@@ -326,6 +329,8 @@ def test_the_default_count_of_ranks_is_taken_with_the_added_variables():
         ({"nnodes": 2}, ValueError, "master_addr"),
         ({"master_port": 70000}, ValueError, "1 to 65535"),
         ({"timeout": -1}, ValueError, "timeout=-1"),
+        ({"shutdown_timeout": -1}, ValueError, "shutdown_timeout=-1"),
+        ({"shutdown_timeout": "5"}, TypeError, "shutdown_timeout='5'"),
         ({"env": {"A": 1}}, TypeError, "strings"),
         ({"env": {"A=": ""}}, ValueError, "no variable can be"),
         ({"backend": 3}, TypeError, "not a name"),

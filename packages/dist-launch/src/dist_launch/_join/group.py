@@ -7,6 +7,7 @@ import functools
 import os
 import weakref
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from dist_world import WorldInfo, detect, get_world_info, timeout_seconds
 
 from .._errors import LaunchError, translate_timeouts, uncaught
 from .._job import Job
-from . import accelerators, devices, network, rendezvous, teardown
+from . import accelerators, devices, network, rendezvous, teardown, variables
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +25,7 @@ _LONGEST = 10 * 365 * 86400.0  # more overflows the backends' clocks
 
 _Identity = tuple[int, object]
 _current: tuple[Job, _Identity] | None = None  # the job that we made, and its group's identity
+_exported: variables.Undo = {}  # for that group
 
 
 def init(
@@ -37,6 +39,7 @@ def init(
     Initialises the default process group and selects this rank's GPU, under plain ``python``,
     torchrun, ``dist-launch``, ``mpirun`` or ``srun``. If a group is live already, it is described
     and left alone. A group made here ends with the ``with`` block, or else with the process.
+    Under SLURM and MPI, torchrun's variables such as ``LOCAL_RANK`` are set for as long.
 
     Args:
         backend: A backend of torch's. The default is the device's own, such as NCCL, with Gloo for
@@ -89,6 +92,7 @@ def join(
     import torch.distributed as dist
 
     global _current
+    variables.restore(_exported)  # of a group that the program has destroyed by itself
     world = detect(os.environ)
     backend = backend.lower() if backend else None
     for part in backend.split(",") if backend else ():
@@ -104,7 +108,8 @@ def join(
     if index is not None:
         accelerators.select(device.type, index)
     on_devices = devices.needs_own_devices(backend)
-    added = choose_interface(info["master"], [other["master"] for other in infos])
+    _exported.update(choose_interface(info["master"], [other["master"] for other in infos]))
+    _exported.update(variables.export(variables.as_torchrun(world, infos)))
     group_timeout = timedelta(seconds=min(seconds, _LONGEST)) if seconds else None
     meeting.set_timeout(group_timeout or timedelta(seconds=JOIN_TIMEOUT))
     try:
@@ -118,14 +123,15 @@ def join(
                 device_id=device if on_devices else None,
             )
     except BaseException:
-        _unset(added)
+        variables.restore(_exported)
         raise
     # A rank that ran ahead and exited would break the connections of those still making them.
     meeting.add("joined", 1)
     rendezvous.wait_for_count(meeting, "joined", world.world_size, limit)
 
     identity = _identity()
-    job = Job(device, world, functools.partial(_leave, identity, meeting, world, on_devices, added))
+    leave = functools.partial(_leave, identity, meeting, world, on_devices)
+    job = Job(device, replace(detect(os.environ), launcher=world.launcher), leave)
     _current = job, identity
     atexit.unregister(_at_exit)
     if at_exit:
@@ -140,23 +146,16 @@ def master_ip(world: WorldInfo) -> str | None:
     return network.resolve(world.master_addr)
 
 
-def choose_interface(own_ip: str | None, ips: list[str | None]) -> list[str]:
-    """Set the interface variables that the user has not, and return their names.
+def choose_interface(own_ip: str | None, ips: list[str | None]) -> variables.Undo:
+    """Set the interface variables that the user has not.
 
     They must stay set while the job runs, since every new group reads them again.
     """
     if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
-        variables = {"TP_SOCKET_IFNAME": chosen.split(",")[0]}
+        wanted = {"TP_SOCKET_IFNAME": chosen.split(",")[0]}
     else:
-        variables = network.interface_variables(own_ip, ips)
-    added = {name: value for name, value in variables.items() if not os.environ.get(name)}
-    os.environ.update(added)
-    return list(added)
-
-
-def _unset(names: list[str]) -> None:
-    for name in names:
-        os.environ.pop(name, None)
+        wanted = network.interface_variables(own_ip, ips)
+    return variables.export({k: value for k, value in wanted.items() if not os.environ.get(k)})
 
 
 def _identity() -> _Identity:
@@ -171,7 +170,6 @@ def _leave(
     meeting: rendezvous.Store,
     world: WorldInfo,
     on_devices: bool,
-    added: list[str],
     failed: bool,
 ) -> None:
     global _current
@@ -180,7 +178,7 @@ def _leave(
     _current = None
     if _identity() == identity:  # else the user has destroyed it, and may have made another
         teardown.destroy_groups(failed=failed, on_devices=on_devices)
-    _unset(added)
+    variables.restore(_exported)
     if failed or rendezvous.has_agent():
         return
     # The store goes with rank 0, and slower ranks may yet have to read what it left there.

@@ -169,6 +169,15 @@ def meet(world: WorldInfo, noun: str, entry: object, poller: Poller) -> tuple[St
             port_file.unlink(missing_ok=True)
 
 
+def master_of(world: WorldInfo) -> tuple[str | None, int | None]:
+    """After `meet`, an address and a port at which a rendezvous of torch's own would succeed."""
+    store = _stores[os.getpid(), world]
+    if world.world_size == 1 or (world.master_addr and world.master_port):
+        return world.master_addr, world.master_port
+    tcp: Any = store
+    return tcp.host if on_one_host(world) else world.master_addr, tcp.port
+
+
 def _needs_port_file(world: WorldInfo) -> bool:
     if os.environ.get("MASTER_PORT", "").strip():
         return False

@@ -15,6 +15,7 @@ _LOST_PEER = re.compile(
     r"|ncclRemoteError|eof \(this error originated|pipe closed",
     re.IGNORECASE,
 )
+_BETWEEN_RANKS = re.compile(r"gloo|[nxh]ccl|store|socket|rank|rpc|Operation timed", re.IGNORECASE)
 _PASSED_ON = re.compile(r"Lost the connection|Rank \d+ raised this in|The process group's store")
 _OUT_OF_STEP = re.compile(r"An earlier call failed|Rank \d+ (reached|left the enclosing) ")
 _LIBRARIES = re.compile(r"(torch|dist_(world|rankzero|collectives|autograd|launch))(\.|$)")
@@ -52,7 +53,7 @@ def _judge_one(error: BaseException, rank: int) -> Echo:
         if _LOST_PEER.search(str(error)):
             return Echo.YES
         # Not a DataLoader's timeout, say, which has no other rank to blame.
-        is_peers = re.search(r"gloo|nccl|c10d|store|socket|rank", repr(error), re.IGNORECASE)
+        is_peers = _BETWEEN_RANKS.search(repr(error))
         return Echo.PERHAPS if is_peers and is_torch_timeout(error) else Echo.NO
     if (lost := getattr(error, "lost_rank", None)) is not None:
         return Echo.AFTER_OWN_ERROR if lost == rank else Echo.YES

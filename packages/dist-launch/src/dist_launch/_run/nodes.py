@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from .._errors import LaunchError, LaunchTimeout, is_torch_timeout
 from .._join import network, rendezvous
-from .messages import Failure, Nodes
+from .messages import Echo, Failure, Nodes
 
 HEARTBEAT_TIMEOUT = 60.0  # after this long without a heartbeat, a node counts as lost
 _HEARTBEAT_INTERVAL = 0.1
@@ -140,9 +140,10 @@ class NodeLink:
                 else:
                     meeting.add("succeeded", 1)
             if meeting.check(["failure"]):
-                node, kind, message, rank, exitcode = json.loads(meeting.get("failure"))
+                node, kind, message, rank, exitcode, echo = json.loads(meeting.get("failure"))
                 if node != nodes.node_rank:
-                    self.failure = Failure(kind, f"On node {node}: {message}", rank, exitcode)
+                    message = f"On node {node}: {message}"
+                    self.failure = Failure(kind, message, rank, exitcode, Echo(echo))
                 break
             if meeting.add("succeeded", 0) == nodes.nnodes:
                 break
@@ -159,4 +160,6 @@ class NodeLink:
         if len(message) > _LONGEST_MESSAGE:
             message = f"{message[:half]}\n[...]\n{message[-half:]}"
         node = self._nodes.node_rank
-        return json.dumps([node, failure.kind, message, failure.rank, failure.exitcode])
+        return json.dumps(
+            [node, failure.kind, message, failure.rank, failure.exitcode, failure.echo]
+        )

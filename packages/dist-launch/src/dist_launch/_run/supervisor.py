@@ -116,8 +116,8 @@ class _Supervisor:
             while thread.is_alive() and not self.caller_gone:
                 thread.join(_POLL_INTERVAL)
                 self._poll(0)
-        if not failure or failure.echo:
-            failure = self.link.failure or failure
+        if self.link.failure and (not failure or self.link.failure.echo < failure.echo):
+            failure = self.link.failure
         outcomes = [rank.outcome for rank in self.ranks]
         return failure or [outcome for outcome in outcomes if isinstance(outcome, Returned)]
 
@@ -176,8 +176,11 @@ class _Supervisor:
         """Handle events until the condition holds. False if something else ends the wait."""
         while not condition():
             left = min(deadline, self.stop_by) - time.monotonic()
-            if left <= 0 or self.caller_gone or self.link.check():
+            remote = self.link.check()
+            if left <= 0 or self.caller_gone or (remote and not remote.echo):
                 return False
+            if remote and remote not in self.failures:
+                self.failures.append(remote)  # an echo, whose cause may yet show on this node
             self._poll(min(left, _POLL_INTERVAL))
         return True
 

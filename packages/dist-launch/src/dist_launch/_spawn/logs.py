@@ -75,7 +75,7 @@ class Receiver:
         logger = logging.getLogger(record.name)
         if logger.disabled:
             return
-        for handler in _handlers(*_lineage(logger)):
+        for handler in _handlers(*_lineage(logger)) or filter(None, [logging.lastResort]):
             if record.levelno < handler.level:
                 continue
             if not handler.filters:
@@ -101,9 +101,10 @@ def send_to_caller(setup: Setup) -> None:
 
     def call_or_send(self: logging.Logger, record: logging.LogRecord) -> None:
         loggers = list(_lineage(self))
-        theirs = [pickles for name, pickles in setup.filters.items() if _is_above(name, self)]
         # A forked process, such as a DataLoader's worker, has no channel.
-        if os.getpid() != pid or _handlers(*loggers) or not theirs:
+        is_unheard = os.getpid() == pid and not _handlers(*loggers)
+        names = _names_up_to(self.name, loggers[-1].name) if is_unheard else ()
+        if not (theirs := [setup.filters[name] for name in names if name in setup.filters]):
             call_handlers(self, record)
             return
         try:
@@ -122,9 +123,12 @@ def send_to_caller(setup: Setup) -> None:
         logging.basicConfig = configure
 
 
-def _is_above(name: str, logger: logging.Logger) -> bool:
-    """By name, since the rank may not have made the caller's logger."""
-    return name == logging.root.name or f"{logger.name}.".startswith(f"{name}.")
+def _names_up_to(name: str, last: str) -> Iterator[str]:
+    """A logger's name and its ancestors', since the rank may not have made the caller's loggers."""
+    while name != last:
+        yield name
+        name = name.rpartition(".")[0] or last
+    yield last
 
 
 @functools.cache

@@ -1,0 +1,178 @@
+"""The first failure is the one reported, whatever carries its echo to the other ranks."""
+
+import os
+import re
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from launch_helpers import COMMAND, free_port, run, wait_until, write
+
+import dist_collectives
+import dist_rankzero
+from dist_launch import spawn
+
+
+def ours():
+    dist_collectives.all_reduce(1)
+
+
+def ours_twice():
+    try:
+        dist_collectives.all_reduce(1)
+    finally:
+        dist_collectives.barrier()
+
+
+def wrapped():
+    try:
+        dist_collectives.all_reduce(1)
+    except dist_collectives.GroupError as error:
+        raise ValueError("the step failed") from error
+
+
+def exits():
+    try:
+        dist_collectives.all_reduce(1)
+    except dist_collectives.GroupError:
+        sys.exit(1)
+
+
+def our_timeout():
+    dist_collectives.all_reduce(1, timeout=0.2)
+
+
+def torchs_timeout():
+    dist.all_reduce(torch.ones(1), async_op=True).wait(timedelta(seconds=0.2))
+
+
+def going_first():
+    with dist_rankzero.rank_zero_first(timeout=0.2):
+        pass
+
+
+def echo_first(wait, culprit, folder):
+    """The culprit's cleanup lasts until the other ranks have raised, and a little longer."""
+    dist_collectives.barrier()
+    dist.barrier()
+    try:
+        if dist.get_rank() == culprit:
+            raise KeyError("the cause")
+        wait()
+    except KeyError:
+        if wait in (ours, ours_twice, wrapped, exits):
+            dist.destroy_process_group()
+        wait_until(lambda: len(os.listdir(folder)) == 2)
+        time.sleep(0.3)
+        raise
+    finally:
+        (folder / os.environ["RANK"]).touch()
+
+
+@pytest.mark.parametrize(
+    "wait", [ours, ours_twice, wrapped, exits, our_timeout, torchs_timeout, going_first]
+)
+def test_an_echo_that_comes_first_is_passed_over(wait, tmp_path):
+    culprit = 0 if wait is going_first else 1
+    with pytest.raises(KeyError, match="the cause") as caught:
+        spawn(echo_first, (wait, culprit, tmp_path), nprocs=3, timeout=60)
+    assert caught.value.__cause__.rank == culprit
+
+
+def bad_argument():
+    dist_collectives.all_reduce(1, op="nonsense" if dist.get_rank() == 1 else "sum")
+
+
+def barrier_in_finally():
+    try:
+        if dist.get_rank() == 1:
+            raise KeyError("the cause")
+        dist_collectives.all_reduce(1)
+    finally:
+        if dist.get_rank() == 1:
+            dist_collectives.barrier()
+
+
+def raises_while_first():
+    with dist_rankzero.rank_zero_first():
+        raise KeyError("the cause")
+
+
+@pytest.mark.parametrize(
+    ("body", "culprit", "text"),
+    [
+        (bad_argument, 1, "nonsense"),
+        (barrier_in_finally, 1, "the cause"),
+        (raises_while_first, 0, "the cause"),
+    ],
+)
+def test_when_all_raise_together_the_rank_at_fault_is_named(body, culprit, text, tmp_path):
+    def culprit_last():
+        try:
+            body()
+        finally:
+            (tmp_path / os.environ["RANK"]).touch()
+            if dist.get_rank() == culprit:
+                wait_until(lambda: len(os.listdir(tmp_path)) == 3)
+                time.sleep(0.3)
+
+    with pytest.raises(Exception, match=r".") as caught:
+        spawn(culprit_last, nprocs=3, timeout=60)
+    assert caught.value.__cause__.rank == culprit
+    assert text in str(caught.value.__cause__)
+
+
+def test_a_timeout_is_reported_if_the_absent_rank_only_hangs():
+    def body():
+        dist_collectives.barrier()
+        if dist.get_rank() == 1:
+            threading.Event().wait()
+        our_timeout()
+
+    with pytest.raises(dist_collectives.CollectiveTimeout, match="waiting for rank 1"):
+        spawn(body, nprocs=2, timeout=60)
+
+
+def test_a_node_reports_its_own_error_after_another_has_reported_the_echo(tmp_path):
+    def body():
+        dist_collectives.barrier()
+        if dist.get_rank() == 0:
+            our_timeout()
+        try:
+            raise KeyError("the cause")
+        finally:
+            wait_until((tmp_path / "node 0 has ended").exists)
+
+    options = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": free_port(), "timeout": 90}
+    with ThreadPoolExecutor() as pool:
+        nodes = [pool.submit(spawn, body, nprocs=1, node_rank=n, **options) for n in range(2)]
+        assert isinstance(nodes[0].exception(), dist_collectives.CollectiveTimeout)
+        (tmp_path / "node 0 has ended").touch()
+        assert isinstance(nodes[1].exception(), KeyError)
+
+
+def test_the_command_waits_for_a_long_cleanup(tmp_path):
+    source = """
+        import os, pathlib, time, dist_collectives, dist_launch
+        from launch_helpers import wait_until
+        try:
+            with dist_launch.init() as job:
+                dist_collectives.barrier()
+                if job.world.rank == 1:
+                    raise KeyError("the cause")
+                dist_collectives.all_reduce(1)
+        except KeyError:
+            wait_until(lambda: os.path.exists("echoed"))
+            time.sleep(4)  # longer than the wait for a rank that shows no sign of an error
+            raise
+        finally:
+            pathlib.Path("echoed").touch()
+    """
+    script = write(tmp_path, "fails.py", source)
+    _, err = run([*COMMAND, "--nproc-per-node=3", script], expected=1, cwd=tmp_path)
+    assert re.search(r"(?s)the job failed\. Rank 1 raised.*KeyError: 'the cause'\n$", err)
