@@ -137,6 +137,42 @@ def test_init_behind_a_wrapper_that_exports_torchruns_variables(network, rank):
     )
 
 
+EXPORTS = """
+import os, subprocess, sys, torch.distributed as dist, dist_launch, dist_world
+
+def place():
+    return dist_world.get_rank(), dist_world.get_world_size(), dist_world.get_local_rank()
+
+before, outside = dict(os.environ), dist_world.get_world_info()
+with dist_launch.init() as job:
+    names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE".split()
+    line = " ".join(os.environ[name] for name in names)
+    inside = dist_world.get_world_info()
+    assert inside == job.world
+    assert all(value in (None, vars(inside)[name]) for name, value in vars(outside).items())
+    child = [sys.executable, "-c", "import dist_world; print(dist_world.get_world_info())"]
+    assert subprocess.check_output(child, text=True).strip() == str(inside)
+    store = next(dist.rendezvous("env://"))[0]  # as another library would meet
+    store.set(str(inside.rank), "here")
+    store.wait(["0", "1", "2"])
+    if inside.rank == 1:
+        assert dist_launch.spawn(place, nprocs=2) == [(0, 2, 0), (1, 2, 1)]
+    dist.barrier()
+assert os.environ == before
+os.write(1, f"{line}\\n".encode())
+"""
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "hydra", "srun"])
+def test_init_exports_torchruns_variables(launcher, slurm):
+    job = getattr(slurm, launcher)(
+        "-N2 -n3" if launcher == "srun" else 3, [sys.executable, "-c", EXPORTS]
+    )
+    on_one = [f"{rank} 3 {rank} 3 0 1" for rank in range(3)]
+    on_two = ["0 3 0 2 0 2", "1 3 1 2 0 2", "2 3 0 1 1 2"]
+    assert sorted(job.stdout.splitlines()) == (on_two if launcher == "srun" else on_one)
+
+
 @pytest.mark.parametrize("launcher", ["mpirun", "hydra", "srun"])
 def test_two_jobs_at_once_on_one_host(launcher, slurm, tmp_path):
     # Each rank sits in a shell of its own, and waits until both jobs have started.
