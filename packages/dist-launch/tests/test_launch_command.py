@@ -192,6 +192,17 @@ def test_torchelastic_is_told_where_the_script_begins_after_an_abbreviation():
     assert (options.elastic, options.flags) == (True, ["--max_restarts", "2", "--"])
 
 
+def test_windows_gets_as_far_as_being_refused():
+    source = """
+import signal, pytest, psutil
+del signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL
+import dist_launch, dist_launch.compat, dist_launch._pytest_plugin, dist_launch._cli.main, sys
+sys.platform, sys.argv[1:] = "win32", ["--max-restarts=1", "train.py"]
+sys.exit(dist_launch._cli.main.main())
+"""
+    assert run([sys.executable, "-c", source], expected=1)[1].endswith("On Windows, use WSL.\n")
+
+
 def test_every_flag_of_the_installed_torchrun_is_understood():
     from torch.distributed.run import get_args_parser
 

@@ -1,5 +1,6 @@
 """Signals to a script that has called `spawn`."""
 
+import os
 import signal
 import sys
 
@@ -63,6 +64,16 @@ def test_a_second_interrupt_ends_the_wait(tmp_path):
         caller.send_signal(signal.SIGINT)
         finish(caller, -signal.SIGINT)
     assert alive(noted_pids(tmp_path)) == []
+
+
+def test_an_interrupt_ends_a_rank_that_is_stopped(tmp_path):
+    code = "launch(0, shutdown_timeout=None)"
+    with started([sys.executable, "-c", CALLER, code], cwd=tmp_path) as caller:
+        wait_until(lambda: len(noted_pids(tmp_path)) == 2)
+        os.kill(noted_pids(tmp_path)[0], signal.SIGSTOP)
+        caller.send_signal(signal.SIGINT)
+        finish(caller, -signal.SIGINT)
+    assert len(list(tmp_path.glob("saved.*"))) == 2
 
 
 def test_a_handler_that_python_does_not_know_of_is_left_alone():

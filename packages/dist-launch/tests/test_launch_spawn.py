@@ -301,17 +301,6 @@ print(before == os.environ, threading.active_count(), {"torch", "dist_launch.rpc
     assert run([sys.executable, "-c", source])[0] == "True 1 set()\n"
 
 
-def test_windows_gets_as_far_as_being_refused():
-    source = """
-import signal, pytest, psutil
-del signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL
-import dist_launch, dist_launch.compat, dist_launch._pytest_plugin, dist_launch._cli.main, sys
-sys.platform, sys.argv[1:] = "win32", ["--max-restarts=1", "train.py"]
-sys.exit(dist_launch._cli.main.main())
-"""
-    assert run([sys.executable, "-c", source], expected=1)[1].endswith("On Windows, use WSL.\n")
-
-
 def test_the_default_count_of_ranks_is_taken_with_the_added_variables():
     assert spawn(dist.get_world_size, env={"CUDA_VISIBLE_DEVICES": ""}) == [1]
 

@@ -17,6 +17,7 @@ from threading import Event, Thread
 from .messages import Channel, Failure, Output, Plan, Returned, Start
 from .platform import python_command, skip_inherited_destructors
 from .rank import run_rank
+from .signals import STOP_SIGNALS
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _CHUNK = 1 << 16
@@ -90,6 +91,8 @@ class RankProcess:
         if self.exitcode is None:  # until it is reaped, the id cannot be another process's
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+                if number in STOP_SIGNALS:
+                    os.kill(self.pid, signal.SIGCONT)  # a stopped process would not act on it
 
     def stack(self) -> str:
         """What faulthandler has written, on request or at a crash."""
