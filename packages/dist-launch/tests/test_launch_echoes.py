@@ -16,6 +16,7 @@ from launch_helpers import COMMAND, free_port, run, wait_until, write
 import dist_collectives
 import dist_rankzero
 from dist_launch import spawn
+from dist_launch._join.teardown import destroy_groups
 
 
 def ours():
@@ -66,7 +67,7 @@ def echo_first(wait, culprit, folder):
         wait()
     except KeyError:
         if wait in (ours, ours_twice, wrapped, exits):
-            dist.destroy_process_group()
+            destroy_groups(failed=False, on_devices=False)
         wait_until(lambda: len(os.listdir(folder)) == 2)
         time.sleep(0.3)
         raise

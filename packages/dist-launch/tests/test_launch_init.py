@@ -18,6 +18,7 @@ from launch_helpers import finish, free_port, listening, run, started, total, wr
 import dist_world
 from dist_launch import LaunchError, LaunchTimeout, init, spawn
 from dist_launch._join.rendezvous import host_store
+from dist_launch._join.teardown import destroy_groups
 
 
 def forget_the_launch():
@@ -49,7 +50,7 @@ def test_torchruns_variables_last_as_long_as_the_group(left_over, tmp_path):
     before = dict(os.environ)
     init("gloo")
     dist.barrier()
-    dist.destroy_process_group()  # behind init's back
+    destroy_groups(failed=False, on_devices=False)  # behind init's back
     with init("gloo") as job:
         names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE"
         assert [int(os.environ[name]) for name in names.split()] == [rank, 3, rank, 3, 0, 1]

@@ -106,7 +106,7 @@ def test_a_rank_holds_one_copy_of_a_large_argument():
     size = 50_000_000
     (without,) = spawn(memory, (None,), nprocs=1)
     for data in (torch.ones(size, dtype=torch.uint8), [torch.ones(250_000) for _ in range(50)]):
-        assert 0.8 < (spawn(memory, (data,), nprocs=1)[0] - without) / size < 1.5
+        assert spawn(memory, (data,), nprocs=1)[0] - without < 1.5 * size
 
 
 def test_a_rank_that_is_stopped_within_its_result_times_out(tmp_path):

@@ -62,6 +62,12 @@ def flush() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
+def release_memory() -> None:
+    """Give back the memory that has been freed between blocks that are still in use."""
+    with suppress(AttributeError):  # not glibc
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
 def python_command(entry: Callable[_P, None], *args: _P.args, **kwargs: _P.kwargs) -> list[str]:
     """The command for an interpreter like this one that calls ``entry``, with literal arguments."""
     flags = ["-O"] * sys.flags.optimize + [f"-W{option}" for option in sys.warnoptions]

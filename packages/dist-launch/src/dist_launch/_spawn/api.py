@@ -19,7 +19,7 @@ from .._join import accelerators, devices, group
 from .._run import caller, rank, signals
 from .._run.caller import StartMethod
 from .._run.messages import Failure, Nodes, Plan
-from .._run.platform import flush, python_command
+from .._run.platform import flush, python_command, release_memory
 from . import logs, pickling
 
 T = TypeVar("T")
@@ -214,10 +214,15 @@ def _rebuild(failure: Failure, definitions: Sequence[Any]) -> BaseException | No
     return None
 
 
-def _take_payload() -> bytes:
-    data = bytes(rank.payload)
+def _unpack_payload() -> tuple[Any, Sequence[Any]]:
+    """Leaves the rank with one copy of its arguments."""
+    data, is_large = bytes(rank.payload), len(rank.payload) > 1 << 20
     rank.payload.clear()
-    return data
+    unpacked = pickling.unpack(data)
+    del data
+    if is_large:
+        release_memory()
+    return unpacked
 
 
 def _call(before: Callable[[], object], log_setup: logs.Setup | None) -> bytes:
@@ -231,7 +236,7 @@ def _call(before: Callable[[], object], log_setup: logs.Setup | None) -> bytes:
         pickling.patch_multiprocessing()
         if log_setup:
             logs.send_to_caller(log_setup)
-        call, definitions = pickling.unpack(_take_payload())
+        call, definitions = _unpack_payload()
         _unpacking = False
         result = call()
         try:
