@@ -62,6 +62,12 @@ def flush() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
+def release_memory() -> None:
+    """Give back the memory that has been freed between blocks that are still in use."""
+    with suppress(AttributeError):  # not glibc
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
 def python_command(entry: Callable[_P, None], *args: _P.args, **kwargs: _P.kwargs) -> list[str]:
     """The command for an interpreter like this one that calls ``entry``, with literal arguments."""
     flags = ["-O"] * sys.flags.optimize + [f"-W{option}" for option in sys.warnoptions]
@@ -69,13 +75,6 @@ def python_command(entry: Callable[_P, None], *args: _P.args, **kwargs: _P.kwarg
     code = _BOOTSTRAP.format(handler=_exit_quickly, entry=entry, args=args, kwargs=kwargs)
     title = f"dist-launch:{entry.__name__}"  # only for those who read the list of processes
     return [sys.executable, *flags, "-c", code, title, *map(str, sys.path)]
-
-
-def cpu_count() -> int:
-    """The processors that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def adopt_orphans() -> None:

@@ -17,6 +17,7 @@ from threading import Event, Thread
 from .messages import Channel, Failure, Output, Plan, Returned, Start
 from .platform import python_command, skip_inherited_destructors
 from .rank import run_rank
+from .signals import STOP_SIGNALS
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _CHUNK = 1 << 16
@@ -31,7 +32,7 @@ class RankProcess:
         self.number = len(siblings)  # the local rank, until the nodes have met
         self.outcome: Returned | Failure | None = None
         self.exitcode: int | None = None
-        self.connected = True
+        self.handling = ""  # as in its latest `Handling`
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the supervisor
@@ -60,11 +61,13 @@ class RankProcess:
         for fd in (*fds, *sinks.values()):
             os.close(fd)
 
-    def start(self, plan: Plan, start: Start, caller: Channel, finished: Event) -> list[Thread]:
+    def start(
+        self, plan: Plan, start: Start, payload: object, caller: Channel, finished: Event
+    ) -> list[Thread]:
         """Send the rank its plan. Returns the threads that relay its output to the caller."""
         self.number = int(start.variables["RANK"])
-        # In a thread, since a large plan blocks until it is read.
-        Thread(target=self.channel.send, args=(plan, start), daemon=True).start()
+        # In a thread, since a large payload blocks until it is read.
+        Thread(target=self.channel.send, args=(plan, start, payload), daemon=True).start()
         prefix = f"[rank {self.number}] " if plan.prefix else ""
         relays = [
             Thread(target=_relay, args=(source, fd, prefix, caller, finished))
@@ -88,6 +91,8 @@ class RankProcess:
         if self.exitcode is None:  # until it is reaped, the id cannot be another process's
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+                if number in STOP_SIGNALS:
+                    os.kill(self.pid, signal.SIGCONT)  # a stopped process would not act on it
 
     def stack(self) -> str:
         """What faulthandler has written, on request or at a crash."""
