@@ -4,5 +4,16 @@ from ._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
 from ._job import Job
 from ._join.group import init
 from ._spawn.api import spawn
+from ._stop.api import Stop, stop_on_signal
 
-__all__ = ["Job", "LaunchError", "LaunchTimeout", "RankDied", "RankFailed", "init", "spawn"]
+__all__ = [
+    "Job",
+    "LaunchError",
+    "LaunchTimeout",
+    "RankDied",
+    "RankFailed",
+    "Stop",
+    "init",
+    "spawn",
+    "stop_on_signal",
+]

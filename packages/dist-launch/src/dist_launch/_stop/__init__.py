@@ -1,0 +1,1 @@
+"""Stopping on a signal."""

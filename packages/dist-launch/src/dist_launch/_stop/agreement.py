@@ -1,0 +1,151 @@
+"""How the ranks agree on the step at which they stop.
+
+A step only counts. Each rank has a thread that polls the store, and once any rank has asked to
+stop, it reports how many steps its rank has been told to go on from. That rank's next step waits
+until all have reported, and the stop is at the step after the largest count. Since the threads do
+the reporting, no rank waits for another's main thread, which may be in a collective.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+from .._errors import LaunchError, LaunchTimeout
+from .._join import rendezvous, teardown
+
+
+class _EntryPoller(rendezvous.Poller):
+    def sleep(self, awaited: Callable[[], str]) -> None:
+        try:
+            super().sleep(awaited)
+        except LaunchTimeout:
+            raise LaunchTimeout(
+                f"stop_on_signal gave up waiting for {awaited()} to enter the block. Enter it on "
+                "every rank of the group, or pass a longer timeout."
+            ) from None
+
+
+def _own_connection(store: rendezvous.Store, seconds: float) -> rendezvous.Store:
+    """A TCPStore serves one call at a time, and the main thread's may wait for a stopping rank."""
+    from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
+
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, TCPStore):
+        return TCPStore(store.host, store.port, timeout=timedelta(seconds=seconds))
+    return store
+
+
+class Agreement:
+    """One rank's part in one block. Making it waits for the other ``members``, by global rank."""
+
+    def __init__(
+        self, members: Sequence[int], index: int, wanted: Callable[[], bool], seconds: float
+    ) -> None:
+        from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+
+        from .._torch_private import default_store
+
+        self._members, self._rank = members, members[index]
+        self._wanted, self._seconds = wanted, seconds
+        # Held, since a store that this rank hosts would end with a group destroyed in the block.
+        self._shared = default_store()
+        connection = _own_connection(self._shared, max(seconds, 60))
+        # A random name, since the store outlives earlier blocks and a restarted job.
+        self._store = PrefixStore(f"dist_launch/stop/{self._choose_name(index)}", connection)
+        self._pause = min(max(len(members) / 1000, 0.05), 2.0)  # spares a large job's store
+
+        self._lock = threading.Lock()  # no step is counted once the count has been reported
+        self._steps = 0
+        self._reported = self._leaving = self._abandoned = False
+        self._stop_step: int | None = None
+        self._error: Exception | None = None
+        self._wake, self._settled = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="dist-launch-stop", daemon=True)
+        self._thread.start()
+
+    def _choose_name(self, index: int) -> str:
+        from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+
+        digest = hashlib.sha256(repr(self._members).encode()).hexdigest()[:24]
+        store = PrefixStore(f"dist_launch/stop/{digest}", self._shared)
+        size, poller = len(self._members), _EntryPoller(self._seconds)
+        proposal = None if index else uuid.uuid4().hex
+        meeting, names = rendezvous.exchange(store, "rank", index, size, proposal, poller)
+        # A slow rank would take the next block's meeting for this one, if that could open yet.
+        meeting.add("entered", 1)
+        while index == 0 and meeting.add("entered", 0) < size:
+            poller.sleep(lambda: "the other ranks")
+        return str(names[0])
+
+    def step(self) -> bool:
+        """Count a step, and say whether it is the one to stop at."""
+        with self._lock:
+            if not self._reported and not self._wanted():
+                self._steps += 1
+                return False
+        self._wake.set()
+        if not self._settled.wait(self._seconds):
+            silent = [rank for rank in self._members if not self._store.check([f"steps/{rank}"])]
+            raise LaunchTimeout(
+                f"The ranks did not agree on a step to stop at within {self._seconds:g} s: ranks "
+                f"{silent} have not answered. They may be dead, suspended or holding the GIL. See "
+                "their output, or pass a longer timeout."
+            )
+        if self._stop_step is None:
+            raise LaunchError(
+                "The ranks cannot agree on a step to stop at, since the group's store does not "
+                "answer. Keep the process that hosts it, usually rank 0, alive until every rank "
+                "has left the block."
+            ) from self._error
+        self._steps += 1
+        return self._steps >= self._stop_step
+
+    def leave(self, *, failed: bool) -> None:
+        """Report the final count, so that the others can agree without this rank."""
+        self._leaving = True
+        self._wake.set()
+        try:
+            self._thread.join(teardown.TIMEOUT if failed else max(self._seconds, teardown.TIMEOUT))
+        finally:
+            self._abandoned = True
+
+    def _run(self) -> None:
+        store, size = self._store, len(self._members)
+        try:
+            self._poll(lambda: self._leaving or self._wanted() or store.check(["asked"]))
+            if self._wanted():
+                store.set("asked", "")
+            self._report()
+            self._poll(lambda: self._leaving or store.check(["stop"]))
+            if not self._leaving:
+                self._stop_step = int(store.get("stop"))
+        except Exception as error:
+            self._error = error  # it matters only to a rank that has to stop
+            return
+        finally:
+            self._settled.set()
+        with suppress(RuntimeError):
+            store.add("done", 1)
+            # The store may go with rank 0, so that waits until the others have read the step.
+            if self._rank == 0 and store.check(["asked"]):
+                self._poll(lambda: self._abandoned or store.add("done", 0) == size)
+
+    def _report(self) -> None:
+        store = self._store
+        with self._lock:
+            self._reported, steps = True, self._steps
+        store.set(f"steps/{self._rank}", str(steps))
+        if store.add("reported", 1) == len(self._members):
+            counts = store.multi_get([f"steps/{rank}" for rank in self._members])
+            store.set("stop", str(max(map(int, counts)) + 1))
+
+    def _poll(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            self._wake.wait(self._pause)
+            self._wake.clear()

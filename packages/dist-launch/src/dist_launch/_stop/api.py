@@ -1,0 +1,160 @@
+"""Stopping every rank at the same step when one of them gets a signal."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import threading
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import dist_world
+
+from .._errors import LaunchError, is_failure
+from .._join.group import JOIN_TIMEOUT
+from .agreement import Agreement
+from .signals import Handlers, received
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+_LONGEST = 365 * 86400.0  # more overflows the clocks of locks and sockets
+
+
+def stop_on_signal(
+    *signals: int,
+    group: ProcessGroup | DeviceMesh | None = None,
+    timeout: float | timedelta | None = None,
+) -> Stop:
+    """A ``with`` block in which a signal to any rank asks all ranks to stop at the same step.
+
+    Every rank of the group enters the block, in its main thread, and waits there for the others.
+    Leaving it restores the previous handlers.
+
+    Args:
+        signals: The signals to handle. The default is SIGTERM and SIGUSR1.
+        group: The ranks that stop together. The default is all.
+        timeout: How long to wait for the other ranks, on entering and when agreeing on the step.
+            The default is 30 minutes.
+
+    Example:
+        >>> with stop_on_signal() as stop:
+        ...     while not stop.requested():
+        ...         stop.request()  # as a signal would
+    """
+    for number in signals:
+        if not isinstance(number, int) or isinstance(number, bool):
+            raise TypeError(f"{number!r} is not a signal. Pass each as in signal.SIGTERM.")
+        if number not in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            raise ValueError(f"{number!r} cannot be handled. Pass a signal such as signal.SIGTERM.")
+    seconds = dist_world.timeout_seconds(timeout)
+    if seconds == 0:
+        raise ValueError("timeout=0 leaves no time to agree. Pass a longer one, or None.")
+    numbers = frozenset(signals or (signal.SIGTERM, signal.SIGUSR1))
+    return Stop(numbers, group, min(seconds or JOIN_TIMEOUT, _LONGEST))
+
+
+class Stop:
+    """What `stop_on_signal` returns. Do not make one yourself."""
+
+    def __init__(
+        self, _signals: frozenset[int], _group: ProcessGroup | DeviceMesh | None, _seconds: float
+    ) -> None:
+        self._signals, self._group, self._seconds = _signals, _group, _seconds
+        self._pid: int | None = None  # of the process that entered the block
+        self._handlers: Handlers | None = None
+        self._agreement: Agreement | None = None
+        self._asked = self._stopped = False
+
+    def requested(self) -> bool:
+        """Whether to stop now. Call it once a step on every rank.
+
+        It turns true at the same call on every rank, and stays so. Until a rank is asked to stop,
+        it only counts. After the block it says whether it had turned true.
+        """
+        self._check_entered()
+        if self._handlers and not self._stopped:
+            self._stopped = self._agreement.step() if self._agreement else self._is_wanted()
+        return self._stopped
+
+    def request(self) -> None:
+        """Ask all ranks to stop, as a signal to this one would. Any thread may call it."""
+        self._check_entered()
+        if not self._handlers:
+            raise LaunchError("The stop_on_signal block has ended. Call request() inside it.")
+        self._asked = True
+
+    def __enter__(self) -> Stop:
+        if self._pid is not None:
+            raise LaunchError("This block has been entered before. Call stop_on_signal() again.")
+        if threading.current_thread() is not threading.main_thread():
+            raise LaunchError("Only the main thread can handle signals. Enter the block there.")
+        members = _members(self._group)
+        self._pid = os.getpid()
+        # First, so that every rank handles the signals once any rank is inside the block.
+        self._handlers = Handlers(self._signals)
+        atexit.register(self._leave, failed=True)  # a thread inside torch can abort the exit
+        try:
+            if members:
+                index = dist_world.get_rank(self._group)
+                self._agreement = Agreement(members, index, self._is_wanted, self._seconds)
+        except BaseException:
+            self._leave(failed=True)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._leave(failed=is_failure(error))
+
+    def _leave(self, *, failed: bool) -> None:
+        if not self._handlers or self._pid != os.getpid():
+            return  # left already, or this is a forked child
+        atexit.unregister(self._leave)
+        try:
+            if self._agreement:
+                self._agreement.leave(failed=failed)
+        finally:
+            self._handlers.restore(stopped=self._stopped)
+            self._handlers = self._agreement = self._group = None
+
+    def _is_wanted(self) -> bool:
+        return self._asked or not self._signals.isdisjoint(received)
+
+    def _check_entered(self) -> None:
+        if self._pid != os.getpid():
+            raise LaunchError(
+                "This process has not entered the block. Use `with stop_on_signal() as stop:`, "
+                "and call stop's methods in the rank itself, not in a worker."
+            )
+
+
+def _members(group: ProcessGroup | DeviceMesh | None) -> list[int]:
+    """The group's global ranks, or none if this rank has nobody to agree with."""
+    size = dist_world.get_world_size(group)
+    if size == 1:
+        return []
+    if not dist_world.is_initialized():
+        raise LaunchError(
+            f"The job has {size} ranks, but no process group through which they could agree on a "
+            "step. Call dist_launch.init() before stop_on_signal()."
+        )
+    import torch.distributed as dist
+
+    if isinstance(group, dist.device_mesh.DeviceMesh):
+        group = group.get_group()
+    try:
+        members = dist.get_process_group_ranks(group) if group else list(range(size))
+    except KeyError:
+        raise ValueError(
+            "torch does not know the ranks of a group that was built by hand. Pass one from "
+            "new_group(), or None."
+        ) from None
+    active = dist_world.active_ranks()
+    if active is not None and not active.issuperset(members):
+        raise LaunchError(
+            f"Only ranks {sorted(active)} run this code, so the others would never enter "
+            "stop_on_signal. Enter it on every rank, or inside dist_world.standalone()."
+        )
+    return members
