@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import pickle
 import sys
 import warnings
@@ -72,6 +73,7 @@ def test_ranks_can_train():
 CASES = """
     import os, time, unittest
     import pytest, torch.distributed as dist
+    from dist_launch.testing import rank_fixture
     from helper_on_pythonpath import check
 
     two = pytest.mark.ranks(2)
@@ -131,6 +133,45 @@ CASES = """
     @pytest.mark.parametrize("size", [pytest.param(3, marks=pytest.mark.ranks(3))])
     def test_param(size): assert dist.get_world_size() == size
 
+    @two
+    def test_diff(): assert {"same": 1, "odd": "5%" * dist.get_rank()} == {"same": 1, "odd": ""}
+
+    @two
+    def test_own_diff(): assert 1j * dist.get_rank() == 0j
+
+    @two
+    def test_no_stale_diff():
+        with pytest.raises(AssertionError):
+            assert 1j == 0j
+        assert not dist.get_rank()
+
+    @rank_fixture
+    def fragile():
+        yield
+        if dist.get_rank():
+            raise KeyError("torn down")
+
+    @two
+    def test_teardown_fails(fragile): pass
+
+    @two
+    def test_teardown_hides_nothing(fragile): assert dist.get_rank() + 7 == 7
+
+    @two
+    def test_conftest(from_conftest): assert from_conftest == dist.get_rank()
+
+    @pytest.fixture
+    def plain(fragile): pass
+
+    @two
+    def test_plain_needs_rank(plain): pass
+
+    @rank_fixture
+    def capturing(capsys): pass
+
+    @two
+    def test_rank_needs_plain(capturing): pass
+
     class TestOld(unittest.TestCase):
         @two
         def test_unittest(self): pass
@@ -152,8 +193,29 @@ EXPECTED = {
     "test_no_size": ("error", "Give positive integers"),
     "test_keyword": ("error", "time_out"),
     "test_param[3]": ("passed",),
+    "test_diff[ranks2]": ("failure", "Differing items:", "{'odd': '5%'} != {'odd': ''}"),
+    "test_own_diff[ranks2]": ("failure", "the project's own diff"),
+    "test_no_stale_diff[ranks2]": ("failure", "assert not 1"),
+    "test_teardown_fails[ranks2]": ("failure", "torn down", "Rank 1"),
+    "test_teardown_hides_nothing[ranks2]": ("failure", "assert (1 + 7) == 7", "torn down"),
+    "test_conftest[ranks2]": ("passed",),
+    "test_plain_needs_rank[ranks2]": ("error", "'fragile' to the plain fixture 'plain'"),
+    "test_rank_needs_plain[ranks2]": ("failure", "'capsys' cannot be pickled"),
     "test_unittest": ("error", "unittest.TestCase"),
 }
+
+CONFTEST = """
+    import pytest, dist_world
+    from dist_launch.testing import rank_fixture
+
+    pytest.register_assert_rewrite("helper_on_pythonpath")
+
+    @rank_fixture
+    def from_conftest(): return dist_world.get_rank()
+
+    def pytest_assertrepr_compare(left):
+        return ["complex", "the project's own diff"] if isinstance(left, complex) else None
+"""
 
 
 @pytest.fixture(scope="module")
@@ -161,11 +223,7 @@ def outcomes(tmp_path_factory):
     """The report of each case, from a run under xdist whose modules are not on ``sys.path``."""
     folder = tmp_path_factory.mktemp("project")
     write(folder, "pytest.ini", "[pytest]\npythonpath = support\njunit_logging = all")
-    write(
-        folder,
-        "conftest.py",
-        "__import__('pytest').register_assert_rewrite('helper_on_pythonpath')",
-    )
+    write(folder, "conftest.py", CONFTEST)
     write(folder, "support/helper_on_pythonpath.py", "def check(rank): assert rank + 10 == 10")
     write(folder, "suite/test_cases.py", CASES)
     flags = ["-n2", "--import-mode=importlib", "--junitxml=report.xml", "--strict-markers"]
@@ -182,6 +240,7 @@ def test_outcome(name, outcomes):
     kind, *phrases = EXPECTED[name]
     assert kinds == [kind], text
     assert [phrase for phrase in phrases if phrase not in text] == [], text
+    assert ("own diff" in text) == (name == "test_own_diff[ranks2]"), text
 
 
 @pytest.mark.parametrize(
@@ -200,3 +259,62 @@ def test_the_plugin_can_be_named_on_the_command_line(flags, env, tmp_path):
     write(tmp_path, "test_one.py", source)
     flags = ["-p", "dist_launch._pytest_plugin", *flags, "--strict-config", "--strict-markers"]
     assert " 1 passed in " in run([sys.executable, "-m", "pytest", *flags], env, cwd=tmp_path)[0]
+
+
+def test_loading_the_plugin_imports_nothing_private_from_pytest():
+    source = """
+import sys, pytest
+sys.modules.update({name: None for name in sys.modules if name.partition(".")[0] == "_pytest"})
+import dist_launch._pytest_plugin, dist_launch.testing
+assert "torch" not in sys.modules
+"""
+    run([sys.executable, "-c", source])
+
+
+LIBRARY = """\
+def by_rank(rank):
+    if rank == 0:
+        return "first"
+    if rank == 2:
+        return "last"
+    return "between"
+
+def before_a_failure():
+    return 1
+
+def never():
+    return 0
+"""
+
+COVERED = """
+    import pytest, dist_world
+    from library import code
+
+    @pytest.mark.ranks(3)
+    def test_passes(elsewhere): code.by_rank(dist_world.get_rank())
+
+    @pytest.fixture
+    def elsewhere(monkeypatch, tmp_path): monkeypatch.chdir(tmp_path)
+
+    @pytest.mark.ranks(1)
+    @pytest.mark.xfail(strict=True)
+    def test_fails(): assert not code.before_a_failure()
+"""
+
+
+@pytest.mark.parametrize("tool", ["pytest-cov", "coverage"])
+def test_coverage_counts_the_lines_of_every_rank(tool, tmp_path):
+    write(tmp_path, "pytest.ini", "[pytest]\nfilterwarnings = error")
+    write(tmp_path, "library/code.py", LIBRARY)
+    write(tmp_path, "test_covered.py", COVERED)
+    command = {
+        "pytest-cov": "pytest --cov=./library --cov-branch",
+        "coverage": "coverage run --source=./library -m pytest",
+    }
+    for arguments in (command[tool], "coverage json"):
+        run([sys.executable, "-m", *arguments.split()], cwd=tmp_path)
+    files = json.loads((tmp_path / "coverage.json").read_text())["files"]
+    assert {name: file["missing_lines"] for name, file in files.items()} == {
+        "library/code.py": [12]
+    }
+    assert not files["library/code.py"].get("missing_branches")

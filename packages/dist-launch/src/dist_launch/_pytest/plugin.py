@@ -19,7 +19,7 @@ from .._run.messages import Nodes
 from .._run.rank import is_own_module
 from .._spawn import pickling
 from .._spawn.api import run_on_ranks
-from . import rank
+from . import assertions, coverage, fixtures, rank
 
 _SIZE = "_dist_launch_world_size"
 _DEFAULT_TIMEOUT = 60.0
@@ -51,7 +51,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     marker = item.get_closest_marker("ranks")
     if not marker or not isinstance(item, pytest.Function):
         return
-    problem = _misuse(marker)
+    problem = _misuse(marker) or fixtures.misuse(item)
     if item.cls and issubclass(item.cls, unittest.TestCase):
         problem = "cannot run a method of unittest.TestCase. Use a function or a plain class."
     elif inspect.iscoroutinefunction(item.obj) or inspect.isasyncgenfunction(item.obj):
@@ -86,24 +86,31 @@ def _run(item: pytest.Function, size: int, marker: pytest.Mark) -> None:
     backend = marker.kwargs.get("backend")
     devices.check_backend(backend)
     arguments = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
+    deferred = item.stash.get(fixtures.DEFERRED, [])
     paths = _rewritten_modules()
     own = str(item.path)
-    ready = {own: rank.rewritten(own)} if own in paths.values() else {}
+    ready = {own: assertions.rewritten(own)} if own in paths.values() else {}
     caller.preload(["pytest"])
     try:
-        run_on_ranks(
-            functools.partial(rank.run_test, item.obj, arguments, list(warnings.filters)),
-            Nodes(size),
-            before=functools.partial(rank.prepare, backend, paths, ready),
-            timeout=_timeout(item, marker),
-        )
+        with coverage.collecting(item.config.invocation_params.dir) as measurement:
+            test = item.obj, arguments, deferred, list(warnings.filters), measurement
+            run_on_ranks(
+                functools.partial(rank.run_test, *test),
+                Nodes(size),
+                before=functools.partial(rank.prepare, backend, paths, ready),
+                timeout=_timeout(item, marker),
+            )
+    except AssertionError as error:
+        assertions.add_diff(error)
+        raise
     except rank.PytestOutcome as outcome:
         kind, reason = outcome.args
         report = f"{reason}\n\n{outcome.__cause__}"
     except LaunchError as error:
         if isinstance(error, RankDied) or isinstance(error.__cause__, RankFailed | None):
             raise error.with_traceback(None) from error.__cause__
-        kind, report = "fail", _unpicklable(arguments) or str(error)
+        given = [*(fixture.arguments for fixture in deferred), arguments]
+        kind, report = "fail", next(filter(None, map(_unpicklable, given)), str(error))
     else:
         return
     if kind == "skip":
