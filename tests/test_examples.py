@@ -87,3 +87,12 @@ def test_streaming_in_lockstep(tmp_path):
     assert float(re.search(r"slope (\S+) from 1149 readings", output)[1]) == pytest.approx(
         3, abs=0.01
     )
+
+
+def test_a_preempted_job_resumes_on_fewer_ranks_to_the_same_result(tmp_path):
+    output = run(EXAMPLES / "preempt_and_resume.py", cwd=tmp_path)
+    runs = re.findall(r"world of (\d): from step (\d+) to step (\d+)", output)
+    stop = runs[1][2]
+    assert stop in ("40", "41")  # another rank may have begun the next step before the signal
+    assert runs == [("1", "0", "100"), ("3", "0", stop), ("2", stop, "100")]
+    assert float(re.search(r"differ by at most (\S+)", output)[1]) < 1e-12

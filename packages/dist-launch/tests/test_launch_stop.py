@@ -10,13 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from launch_helpers import alive, total, wait_until
 
-import dist_launch
 import dist_world
 from dist_launch import LaunchError, LaunchTimeout, stop_on_signal
 from dist_launch._stop.agreement import Agreement
@@ -40,12 +38,6 @@ def everyones(value):
 
 def go_on(stop, calls):
     assert not any(stop.requested() for _ in range(calls))
-
-
-def meet(folder, name, ranks=3):
-    """A barrier that needs neither the group nor its store."""
-    (folder / f"{name}-{dist.get_rank()}").touch()
-    wait_until(lambda: len(list(folder.glob(f"{name}-*"))) == ranks)
 
 
 @pytest.mark.ranks(1, 3, backend="gloo")
@@ -103,10 +95,10 @@ def test_quick_blocks_do_not_mix():
 
 
 @three
-def test_a_rank_that_waits_in_the_store_still_answers(tmp_path):
+def test_a_rank_that_waits_in_the_store_still_answers():
     store = dist.distributed_c10d._get_default_store()
     with stop_on_signal(timeout=30) as stop:
-        meet(tmp_path, "inside")
+        dist.barrier()
         if dist.get_rank() == 1:
             stop.request()
             assert stop.requested()
@@ -209,7 +201,7 @@ def test_absent_and_silent_ranks_are_named():
         with pytest.raises(LaunchTimeout, match="rank 1 of 2 to enter the block"):
             stop_on_signal(group=pair, timeout=0.1).__enter__()
         assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    silent = mock.patch.object(Agreement, "_run", lambda _: None) if rank == 2 else nullcontext()
+    silent = mock.patch.object(Agreement, "_run") if rank == 2 else nullcontext()
     with silent, stop_on_signal() as stop:
         if rank == 1:
             stop.request()
@@ -232,14 +224,14 @@ def test_loader_workers_outlive_a_schedulers_signals_but_not_their_ranks():
         )
         batches = iter(loader)
         next(batches)  # torch has set its own handlers by now
-        (worker,) = multiprocessing.active_children()
+        (worker,) = batches._workers
         pids = f"{worker.pid} {os.getpid()}"
         subprocess.run(f"kill -TERM {pids}; kill -USR1 {pids}", shell=True, check=True)
         assert [int(batch) for batch in batches][-1] == 19
         assert stop.requested()
         batches = iter(loader)
         next(batches)
-        (worker,) = multiprocessing.active_children()
+        (worker,) = batches._workers
         worker.terminate()
         wait_until(lambda: not alive([worker.pid]))
 
@@ -258,23 +250,6 @@ def test_other_forks_get_the_old_handlers_and_cannot_ask():
         process.join()
         assert process.exitcode == -signal.SIGTERM
         go_on(stop, 2)
-
-
-def test_a_signal_from_outside_stops_the_ranks_of_spawn(tmp_path):
-    def work():
-        with stop_on_signal() as stop:
-            (tmp_path / f"{dist.get_rank()}-{os.getpid()}").touch()
-            return calls_until_true(stop, lambda: total(1))
-
-    def signal_rank_one():
-        (mark,) = wait_until(lambda: list(tmp_path.glob("1-*")))
-        psutil.Process(int(mark.name[2:])).terminate()
-
-    sender = threading.Thread(target=signal_rank_one)
-    sender.start()
-    counts = dist_launch.spawn(work, nprocs=3, backend="gloo", timeout=90)
-    sender.join()
-    assert counts == [counts[0]] * 3
 
 
 @pytest.mark.ranks(2, backend="gloo")
@@ -296,7 +271,6 @@ def test_misuse_is_refused():
         pool.submit(stop_on_signal().__enter__).result()
     with dist_world.only_ranks({dist.get_rank()}), pytest.raises(LaunchError, match="Only ranks"):
         stop_on_signal().__enter__()
-    dist.barrier()
     dist.destroy_process_group()
     with pytest.raises(LaunchError, match=r"Call dist_launch\.init"):
         stop_on_signal().__enter__()
