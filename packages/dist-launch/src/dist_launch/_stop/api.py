@@ -6,8 +6,9 @@ import atexit
 import os
 import signal
 import threading
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import dist_world
 
@@ -23,11 +24,25 @@ if TYPE_CHECKING:
 _LONGEST = 365 * 86400.0  # more overflows the clocks of locks and sockets
 
 
+class Stop(Protocol):
+    """What the block of `stop_on_signal` gets."""
+
+    def requested(self) -> bool:
+        """Whether to stop now. Call it once a step on every rank.
+
+        It turns true at the same call on every rank, and stays so. Until a rank is asked to stop,
+        it only counts. After the block it says whether it had turned true.
+        """
+
+    def request(self) -> None:
+        """Ask all ranks to stop, as a signal to this one would. Any thread may call it."""
+
+
 def stop_on_signal(
     *signals: int,
     group: ProcessGroup | DeviceMesh | None = None,
     timeout: float | timedelta | None = None,
-) -> Stop:
+) -> AbstractContextManager[Stop, None]:
     """A ``with`` block in which a signal to any rank asks all ranks to stop at the same step.
 
     Every rank of the group enters the block, in its main thread, and waits there for the others.
@@ -53,34 +68,26 @@ def stop_on_signal(
     if seconds == 0:
         raise ValueError("timeout=0 leaves no time to agree. Pass a longer one, or None.")
     numbers = frozenset(signals or (signal.SIGTERM, signal.SIGUSR1))
-    return Stop(numbers, group, min(seconds or JOIN_TIMEOUT, _LONGEST))
+    return _Block(numbers, group, min(seconds or JOIN_TIMEOUT, _LONGEST))
 
 
-class Stop:
-    """What `stop_on_signal` returns. Do not make one yourself."""
-
+class _Block:
     def __init__(
-        self, _signals: frozenset[int], _group: ProcessGroup | DeviceMesh | None, _seconds: float
+        self, signals: frozenset[int], group: ProcessGroup | DeviceMesh | None, seconds: float
     ) -> None:
-        self._signals, self._group, self._seconds = _signals, _group, _seconds
+        self._signals, self._group, self._seconds = signals, group, seconds
         self._pid: int | None = None  # of the process that entered the block
         self._handlers: Handlers | None = None
         self._agreement: Agreement | None = None
         self._asked = self._stopped = False
 
     def requested(self) -> bool:
-        """Whether to stop now. Call it once a step on every rank.
-
-        It turns true at the same call on every rank, and stays so. Until a rank is asked to stop,
-        it only counts. After the block it says whether it had turned true.
-        """
         self._check_entered()
         if self._handlers and not self._stopped:
             self._stopped = self._agreement.step() if self._agreement else self._is_wanted()
         return self._stopped
 
     def request(self) -> None:
-        """Ask all ranks to stop, as a signal to this one would. Any thread may call it."""
         self._check_entered()
         if not self._handlers:
             raise LaunchError("The stop_on_signal block has ended. Call request() inside it.")
