@@ -15,6 +15,13 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 TORCH_FREE = ["dist-world", "dist-rankzero"]
 PACKAGES = [*TORCH_FREE, "dist-collectives", "dist-autograd", "dist-launch"]
 TORCHES = ["torch-oldest", "torch-default", "torch-newest"]
+# Few, since each of their ranks imports torch.
+FRESH_TESTS = [
+    "dist-collectives/tests/test_collectives_values.py::test_known_answers[shm-2]",
+    "dist-collectives/tests/test_collectives_values.py::test_containers_keep_their_types[shm-2]",
+    "dist-launch/tests/test_launch_fixtures.py::TestInAClass",
+    "dist-launch/tests/test_launch_stop.py::test_ranks_far_apart_stop_after_the_leader",
+]
 
 
 def group(*names: str) -> list[str]:
@@ -50,6 +57,15 @@ def matrix(session: nox.Session, torch: str) -> None:
     """The same on each supported torch. Narrow it with `-- packages/NAME -k ROUTE`."""
     install(session, torch, "test")
     session.run("pytest", "-n2", *session.posargs)
+
+
+@nox.session(name="tests-fresh")
+def tests_fresh(session: nox.Session) -> None:
+    """A few tests on ranks that are fresh interpreters, and so have different hash seeds."""
+    install(session, "torch-default", "test")
+    session.env["DIST_LAUNCH_START_METHOD"] = "spawn"
+    session.env["PYTHONHASHSEED"] = "random"
+    session.run("pytest", *(session.posargs or [f"packages/{test}" for test in FRESH_TESTS]))
 
 
 @nox.session(name="tests-python", python=["3.10", "3.11", "3.12", "3.13"])

@@ -16,7 +16,8 @@ jobs:
       fail-fast: false
       matrix:
         session:
-          [lint, types, docs, build, matrix(2.6.0), matrix(2.13.0), matrix(2.16.0), tests-cuda-simulated]
+          [lint, types, docs, build, matrix(2.6.0), matrix(2.13.0), matrix(2.16.0), tests-fresh,
+           tests-cuda-simulated]
         python: ["3.11"]
         include:
           - { session: tests-python-3.10, python: "3.10" }
@@ -29,6 +30,18 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python dev.py "${{ matrix.session }}"
+
+  # Ranks there are fresh interpreters, which the whole suite would take hours to start.
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python dev.py tests-python-3.11
+      - run: python dev.py tests-fresh
 
   launchers:
     runs-on: ubuntu-24.04
