@@ -87,6 +87,7 @@ def _deferring(function: _Function) -> _Function:
             deferred = Deferred(_ByName(function), instance, arguments)
             request.node.stash.setdefault(DEFERRED, []).append(deferred)
             yield deferred
+            request.node.stash[DEFERRED].remove(deferred)  # a plugin may run the test again
         else:
             with _running(function, instance, arguments) as value:
                 yield value
