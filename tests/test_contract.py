@@ -27,7 +27,7 @@ NEEDS = {
 # public, and first if they are private.
 LAYERS = {
     "dist_collectives": ["_values", "_transport", "_protocol", "_ops", "_api"],
-    "dist_launch": ["_join", "_run", "_spawn", "_cli", "_pytest"],
+    "dist_launch": ["_watch", "_join", "_run", "_spawn", "_cli", "_pytest"],
 }
 PUBLIC_WITH_PRIVATE_NAMES = {"__init__", "__main__", "_pytest_plugin"}
 

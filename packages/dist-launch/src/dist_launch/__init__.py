@@ -4,5 +4,15 @@ from ._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
 from ._job import Job
 from ._join.group import init
 from ._spawn.api import spawn
+from ._watch.api import watch
 
-__all__ = ["Job", "LaunchError", "LaunchTimeout", "RankDied", "RankFailed", "init", "spawn"]
+__all__ = [
+    "Job",
+    "LaunchError",
+    "LaunchTimeout",
+    "RankDied",
+    "RankFailed",
+    "init",
+    "spawn",
+    "watch",
+]

@@ -24,6 +24,35 @@ def process_groups() -> list[Any]:
     return [*groups, *backends]
 
 
+def default_timeout() -> float:
+    """The default group's timeout in seconds. Third-party backends may not tell."""
+    group: Any = dist.group.WORLD
+    seconds = []
+    for device in group._device_types:
+        with suppress(RuntimeError, AttributeError):
+            seconds.append(group._get_backend(device).options._timeout.total_seconds())
+    return float(min(seconds, default=dist.default_pg_timeout.total_seconds()))
+
+
+def collective_counts() -> tuple[int, dict[str, int]]:
+    """How many calls this rank has issued on Gloo in all; and on NCCL and its like, by group.
+
+    Only the second can be compared between ranks, since Gloo counts sends and receives too.
+    """
+    on_gloo, by_group = 0, {}
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    for group in groups:
+        for device in group._device_types:
+            with suppress(RuntimeError, AttributeError):
+                backend = group._get_backend(device)
+                count = backend._get_sequence_number_for_group()
+                if backend.name().lower().endswith("ccl"):
+                    by_group[group.group_name] = count
+                else:
+                    on_gloo += count
+    return on_gloo, by_group
+
+
 def abort_groups() -> None:
     """Destroy every group without waiting for its NCCL calls."""
     dist.distributed_c10d._abort_process_group()

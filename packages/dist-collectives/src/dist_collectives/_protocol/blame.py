@@ -5,17 +5,19 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._errors import CollectiveTimeout, GroupError
 from .._internals import Store
 from .._transport.base import SLICE, Disconnected, Stalled
 from .group import name_ranks
+from .long_waits import LongWaits
 
 T = TypeVar("T")
 
 _PREFIX = "dist_collectives/"
 _CAUSE, _SURVIVORS, _TIMED_OUT = (_PREFIX + key for key in ("cause", "survivors", "timed_out"))
+_LOGGED = _PREFIX + "logged"
 _STORE_SECONDS = 3.0
 _SURVIVOR_SECONDS = 2.0
 # A waiting rank asks the store ever less often, since a thousand may be waiting.
@@ -61,6 +63,7 @@ class Blame:
         self.calls = 0  # how many calls this rank has begun
         self._marked = 0
         self._waiting_since = self._next_look = 0.0
+        self._long_waits = LongWaits()
         self._old_cause = self._announced()  # perhaps of an earlier group of the same name
 
     def on_slow(self) -> None:
@@ -69,6 +72,8 @@ class Blame:
         NCCL never tells a rank that a peer has given up, and Gloo sometimes misses it.
         """
         now = time.monotonic()
+        if self._long_waits.is_due(self.calls, now):
+            self._log_wait(now)
         if self._marked != self.calls:
             number = self._marked = self.calls
             self._waiting_since, self._next_look = now, now + _FIRST_LOOK_SECONDS
@@ -77,6 +82,19 @@ class Blame:
             self._next_look = now + min(now - self._waiting_since, _LONGEST_GAP_SECONDS)
             if self._announced() not in (None, self._old_cause):
                 raise Disconnected
+
+    def _log_wait(self, now: float) -> None:
+        """Of the ranks that wait, the first to claim this call speaks."""
+
+        def claim(store: Store) -> bool:
+            old: Any = store.get(_LOGGED) if store.check([_LOGGED]) else b""
+            mine = f"{self.calls} {self._rank}"
+            is_new = int(old.partition(b" ")[0] or 0) < self.calls
+            return is_new and store.compare_set(_LOGGED, old.decode(), mine) == mine.encode()
+
+        if self._ask(claim) is not False:
+            absent = [1 - self._rank] if len(self._ranks) == 2 else self._absent()
+            self._long_waits.log(self._ranks[self._rank], [self._ranks[r] for r in absent], now)
 
     def left(self, error: BaseException, call: str) -> Cause:
         """The cause, if this rank gives up a call."""
@@ -167,7 +185,7 @@ class Blame:
 
         def clear(store: Store) -> None:
             store.set(f"{_PREFIX}at/{self._rank}", "0")
-            for key in (_CAUSE, _SURVIVORS, _TIMED_OUT) if self._rank == 0 else ():
+            for key in (_CAUSE, _SURVIVORS, _TIMED_OUT, _LOGGED) if self._rank == 0 else ():
                 store.delete_key(key)
 
         self._ask(clear)

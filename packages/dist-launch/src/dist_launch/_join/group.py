@@ -14,6 +14,7 @@ from dist_world import WorldInfo, detect, get_world_info, timeout_seconds
 
 from .._errors import LaunchError, translate_timeouts, uncaught
 from .._job import Job
+from .._watch.api import ensure_watching
 from . import accelerators, devices, network, rendezvous, teardown
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ def init(
             f"init({backend!r}) found a live group with the backend {live!r}. Leave out the "
             "backend to use that group, or destroy it first."
         )
+    ensure_watching(dist.get_world_size())
     if _current and _current[1] == _identity():
         own = _current[0].device
         if wanted is None or (wanted.type == own.type and wanted.index in (None, own.index)):
@@ -94,6 +96,7 @@ def join(
     for part in backend.split(",") if backend else ():
         if part.split(":")[-1] not in dist.Backend.backend_list:
             raise ValueError(f"{part!r} is not a backend. Pass 'gloo', 'nccl' or None.")
+    ensure_watching(world.world_size)
     info = devices.describe_rank(backend, wanted, world, master_ip(world))
     limit = seconds or JOIN_TIMEOUT
     with translate_timeouts():

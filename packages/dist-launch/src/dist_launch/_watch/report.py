@@ -1,0 +1,123 @@
+"""The text of a hang report, from what each rank has said about itself."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from .stacks import Line, Stack
+
+_MOST_GROUPS, _MOST_LINES, _MOST_RUNS, _WIDTH = 3, 4, 8, 120
+
+
+class Answer(NamedTuple):
+    """One rank's state.
+
+    Attributes:
+        waited: The seconds for which it has been where it is.
+        waits: Whether its stack shows a wait for other ranks.
+        issued: How many collectives it has issued on the accelerator, for each of its groups.
+        is_due: Whether a wait here would be long and new enough to report.
+    """
+
+    stack: Stack
+    waited: float
+    waits: bool
+    issued: dict[str, int]
+    is_due: bool = False
+
+    @property
+    def place(self) -> str:
+        where = [line[:2] for line in self.stack.lines]
+        return hashlib.blake2b(json.dumps(where).encode(), digest_size=6).hexdigest()
+
+
+def parse(text: bytes) -> Answer:
+    (call, lines, inside), *rest = json.loads(text)
+    return Answer(Stack(call, [Line(*line) for line in lines], inside and Line(*inside)), *rest)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    members = set(ranks)
+    firsts = sorted(rank for rank in members if rank - 1 not in members)
+    lasts = sorted(rank for rank in members if rank + 1 not in members)
+    runs = [f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
+    if len(runs) > _MOST_RUNS:
+        runs[_MOST_RUNS:] = [f"... ({len(members)} in all)"]
+    return f"rank{'s' * (len(members) > 1)} {', '.join(runs)}"
+
+
+def waiting(answers: Mapping[int, Answer]) -> set[int]:
+    """On an accelerator, a rank goes on past its collective, and stops wherever it next reads."""
+    least: dict[str, int] = {}
+    for answer in answers.values():
+        for group, count in answer.issued.items():
+            least[group] = min(count, least.get(group, count))
+    return {
+        rank
+        for rank, answer in answers.items()
+        if answer.waits or any(count > least[group] for group, count in answer.issued.items())
+    }
+
+
+def text(answers: Mapping[int, Answer], size: int) -> str:
+    waiters, silent = waiting(answers), set(range(size)) - answers.keys()
+    absent = answers.keys() - waiters
+    seconds = max(answers[rank].waited for rank in waiters)
+    places = {answers[rank].place for rank in waiters}
+    if absent or silent:
+        title = f"waited {seconds:.0f} s for {name_ranks(absent | silent)}"
+        fix = "Find out why those ranks do not reach the call."
+    elif len(places) > 1:
+        title = f"waited {seconds:.0f} s for one another, in different calls"
+        fix = "Make every rank run the same collectives in the same order."
+    else:
+        title = f"been in one call for {seconds:.0f} s"
+        fix = (
+            "Check that they are at the same step, with the same sizes, and that the network works."
+        )
+    lines = [f"dist-launch: {name_ranks(waiters)} {_have(waiters)} {title}. The job goes on."]
+    if silent:
+        lines += ["", f"No answer from {name_ranks(silent)}: stopped, holding the GIL, or gone."]
+    lines += _stacks({rank: answers[rank] for rank in absent}, are_waiting=False)
+    lines += _stacks({rank: answers[rank] for rank in waiters}, are_waiting=True)
+    lines += ["", f"{fix} If this wait is normal, raise DIST_LAUNCH_WATCH."]
+    return "\n".join(lines) + "\n"
+
+
+def text_without_store(rank: int, own: Answer) -> str:
+    lines = [
+        f"dist-launch: rank {rank} has waited {own.waited:.0f} s for other ranks. The job goes on.",
+        "",
+        "No answer from the job's store. Its host, usually rank 0, is stopped or out of reach.",
+        *_stacks({rank: own}, are_waiting=True),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _have(ranks: Iterable[int]) -> str:
+    return "have" if len(list(ranks)) > 1 else "has"
+
+
+def _stacks(answers: Mapping[int, Answer], are_waiting: bool) -> list[str]:
+    """The rarest stacks come first, since the odd rank is usually the cause."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for rank in sorted(answers):
+        answer = answers[rank]
+        groups.setdefault((answer.place, answer.stack.call * answer.waits), []).append(rank)
+    ordered = sorted(groups.values(), key=len)
+    rest = [rank for ranks in ordered[_MOST_GROUPS - 1 : -1] for rank in ranks]
+    lines = []
+    for ranks in ordered[: _MOST_GROUPS - 1] + ordered[_MOST_GROUPS - 1 :][-1:]:
+        stack, _, waits, *_ = answers[ranks[0]]
+        if waits:
+            state = f"waiting in {stack.call or 'an async call'}"
+        else:
+            state = "waiting for a collective on the device" if are_waiting else "not arrived"
+        shown = list(map(str, stack.lines[:_MOST_LINES]))
+        if stack.inside and not waits:
+            shown.append(f"(inside {stack.inside})")
+            if stack.inside.file.endswith("dataloader.py"):
+                shown.append("It waits for a DataLoader worker. num_workers=0 shows where that is.")
+        lines += ["", f"{name_ranks(ranks)}, {state}:", *[f"  {s}"[:_WIDTH] for s in shown]]
+    return [*lines, "", f"{name_ranks(rest)}: in other places."] if rest else lines

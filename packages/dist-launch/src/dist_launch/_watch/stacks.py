@@ -1,0 +1,150 @@
+"""What a rank's stack says: whether it waits for other ranks, in which call, and from where."""
+
+import inspect
+import linecache
+import os
+import sys
+import time
+import traceback
+from types import FrameType
+from typing import Literal, NamedTuple
+
+# "call" waits for certain. The next two wait if nothing moves: DDP waits in backward, without a
+# frame of its own, and so does the handle of an async call.
+Kind = Literal["call", "backward", "handle", "other"]
+
+_WAITING = (
+    "dist_collectives.",
+    "torch.distributed.distributed_c10d",
+    "torch.distributed._functional_collectives",
+    "torch.distributed.nn.",
+    "torch.distributed.utils",
+    "torch.nn.parallel.distributed",
+)
+_PASSING_ON = ("torch._ops", "torch.futures", "torch.overrides", "torch.utils._device")
+_OURS = ("torch", "dist_world", "dist_rankzero", "dist_collectives", "dist_autograd", "dist_launch")
+_WRAPPERS = ("wrapper", "inner", "decorate_context")
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+    source: str
+
+    def __str__(self) -> str:
+        source = f": {self.source}" if self.source else ""
+        return f"{self.file}:{self.number} in {self.function}{source}"
+
+
+class Stack(NamedTuple):
+    """`lines` are the user's, innermost first. `inside` is the library's line that they led to."""
+
+    call: str
+    lines: list[Line]
+    inside: Line | None
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_standard(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] in _OURS
+
+
+def _is_backward(frame: FrameType) -> bool:
+    return _module(frame).startswith("torch.autograd") and "backward" in frame.f_code.co_name
+
+
+def frames_of(thread: int) -> list[FrameType]:
+    """Innermost first. They hold the program's tensors, so do not keep them."""
+    running = sys._current_frames()
+    frames = [frame for frame, _ in traceback.walk_stack(running[thread])]
+    if _is_backward(frames[0]):  # a GPU's part of it runs on threads that Python did not start
+        for top in running.values():
+            others = [frame for frame, _ in traceback.walk_stack(top)]
+            if _module(others[-1]).startswith("torch.autograd"):
+                return others + frames
+    return frames
+
+
+def classify(frames: list[FrameType]) -> tuple[Kind, FrameType]:
+    """The kind of place, and a frame that lasts as long as the wait there."""
+    relevant = [f for f in frames if not (_is_standard(f) or _module(f).startswith(_PASSING_ON))]
+    if not relevant:
+        return "other", frames[0]
+    frame = relevant[0]
+    if _module(frame).startswith(_WAITING):
+        for outer in relevant:
+            if not _module(outer).startswith(_WAITING):
+                break
+            if not outer.f_code.co_flags & inspect.CO_GENERATOR:  # which outlasts its calls
+                frame = outer
+        return "call", frame
+    if _is_backward(frame):
+        return "backward", frame
+    # threading's waits have frames of their own, and torch's handles have none.
+    is_bare = frame is frames[0] or _module(frames[0]) == "torch.futures"
+    is_rpc = any(_module(each).startswith("torch.distributed.rpc") for each in frames)
+    if is_bare and not is_rpc and ".wait()" in _line(frame).source:
+        return "handle", frame
+    return "other", frame
+
+
+def mark(frame: FrameType) -> bool:
+    """Whether this very frame was marked before. A reference to it would keep its tensors alive.
+
+    The flag matters only to a debugger, and these frames are a library's.
+    """
+    was_marked, frame.f_trace_lines = not frame.f_trace_lines, False
+    return was_marked
+
+
+def cpu_seconds(thread: int) -> float:
+    if sys.platform == "linux":
+        return time.clock_gettime(time.pthread_getcpuclockid(thread))
+    return time.process_time()
+
+
+def _line(frame: FrameType) -> Line:
+    code, number = frame.f_code, frame.f_lineno or 0
+    source = linecache.getline(code.co_filename, number).strip()
+    path = code.co_filename.rpartition("-packages" + os.sep)[2]
+    # Without the user's folder, which may differ between hosts.
+    return Line(
+        os.path.basename(path) if os.path.isabs(path) else path, number, code.co_name, source
+    )
+
+
+def describe(frames: list[FrameType]) -> Stack:
+    launcher = [
+        i for i, frame in enumerate(frames) if _module(frame).startswith("dist_launch._run")
+    ]
+    frames = frames[: launcher[0]] if launcher and launcher[0] else frames
+    foreign = [frame for frame in frames if not (_is_standard(frame) or _is_ours(frame))]
+    own = [frame for frame in foreign if "-packages" not in frame.f_code.co_filename] or foreign
+    below = frames[: frames.index(foreign[0])] if foreign else frames
+    named = [
+        frame
+        for frame in below
+        if _is_ours(frame) and frame.f_code.co_name[0] not in "_<"
+        if frame.f_code.co_name not in _WRAPPERS
+    ]
+    inner = next((frame for frame in frames if not _is_standard(frame)), frames[0])
+    return Stack(
+        _call_name(named[-1]) if named else "",
+        list(map(_line, own)),
+        None if inner in own else _line(inner)._replace(source=""),
+    )
+
+
+def _call_name(frame: FrameType) -> str:
+    module, code = _module(frame), frame.f_code
+    name = getattr(code, "co_qualname", code.co_name)
+    package = "torch.distributed" if module.startswith("torch.distributed") else module
+    return name if "." in name else f"{package.partition('._')[0]}.{name}"

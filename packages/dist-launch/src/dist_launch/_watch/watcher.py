@@ -1,0 +1,185 @@
+"""The thread that watches one rank. It hooks no call, so a healthy step pays nothing for it.
+
+A rank that has been waiting for long opens an inquiry. Every watcher looks for one at each tick,
+and answers with its rank's stack. The rank that asked prints the report.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from . import report, stacks
+from .board import Board, Notice, StoreSilent
+from .report import Answer
+
+# dist-collectives looks for this name, and then leaves long waits to the report.
+_THREAD_NAME = "dist-launch-watch"
+_LONGEST_TICK, _SHORTEST_TICK, _TICKS_PER_WAIT = 5.0, 0.05, 12
+_LEAST_ANSWER_SECONDS = 3.0
+_LATE = 0.8  # of the group's timeout
+_IDLE_SHARE = 0.02  # of a core: a backward that uses less is not computing
+
+
+class _Position:
+    """Where the watched thread is, and since when."""
+
+    def __init__(self, thread: int) -> None:
+        self._thread = thread
+        self._progress: object = None
+        self._cpu = self._looked = self._since = 0.0
+        self.waits = self.is_answered = False
+        self.issued: dict[str, int] = {}
+        self.waited = 0.0
+
+    def look(self) -> bool:
+        """Whether the rank has moved since the last look."""
+        from .._torch_private import collective_counts
+
+        frames, now = stacks.frames_of(self._thread), time.monotonic()
+        kind, frame = stacks.classify(frames)
+        on_host, self.issued = collective_counts()
+        cpu = stacks.cpu_seconds(self._thread)
+        if kind == "backward" and (cpu - self._cpu > _IDLE_SHARE * (now - self._looked)):
+            kind = "other"
+        progress = (kind,) if kind == "call" else (kind, on_host, self.issued)
+        is_new_call = kind in ("call", "backward") and not stacks.mark(frame)
+        if has_moved := is_new_call or progress != self._progress:
+            self._since, self.is_answered = now, False
+        self._progress, self._cpu, self._looked, self.waited = progress, cpu, now, now - self._since
+        # On an accelerator, the counts tell a backward that waits from one that computes.
+        uses_gloo = bool(on_host) and not any(self.issued.values())
+        self.waits = kind == "call" or (kind != "other" and uses_gloo)
+        return has_moved
+
+    def answer(self) -> Answer:
+        stack = stacks.describe(stacks.frames_of(self._thread))
+        return Answer(stack, self.waited, self.waits, self.issued)
+
+
+class Watcher:
+    """Watches the thread that makes it, on whichever default group is live."""
+
+    def __init__(self, seconds: float, may_shorten: bool) -> None:
+        self._seconds, self._may_shorten = seconds, may_shorten
+        self._watched = threading.current_thread()
+        self._stopped = threading.Event()
+        self._group: weakref.ref[Any] | None = None
+        self._board: Board | None = None
+        self._limit = self._timeout = seconds
+        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._board:
+            self._board.close(0.5)
+        self._thread.join(0.5)
+
+    def _tick(self) -> float:
+        return min(max(self._limit / _TICKS_PER_WAIT, _SHORTEST_TICK), _LONGEST_TICK)
+
+    def _run(self) -> None:
+        pause = _SHORTEST_TICK
+        while not self._stopped.wait(pause) and self._watched.is_alive():
+            # The group may go at any moment, and a report is never worth an error.
+            with suppress(StoreSilent, RuntimeError, ValueError, KeyError, OSError):
+                if self._follow_group():
+                    self._step()
+            pause = self._tick()
+
+    def _follow_group(self) -> bool:
+        """Whether there is a group of several ranks. A new one starts afresh."""
+        import torch.distributed as dist
+
+        from .._torch_private import default_store, default_timeout
+
+        group = dist.group.WORLD
+        if group is None or group.size() == 1:
+            self._group = self._board = None
+            return False
+        if self._group is None or self._group() is not group:
+            self._rank, self._size, self._timeout = group.rank(), group.size(), default_timeout()
+            self._limit = min(self._seconds, self._timeout / 2 if self._may_shorten else math.inf)
+            self._position = _Position(self._watched.ident or 0)
+            self._board, self._group = Board(default_store, self._size), weakref.ref(group)
+            self._answered, self._next_inquiry = 0, 0.0
+            self._before_job = self._before_wait = -1  # how many places had been reported then
+        return True
+
+    def _step(self) -> None:
+        position, board = self._position, self._board
+        assert board is not None
+        if position.look():
+            self._before_wait = -1
+        try:
+            notice = board.read()
+        except StoreSilent:
+            if self._rank == 1 and position.waits and self._is_long():  # none can be chosen now
+                position.is_answered = True
+                self._print(report.text_without_store(self._rank, position.answer()))
+            return
+        if self._before_job < 0:
+            self._before_job = len(notice.reported)
+        if self._before_wait < 0:
+            self._before_wait = len(notice.reported)
+        if notice.inquiry != self._answered:
+            own = self._answer(notice)
+            board.answer(notice.inquiry, self._rank, own)
+            self._note(notice, own)
+        elif self._is_long() and (notice.asker is None or time.monotonic() > self._next_inquiry):
+            own, asked = (
+                self._answer(notice),
+                Notice(notice.inquiry + 1, notice.reported, self._rank),
+            )
+            if own.is_due and board.replace(notice, asked):
+                self._note(asked, own)
+                places = self._inquire(board, asked, own)
+                board.replace(asked, Notice(asked.inquiry, [*asked.reported, *places]))
+
+    def _is_long(self) -> bool:
+        position = self._position
+        may_wait = position.waits or any(position.issued.values())
+        return may_wait and position.waited >= self._limit and not position.is_answered
+
+    def _answer(self, notice: Notice) -> Answer:
+        """A place is reported once; and once more if a later wait there nears the timeout."""
+        own = self._position.answer()
+        start = self._before_wait if own.waited > _LATE * self._timeout else self._before_job
+        return own._replace(is_due=self._is_long() and own.place not in notice.reported[start:])
+
+    def _patience(self) -> float:
+        return max(3 * self._tick(), _LEAST_ANSWER_SECONDS)
+
+    def _note(self, notice: Notice, own: Answer) -> None:
+        self._answered = notice.inquiry
+        self._position.is_answered |= own.is_due
+        # A second inquiry would draw the answers away from this one, unless its asker has gone.
+        self._next_inquiry = time.monotonic() + 2 * self._patience()
+
+    def _inquire(self, board: Board, asked: Notice, own: Answer) -> set[str]:
+        """Print the report if there is one, and give its places."""
+        others = [rank for rank in range(self._size) if rank != self._rank]
+        deadline, is_last = time.monotonic() + self._patience(), False
+        found: dict[int, bytes] = {}
+        while not (found or is_last):
+            if self._stopped.wait(self._tick() / 4):
+                return set()
+            is_last = time.monotonic() > deadline
+            found = board.answers(asked.inquiry, others, only_all=not is_last)
+        answers = {rank: report.parse(text) for rank, text in found.items()} | {self._rank: own}
+        waiters = [answers[rank] for rank in report.waiting(answers)]
+        has_ended = self._position.look()
+        if has_ended or not any(answer.is_due for answer in waiters):
+            return set()
+        self._print(report.text(answers, self._size))
+        return {answer.place for answer in waiters}
+
+    def _print(self, text: str) -> None:
+        sys.stderr.write("\n" + text)
+        sys.stderr.flush()
