@@ -9,7 +9,15 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from launch_helpers import DEADLINE, started, write
+import torch
+import torch.distributed as dist
+from launch_helpers import COMMAND, DEADLINE, finish, free_port, run, started, wait_until, write
+
+import dist_collectives
+import dist_launch
+import dist_rankzero
+from dist_launch._watch import report
+from dist_launch._watch.stacks import Line, Stack
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
 PRELUDE = """
@@ -158,13 +166,6 @@ with dist_launch.init() as job:
         finish(host)
 
 
-def reports_of(body, capfd, seconds="2", **options):
-    dist_launch.spawn(
-        body, nprocs=3, timeout=DEADLINE, env={"DIST_LAUNCH_WATCH": seconds}, **options
-    )
-    return capfd.readouterr().err.split("dist-launch: ")[1:]
-
-
 def test_it_is_quiet_while_ranks_are_busy_or_take_turns(capfd):
     def body():
         rank = dist.get_rank()
@@ -176,7 +177,8 @@ def test_it_is_quiet_while_ranks_are_busy_or_take_turns(capfd):
             time.sleep(0.04 * (rank == 0))
             dist.all_reduce(torch.ones(1), async_op=True).wait()
 
-    assert reports_of(body, capfd, "3") == []
+    dist_launch.spawn(body, nprocs=3, timeout=DEADLINE, env={"DIST_LAUNCH_WATCH": "3"})
+    assert "dist-launch: " not in capfd.readouterr().err
 
 
 def test_it_speaks_once_per_place_and_not_when_it_is_off(tmp_path):

@@ -5,19 +5,19 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from .._errors import CollectiveTimeout, GroupError
 from .._internals import Store
 from .._transport.base import SLICE, Disconnected, Stalled
 from .group import name_ranks
 from .long_waits import LongWaits
+from .sites import call_site
 
 T = TypeVar("T")
 
 _PREFIX = "dist_collectives/"
 _CAUSE, _SURVIVORS, _TIMED_OUT = (_PREFIX + key for key in ("cause", "survivors", "timed_out"))
-_LOGGED = _PREFIX + "logged"
 _STORE_SECONDS = 3.0
 _SURVIVOR_SECONDS = 2.0
 # A waiting rank asks the store ever less often, since a thousand may be waiting.
@@ -84,15 +84,9 @@ class Blame:
                 raise Disconnected
 
     def _log_wait(self, now: float) -> None:
-        """Of the ranks that wait, the first to claim this call speaks."""
-
-        def claim(store: Store) -> bool:
-            old: Any = store.get(_LOGGED) if store.check([_LOGGED]) else b""
-            mine = f"{self.calls} {self._rank}"
-            is_new = int(old.partition(b" ")[0] or 0) < self.calls
-            return is_new and store.compare_set(_LOGGED, old.decode(), mine) == mine.encode()
-
-        if self._ask(claim) is not False:
+        """Of the ranks that wait at one line, the first speaks."""
+        key = f"{_PREFIX}logged/{call_site()}"
+        if self._ask(lambda store: store.add(key, 1)) in (1, None):
             absent = [1 - self._rank] if len(self._ranks) == 2 else self._absent()
             self._long_waits.log(self._ranks[self._rank], [self._ranks[r] for r in absent], now)
 
@@ -185,7 +179,7 @@ class Blame:
 
         def clear(store: Store) -> None:
             store.set(f"{_PREFIX}at/{self._rank}", "0")
-            for key in (_CAUSE, _SURVIVORS, _TIMED_OUT, _LOGGED) if self._rank == 0 else ():
+            for key in (_CAUSE, _SURVIVORS, _TIMED_OUT) if self._rank == 0 else ():
                 store.delete_key(key)
 
         self._ask(clear)
