@@ -7,10 +7,10 @@ import time
 
 import dist_collectives as dc
 import dist_launch
-from routes import HOST, on_ranks, place
+from routes import on_ranks, place
 
 
-@on_ranks(3, routes=HOST)
+@on_ranks(3, routes=["hosts"])
 def test_one_rank_names_the_absent_once_per_line(tmp_path):
     log, rank = tmp_path / "log", place()[0]
     dist_launch.watch(0)

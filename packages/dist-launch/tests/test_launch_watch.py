@@ -153,6 +153,7 @@ dist.destroy_process_group()
 def test_the_stores_host_is_stopped(tmp_path):
     program = """
 with dist_launch.init() as job:
+    dist.barrier()
     if job.world.rank == 0:
         os.kill(os.getpid(), signal.SIGSTOP)
     dist.all_reduce(torch.ones(1))  # the sum

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from .stacks import Line, Stack
 
-_MOST_GROUPS, _MOST_LINES, _MOST_RUNS, _WIDTH = 3, 4, 8, 120
+_MOST_GROUPS, _MOST_RUNS, _WIDTH = 3, 6, 120
+
+_FOR_A_WORKER = "(waiting for a DataLoader worker; with num_workers=0, the report shows its stack)"
 
 
 class Answer(NamedTuple):
@@ -114,10 +116,9 @@ def _stacks(answers: Mapping[int, Answer], are_waiting: bool) -> list[str]:
             state = f"waiting in {stack.call or 'an async call'}"
         else:
             state = "waiting for a collective on the device" if are_waiting else "not arrived"
-        shown = list(map(str, stack.lines[:_MOST_LINES]))
+        shown = list(map(str, stack.lines[: 2 if are_waiting else 4]))
         if stack.inside and not waits:
-            shown.append(f"(inside {stack.inside})")
-            if stack.inside.file.endswith("dataloader.py"):
-                shown.append("It waits for a DataLoader worker. num_workers=0 shows where that is.")
+            is_loading = stack.inside.file.endswith("dataloader.py")
+            shown.append(_FOR_A_WORKER if is_loading else f"(inside {stack.inside})")
         lines += ["", f"{name_ranks(ranks)}, {state}:", *[f"  {s}"[:_WIDTH] for s in shown]]
     return [*lines, "", f"{name_ranks(rest)}: in other places."] if rest else lines

@@ -21,6 +21,7 @@ from .report import Answer
 # dist-collectives looks for this name, and then leaves long waits to the report.
 _THREAD_NAME = "dist-launch-watch"
 _LONGEST_TICK, _SHORTEST_TICK, _TICKS_PER_WAIT = 5.0, 0.05, 12
+_TICK_WITHOUT_GROUP = 0.25
 _LEAST_ANSWER_SECONDS = 3.0
 _LATE = 0.8  # of the group's timeout
 _IDLE_SHARE = 0.02  # of a core: a backward that uses less is not computing
@@ -91,7 +92,7 @@ class Watcher:
             with suppress(StoreSilent, RuntimeError, ValueError, KeyError, OSError):
                 if self._follow_group():
                     self._step()
-            pause = self._tick()
+            pause = self._tick() if self._board else min(self._tick(), _TICK_WITHOUT_GROUP)
 
     def _follow_group(self) -> bool:
         """Whether there is a group of several ranks. A new one starts afresh."""
