@@ -12,6 +12,7 @@ import launch
 import losses
 import roofline
 import torch
+import watch
 from matplotlib.figure import Figure
 from measuring import on_ranks
 from tqdm import tqdm
@@ -120,6 +121,11 @@ def launches() -> None:
         show(row, samples, ours=1)
 
 
+def hang_report() -> None:
+    for name, share in on_ranks(2, watch.overhead)[0].items():
+        tqdm.write(f"the hang report, 2 ranks: {name:30}{share:8.4f}%")
+
+
 def import_costs() -> None:
     for name, value in imports.measure().items():
         tqdm.write(f"{name:28}{value:8.2f}")
@@ -136,6 +142,7 @@ BENCHMARKS = {
     "large-loss": large_loss,
     "gpu-estimate": gpu_estimate,
     "launch": launches,
+    "watch": hang_report,
     "imports": import_costs,
 }
 
