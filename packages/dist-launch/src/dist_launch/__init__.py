@@ -5,6 +5,7 @@ from ._job import Job
 from ._join.group import init
 from ._spawn.api import spawn
 from ._stop.api import Stop, stop_on_signal
+from ._watch.api import watch
 
 __all__ = [
     "Job",
@@ -16,4 +17,5 @@ __all__ = [
     "init",
     "spawn",
     "stop_on_signal",
+    "watch",
 ]

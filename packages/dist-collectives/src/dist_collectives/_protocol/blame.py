@@ -11,6 +11,8 @@ from .._errors import CollectiveTimeout, GroupError
 from .._internals import Store
 from .._transport.base import SLICE, Disconnected, Stalled
 from .group import name_ranks
+from .long_waits import LongWaits
+from .sites import call_site
 
 T = TypeVar("T")
 
@@ -61,6 +63,7 @@ class Blame:
         self.calls = 0  # how many calls this rank has begun
         self._marked = 0
         self._waiting_since = self._next_look = 0.0
+        self._long_waits = LongWaits()
         self._old_cause = self._announced()  # perhaps of an earlier group of the same name
 
     def on_slow(self) -> None:
@@ -69,6 +72,8 @@ class Blame:
         NCCL never tells a rank that a peer has given up, and Gloo sometimes misses it.
         """
         now = time.monotonic()
+        if self._long_waits.is_due(self.calls, now):
+            self._log_wait(now)
         if self._marked != self.calls:
             number = self._marked = self.calls
             self._waiting_since, self._next_look = now, now + _FIRST_LOOK_SECONDS
@@ -77,6 +82,13 @@ class Blame:
             self._next_look = now + min(now - self._waiting_since, _LONGEST_GAP_SECONDS)
             if self._announced() not in (None, self._old_cause):
                 raise Disconnected
+
+    def _log_wait(self, now: float) -> None:
+        """Of the ranks that wait at one line, the first speaks."""
+        key = f"{_PREFIX}logged/{call_site()}"
+        if self._ask(lambda store: store.add(key, 1)) in (1, None):
+            absent = [1 - self._rank] if len(self._ranks) == 2 else self._absent()
+            self._long_waits.log(self._ranks[self._rank], [self._ranks[r] for r in absent], now)
 
     def left(self, error: BaseException, call: str) -> Cause:
         """The cause, if this rank gives up a call."""
