@@ -34,6 +34,7 @@ nav:
       - launch.md
   - gradients.md
   - cluster.md
+  - hangs.md
   - stopping.md
   - errors.md
   - limits.md

@@ -216,6 +216,26 @@ with dist_launch.init(timeout=10) as job:
     script = write(tmp_path, "a.py", PRELUDE + program)
     _, err = run([*COMMAND, "--nproc-per-node=3", script], expected=1)
     assert err.count("dist-launch: ranks 0, 2 have waited") == 1
+    assert re.search(r"At the timeout, rank 1 had this stack:(\n.*)+in hang", err)
+
+
+def test_a_launch_that_fails_by_our_timeout_shows_the_absent_ranks(tmp_path):
+    def stuck_in_the_loader():
+        (tmp_path / str(dist.get_rank())).touch()
+        time.sleep(DEADLINE)
+
+    def body():
+        dist_collectives.barrier()
+        if dist.get_rank():
+            stuck_in_the_loader()
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+        dist_collectives.barrier(timeout=1)
+
+    with pytest.raises(dist_collectives.CollectiveTimeout) as caught:
+        dist_launch.spawn(body, nprocs=3, timeout=DEADLINE)
+    shown = str(caught.value.__cause__).partition("At the timeout, rank")[2]
+    assert "in stuck_in_the_loader" in shown
+    assert "watcher.py" not in shown
 
 
 @pytest.mark.parametrize("text", ["soon", "-1", "nan"])

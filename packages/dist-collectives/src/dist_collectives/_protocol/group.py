@@ -105,8 +105,9 @@ def require_world_of_one() -> None:
     if not dist_world.is_standalone() and (size := dist_world.get_world_size()) > 1:
         raise GroupError(
             f"The launcher started {size} ranks, but this process has no process group. Call "
-            "dist_launch.init() or torch.distributed.init_process_group() first; to act alone, "
-            "as in a DataLoader worker, use `with dist_world.standalone():`."
+            "dist_launch.init() or torch.distributed.init_process_group() first. If a trainer such "
+            "as Lightning makes the group, call this after its launch instead. To act alone, as in "
+            "a DataLoader worker, use `with dist_world.standalone():`."
         )
 
 

@@ -54,13 +54,14 @@ def _judge_one(error: BaseException, rank: int) -> Echo:
             return Echo.YES
         # Not a DataLoader's timeout, say, which has no other rank to blame.
         is_peers = _BETWEEN_RANKS.search(repr(error))
-        return Echo.PERHAPS if is_peers and is_torch_timeout(error) else Echo.NO
+        return Echo.TIMEOUT if is_peers and is_torch_timeout(error) else Echo.NO
     if (lost := getattr(error, "lost_rank", None)) is not None:
         return Echo.AFTER_OWN_ERROR if lost == rank else Echo.YES
     if calls := getattr(error, "calls", None):
         at_fault = [member for member, call in calls.items() if call.error]
-        return Echo.NO if rank in at_fault else Echo.YES if at_fault else Echo.PERHAPS
+        return Echo.NO if rank in at_fault else Echo.YES if at_fault else Echo.MISMATCH
     if rank in getattr(error, "absent", ()) or _PASSED_ON.match(str(error)):
         return Echo.YES
-    is_waiting = isinstance(error, TimeoutError) or _OUT_OF_STEP.match(str(error))
-    return Echo.PERHAPS if is_waiting else Echo.NO
+    if isinstance(error, TimeoutError):
+        return Echo.TIMEOUT
+    return Echo.MISMATCH if _OUT_OF_STEP.match(str(error)) else Echo.NO

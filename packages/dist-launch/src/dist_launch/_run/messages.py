@@ -94,8 +94,9 @@ class Echo(IntEnum):
 
     NO = 0
     AFTER_OWN_ERROR = 1  # as from a collective in a `finally` block
-    PERHAPS = 2  # a timeout or a mismatch
-    YES = 3
+    MISMATCH = 2
+    TIMEOUT = 3
+    YES = 4
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,22 @@ import psutil
 from .._errors import LaunchError
 from . import platform
 from .cpus import OwnTime
-from .messages import Channel, Failure, Handling, Logged, Output, Plan, Returned, Signal, Start
+from .messages import (
+    Channel,
+    Echo,
+    Failure,
+    Handling,
+    Logged,
+    Output,
+    Plan,
+    Returned,
+    Signal,
+    Start,
+)
 from .nodes import NodeLink
 from .rank_process import RankProcess
-from .signals import ASK_HANDLING, DUMP_STACK, STOP_SIGNALS, USER_SIGNALS
+from .signals import ASK_HANDLING, STOP_SIGNALS, USER_SIGNALS
+from .stacks import dump_stacks, merge_stacks
 
 _POLL_INTERVAL = 0.05
 _DEATH_WAIT = 0.05  # for a death to show that came before a report
@@ -152,8 +164,15 @@ class _Supervisor:
         def cleaning_up() -> list[RankProcess]:
             return [rank for rank in self.ranks if rank.working and rank.handling]
 
+        def needs_stacks() -> bool:
+            return stacks is None and self._first_failure().echo == Echo.TIMEOUT
+
+        stacks: dict[int, str] | None = None
         for seconds in range(1, _CLEANUP_WAIT + 1):
-            if self._until(known, time.monotonic() + 1):
+            self._until(lambda: known() or needs_stacks(), time.monotonic() + 1)
+            if needs_stacks():  # at once, since the absent ranks may move on
+                stacks = dump_stacks(self.ranks)
+            if known():
                 break
             if seconds >= _CAUSE_WAIT and (not cleaning_up() or time.monotonic() > deadline):
                 break
@@ -166,6 +185,10 @@ class _Supervisor:
             note = f"Rank {late[0].number} was still handling this, which may be the cause:"
             message = f"{failure.message}\n\n{note}\n\n{late[0].handling}"
             return replace(failure, message=message.rstrip())
+        if stacks and failure.echo == Echo.TIMEOUT:
+            waiters = {other.rank for other in self.failures if other.echo == Echo.TIMEOUT}
+            absent = merge_stacks({r: stack for r, stack in stacks.items() if r not in waiters})
+            return replace(failure, message=f"{failure.message}\n\n{absent}".rstrip())
         return failure
 
     def _first_failure(self) -> Failure:
@@ -245,25 +268,13 @@ class _Supervisor:
         if situation:
             fix = "Check that all nodes run with the same nnodes and master, or raise the timeout."
             return Failure("timeout", f"{expired}: {situation}. {fix}")
-        stacks = self._stacks()
+        stacks = dump_stacks(self.ranks)
         report = "\n\n".join(
             f"Rank {rank.number}:\n{stacks.get(rank.number, 'It had returned.')}"
             for rank in self.ranks
         )
         fix = "Look for the rank that is not where the others are, or raise the timeout."
         return Failure("timeout", f"{expired}.\n\n{report}\n\n{fix}", stacks=stacks)
-
-    def _stacks(self) -> dict[int, str]:
-        working = [rank for rank in self.ranks if rank.working]
-        for rank in working:
-            rank.signal(DUMP_STACK)
-        stacks: dict[int, str] = {}
-        for _ in range(60):
-            time.sleep(_POLL_INTERVAL)
-            previous, stacks = stacks, {rank.number: rank.stack() for rank in working}
-            if stacks == previous and all(stacks.values()):
-                break
-        return {number: stack or "It did not answer." for number, stack in stacks.items()}
 
     def _stop(self, failure: Failure | None) -> None:
         """End the ranks, and then whatever they started."""
