@@ -22,6 +22,8 @@ FIX = (
 )
 
 _LIBRARIES = ("dist_collectives", "dist_autograd", "dist_rankzero", "torch", "contextlib")
+# _caller, site_digest, Call._open, Call.run, the function that made the call, and its wrapper
+_FEWEST_FRAMES = 6
 _reported: set[tuple[str, str]] = set()
 
 
@@ -34,8 +36,12 @@ def is_library(frame: FrameType) -> bool:
     return _is_library(frame.f_globals.get("__name__"))
 
 
-def _caller() -> tuple[str, int] | None:
-    frame: FrameType | None = sys._getframe(2)
+def _caller(depth: int = 2) -> tuple[str, int] | None:
+    """The first `depth` frames must be ours. Skipping them saves making their objects."""
+    try:
+        frame: FrameType | None = sys._getframe(depth)
+    except ValueError:
+        return None
     while frame and _is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
@@ -59,7 +65,9 @@ def call_site() -> str:
 
 def site_digest(function: str) -> bytes:
     """Of the user's line, if the function combines values. Others often differ on the source."""
-    return _digest(_caller()) if "reduce" in function or "gather" in function else NO_SITE
+    if "reduce" in function or "gather" in function:
+        return _digest(_caller(_FEWEST_FRAMES))
+    return NO_SITE
 
 
 def own_note() -> bytes:

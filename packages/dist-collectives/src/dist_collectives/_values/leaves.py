@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .._internals import is_functional, is_transformed, is_zero_tensor
-from .memory import is_allocated
+from .memory import are_allocated, is_allocated
 from .raw import CPU, read, wrap
 
 # A leaf's kind ("tensor", "array", "numpy", "python", "int" or in TEXT), dtype and device type.
@@ -106,7 +106,7 @@ def common_specs(leaves: Sequence[Any]) -> tuple[Spec, ...] | None:
     except RuntimeError:
         return None
     if is_plain and (any(map(_NDIM, leaves)) or any(map(Tensor.storage_offset, leaves))):
-        is_plain = all(map(is_allocated, leaves))
+        is_plain = are_allocated(leaves)
     return (spec,) * len(leaves) if is_plain else None
 
 

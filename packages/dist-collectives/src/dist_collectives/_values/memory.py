@@ -1,9 +1,10 @@
 """Where a tensor's elements lie: whether they are there at all, and whether others share them."""
 
 import math
+import operator
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 
 def _reach(tensor: Tensor) -> int:
@@ -18,6 +19,14 @@ def is_allocated(tensor: Tensor) -> bool:
     """FSDP and its like free a tensor's storage, and keep its shape."""
     reach, start = _reach(tensor), int(tensor.storage_offset()) * tensor.itemsize
     return not reach or start + reach <= tensor.untyped_storage().nbytes()
+
+
+def are_allocated(tensors: Sequence[Tensor]) -> bool:
+    """`is_allocated` of all. In the usual case the loops run in C."""
+    if any(map(Tensor.storage_offset, tensors)) or not all(map(Tensor.is_contiguous, tensors)):
+        return all(map(is_allocated, tensors))
+    sizes = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+    return all(map(operator.le, map(operator.attrgetter("nbytes"), tensors), sizes))
 
 
 def _may_repeat_elements(tensor: Tensor) -> bool:
