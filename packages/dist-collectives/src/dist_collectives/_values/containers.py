@@ -102,9 +102,9 @@ def _trial(recipe: Recipe, node: Node) -> Any:
 
 def _tensors(x: Any) -> list[Tensor]:
     node = open_node(x)
-    return (
-        [t for child in node[2] for t in _tensors(child)] if node else [x] * isinstance(x, Tensor)
-    )
+    if node is None:
+        return [x] if isinstance(x, Tensor) else []
+    return [tensor for child in node[2] for tensor in _tensors(child)]
 
 
 def _not_derived(x: Any, old: dict[str, Any], fresh: Any, new: dict[str, Any]) -> dict[str, Any]:
@@ -112,7 +112,8 @@ def _not_derived(x: Any, old: dict[str, Any], fresh: Any, new: dict[str, Any]) -
     for name, value in old.items():
         if name in new and _same(value, new[name], True, {(id(x), id(fresh))}):
             continue
-        if name in new and name.startswith("_"):
+        is_reset = name in new and name.startswith("_")
+        if is_reset and not (hasattr(value, "shape") or _tensors(value)):
             try:
                 spell(value)
             except NotPlain:  # a cache, such as a tokenizer's, which the constructor has reset

@@ -62,9 +62,8 @@ class Receiver:
                     self._sent.append(test)
                     with suppress(Exception):
                         pickles[id(test)] = pickling.pack(test).data
-        self.setup.levels[logging.root.name] = (
-            logging.root.level
-        )  # even 0, which is not its default
+        # Even a level of 0, which is not the root's default.
+        self.setup.levels[logging.root.name] = logging.root.level
 
     def __call__(self, data: bytes) -> None:
         fields, extras, verdicts = pickle.loads(data)

@@ -69,7 +69,7 @@ class Board:
         answers: list[T] = []
 
         def run(is_blocked: bool) -> None:
-            with suppress(RuntimeError, OSError, ValueError):
+            with suppress(Exception):
                 answers.append(question(self._client(is_blocked)))
 
         self._calls = [thread for thread in self._calls if thread.is_alive()]

@@ -67,6 +67,8 @@ class Watcher:
     """Watches the thread that makes it, on whichever default group is live."""
 
     def __init__(self, seconds: float, may_shorten: bool) -> None:
+        from .. import _torch_private  # noqa: F401 - two threads cannot import torch at once
+
         self._seconds, self._may_shorten = seconds, may_shorten
         self._watched = threading.current_thread()
         self._stopped = threading.Event()
@@ -89,7 +91,7 @@ class Watcher:
         pause = _SHORTEST_TICK
         while not self._stopped.wait(pause) and self._watched.is_alive():
             # The group may go at any moment, and a report is never worth an error.
-            with suppress(StoreSilent, RuntimeError, ValueError, KeyError, OSError):
+            with suppress(Exception):
                 if self._follow_group():
                     self._step()
             pause = self._tick() if self._board else min(self._tick(), _TICK_WITHOUT_GROUP)
@@ -134,10 +136,8 @@ class Watcher:
             board.answer(notice.inquiry, self._rank, own)
             self._note(notice, own)
         elif self._is_long() and (notice.asker is None or time.monotonic() > self._next_inquiry):
-            own, asked = (
-                self._answer(notice),
-                Notice(notice.inquiry + 1, notice.reported, self._rank),
-            )
+            own = self._answer(notice)
+            asked = Notice(notice.inquiry + 1, notice.reported, self._rank)
             if own.is_due and board.replace(notice, asked):
                 self._note(asked, own)
                 places = self._inquire(board, asked, own)
