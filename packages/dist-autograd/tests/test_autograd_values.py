@@ -65,6 +65,10 @@ def test_a_rank_without_a_tensor_is_refused_only_if_others_have_gradients():
             for grad in ("sum", "local"):
                 with pytest.raises(dc.MismatchError):
                     da.all_reduce(nothing if rank else loss, grad=grad, group=group)
+            options = {"weight": 1 - rank, "group": group}
+            assert da.all_reduce(nothing if rank else loss.detach(), "mean", **options) == 2
+            with pytest.raises(dc.MismatchError, match="require gradients on every rank"):
+                da.all_reduce(nothing if rank else loss, "mean", **options)
         # The gradient would go to another leaf, since "a" becomes a tensor.
         x = {"a": 0 if rank else torch.tensor(1), "b": torch.ones(()), "loss": loss}
         with pytest.raises(dc.MismatchError):

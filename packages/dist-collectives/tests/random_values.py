@@ -116,7 +116,9 @@ def random_form(rng, dtypes=DTYPES, least_dims=0, depth=2, text=False):
         for _ in range(count)
     ]
     if kind == "keys":
-        keys = rng.sample(["a", "b", 7, (1, "x"), None], count)
+        keys = rng.sample(
+            ["a", "b", 7, (1, "x"), None, frozenset(), frozenset([("y", 2), 3])], count
+        )
         return rng.choice(MAPPINGS)(zip(keys, children, strict=True))
     if kind == "items":
         return rng.choice(SEQUENCES)(children)

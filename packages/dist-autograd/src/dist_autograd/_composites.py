@@ -11,9 +11,11 @@ from dist_collectives.operations import AllGather, AllReduce, Reduce, Term
 
 from ._derivatives import may_have_derivative
 from ._graph import SAME_LEAVES, apply
+from ._internals import transforms_active
 from ._step import no_result, tensors_in, with_tensors
 
 _LOCAL = (Term("grad", "local", "Pass the same grad= on every rank."),)
+_DERIVATIVES = (Term("derivatives", None, SAME_LEAVES["requires_grad"]),)
 
 
 def _detached(x: Any) -> Any:
@@ -42,13 +44,15 @@ def local_gather(operation: AllGather, x: Any, scope: Scope) -> Any:
     return outcome.result
 
 
-def reduction(operation: AllReduce | Reduce, x: Any, scope: Scope, grad: str) -> Any:
+def reduction(
+    operation: AllReduce | Reduce, x: Any, scope: Scope, grad: str, terms: tuple[Term, ...] = ()
+) -> Any:
     """`operation.op` is the name of one."""
     if operation.op in ("min", "max"):
         return _extreme(operation, x, scope, grad)
     if grad == "sum":
-        return apply(operation, x, scope).result
-    totals = flatten(apply(operation, _detached(x), scope, _LOCAL).result)
+        return apply(operation, x, scope, terms).result
+    totals = flatten(apply(operation, _detached(x), scope, _LOCAL + terms).result)
     for index, leaf in enumerate(flatten(x)):
         if may_have_derivative(leaf):
             share = leaf / pin(scope.group).size if operation.op == "mean" else leaf
@@ -77,13 +81,15 @@ def _extreme(operation: AllReduce | Reduce, x: Any, scope: Scope, grad: str) -> 
     return unflatten(x, best)
 
 
-def weighted_mean(x: Any, op: str, weight: Any, scope: Scope, grad: str) -> Any:
+def weighted_mean(x: Any, op: Any, weight: Any, scope: Scope, grad: str) -> Any:
     """Made of a sum and plain torch, so that the weight gets its gradient too."""
     leaves = flatten(x)
+    if not (transforms_active() or any(map(may_have_derivative, [*leaves, weight]))):
+        return apply(AllReduce(op=op, weight=weight), x, scope).result
     if not all(isinstance(leaf, Tensor) and leaf.layout is torch.strided for leaf in leaves):
         raise ArgumentError(
-            "x holds more than dense tensors. Call .to_dense() on sparse ones, "
-            "and use dist_collectives for numbers and arrays."
+            "x holds more than dense tensors, beside some with gradients. Call .to_dense() on "
+            "sparse ones, and average numbers and arrays in a call of their own."
         )
     by_place: dict[str, list[Tensor]] = {} if leaves else {"cpu": []}
     for leaf in leaves:
@@ -91,7 +97,7 @@ def weighted_mean(x: Any, op: str, weight: Any, scope: Scope, grad: str) -> Any:
     # The terms are scaled by powers of two, or they could overflow where the mean does not.
     headroom = 0.5 ** (pin(scope.group).size - 1).bit_length()
     weights = {place: weight_for(weight, op, group) * headroom for place, group in by_place.items()}
-    totals = reduction(AllReduce(op="sum"), weights, scope, grad)
+    totals = reduction(AllReduce(op="sum"), weights, scope, grad, _DERIVATIVES)
     for place, total in totals.items():
         exponent = total.detach().clamp_min(torch.finfo(total.dtype).tiny).log2().floor()
         scale = (-1 - exponent).exp2()

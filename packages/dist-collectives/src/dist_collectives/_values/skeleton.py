@@ -18,7 +18,7 @@ from .._internals import pytree_rules
 from . import containers, tensordicts
 from .leaves import dtype_name
 from .nodes import Node, key_order, open_node
-from .spelling import NotPlain, plain_key, spell, spell_key
+from .spelling import NotPlain, plain_key, read_key, spell, spell_key
 from .tree import BUILT_IN
 from .value import Value
 
@@ -57,7 +57,7 @@ def _outline(x: Any, refusals: list[str]) -> Any:
     names = [] if isinstance(labels, range) else list(labels)
     for key, position in zip(x, order, strict=True) if kind == "dict" else ():
         names[position] = text = spell_key(key if type(key) in (bool, float) else plain_key(key))
-        if not (isinstance(key, (str, int)) or _is_literal(text)):
+        if not (isinstance(key, (str, int)) or _can_read(read_key, text)):
             refusals.append(
                 f"The dict key {text} cannot be sent to a rank that passed None or another "
                 f"nesting. Use strings, numbers or tuples as keys, or {_SAME_FORM}"
@@ -76,14 +76,14 @@ def _outline(x: Any, refusals: list[str]) -> Any:
 def _origin(x: Any, node: Node) -> list[Any] | None:
     cls, way, _, mirrored, state, _ = containers.recipe_for(x, node)
     with contextlib.suppress(NotPlain):
-        if _is_literal(text := spell(state)):
+        if _can_read(ast.literal_eval, text := spell(state)):
             return [cls.__module__, cls.__qualname__, way, mirrored, text]
     return None
 
 
-def _is_literal(text: str) -> bool:
+def _can_read(read: Callable[[str], object], text: str) -> bool:
     try:
-        ast.literal_eval(text)
+        read(text)
     except (ValueError, SyntaxError):
         return False
     return True
@@ -112,7 +112,7 @@ class Described(Value):
         kind, names, order, parts, origin = outline
         family = kind.partition(" ")[0]
         children = [self._build(part, leaves) for part in parts]
-        labels: Any = tuple(map(ast.literal_eval, names) if kind == "dict" else names)
+        labels: Any = tuple(map(read_key, names) if kind == "dict" else names)
         if origin:
             module, qualname, way, mirrored, state = origin
             node = kind, range(len(parts)) if family in _UNLABELLED else labels, children

@@ -1,5 +1,6 @@
 """Dict keys and other plain data as text that is the same in every process."""
 
+import ast
 import enum
 import numbers
 import os
@@ -41,6 +42,19 @@ def spell_key(key: Hashable) -> str:
     if isinstance(key, frozenset):
         return f"frozenset({{{', '.join(sorted([spell_key(plain_key(part)) for part in key]))}}})"
     return repr(key)
+
+
+def read_key(text: str) -> Hashable:
+    """The reverse of `spell_key`. It raises a ValueError or a SyntaxError for other objects."""
+    return _read(ast.parse(text, mode="eval").body)
+
+
+def _read(node: ast.expr) -> Any:
+    if isinstance(node, ast.Tuple):
+        return tuple(map(_read, node.elts))
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "frozenset":
+        return frozenset(_read(part) for each in node.args for part in getattr(each, "elts", ()))
+    return ast.literal_eval(node)
 
 
 def _tuple(parts: list[str]) -> str:
