@@ -44,7 +44,7 @@ def spell_key(key: Hashable) -> str:
     return repr(key)
 
 
-def read_key(text: str) -> Hashable:
+def read_key(text: str) -> Any:
     """The reverse of `spell_key`. It raises a ValueError or a SyntaxError for other objects."""
     return _read(ast.parse(text, mode="eval").body)
 
