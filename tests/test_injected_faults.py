@@ -150,6 +150,7 @@ def test_at_some_lines_on_real_processes():
 
 def new_group(unused):
     group = dist.new_group(timeout=timedelta(seconds=20))
+    dist.barrier()  # or a fault could close its connections while a slow rank is making them
     if not unused:
         dc.barrier(group=group)
     return group

@@ -1,11 +1,13 @@
 """The hang report, on real processes. Each hang ends when the test has seen its report."""
 
+import gc
 import os
 import re
 import signal
 import sys
 import threading
 import time
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -204,6 +206,20 @@ def test_it_speaks_once_per_place_and_not_when_it_is_off(tmp_path):
     ):
         assert "dist-launch-watch" not in names
     assert log.read_text().count("dist-launch: ") == 1
+
+
+def test_it_keeps_nothing_alive_that_it_has_seen():
+    def step():
+        activations = torch.ones(1)
+        time.sleep(0.5)
+        return weakref.ref(activations)
+
+    def body():
+        gc.disable()
+        seen = step()
+        wait_until(lambda: seen() is None, 20)
+
+    dist_launch.spawn(body, nprocs=2, timeout=DEADLINE, env={"DIST_LAUNCH_WATCH": "0.6"})
 
 
 def test_the_report_comes_before_a_short_timeout(tmp_path):

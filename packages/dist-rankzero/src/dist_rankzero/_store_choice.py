@@ -55,7 +55,9 @@ def _of_the_group() -> StoreState:
 def _may_restart() -> bool:
     """Whether torchrun may start the ranks again, after a failure or when a node joins."""
     env = os.environ
-    elastic = "TORCHELASTIC_ERROR_FILE" in env and env.get("GROUP_WORLD_SIZE", "1") != "1"
+    file = env.get("TORCHELASTIC_ERROR_FILE")
+    is_torchrun = file is not None and "dist-launch-errors" not in file  # dist-launch sets it too
+    elastic = is_torchrun and env.get("GROUP_WORLD_SIZE", "1") != "1"
     return elastic or env.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
 
 

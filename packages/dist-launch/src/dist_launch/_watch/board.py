@@ -39,15 +39,14 @@ class Board:
         self._is_closed = False
 
     def read(self) -> Notice:
-        return self._swap("", Notice())
+        key = self._prefix + "notice"
+        return Notice(*json.loads(self._ask(lambda s: s.get(key) if s.check([key]) else "[]")))
 
     def replace(self, old: Notice, new: Notice) -> bool:
         """False if another rank has changed the notice since `old` was read."""
-        return self._swap(json.dumps(old), new) == Notice(*json.loads(json.dumps(new)))
-
-    def _swap(self, old: str, new: Notice) -> Notice:
-        key = self._prefix + "notice"
-        return Notice(*json.loads(self._ask(lambda s: s.compare_set(key, old, json.dumps(new)))))
+        key, before, after = self._prefix + "notice", json.dumps(old), json.dumps(new)
+        now = self._ask(lambda store: store.compare_set(key, before if old.inquiry else "", after))
+        return bool(now == after.encode())
 
     def answer(self, inquiry: int, rank: int, answer: object) -> None:
         self._ask(lambda store: store.set(f"{self._prefix}{inquiry}/{rank}", json.dumps(answer)))

@@ -4,6 +4,7 @@ import inspect
 import linecache
 import os
 import sys
+import threading
 import time
 import traceback
 from types import FrameType
@@ -64,6 +65,7 @@ def _is_backward(frame: FrameType) -> bool:
 def frames_of(thread: int) -> list[FrameType]:
     """Innermost first. They hold the program's tensors, so do not keep them."""
     running = sys._current_frames()
+    del running[threading.get_ident()]  # a cycle through this frame would keep them all
     frames = [frame for frame, _ in traceback.walk_stack(running[thread])]
     if _is_backward(frames[0]):  # a GPU's part of it runs on threads that Python did not start
         for top in running.values():
