@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import dist_collectives as dc
+from dist_collectives._protocol import blame
 from in_memory import die, in_memory, traffic
 
 SIZE = 1024
@@ -118,7 +119,9 @@ class CountingStore:
 @pytest.mark.parametrize(
     ("hosts", "late"), [(UNEVEN, [0, 17]), (UNEVEN, [2]), (BLOCKS, [16, 1023])]
 )
-def test_late_ranks_are_named_and_not_those_that_wait_for_them(hosts, late):
+def test_late_ranks_are_named_and_not_those_that_wait_for_them(hosts, late, monkeypatch):
+    # These ranks share one GIL, so a store that answers at once can seem frozen for seconds.
+    monkeypatch.setattr(blame, "_STORE_SECONDS", 30)
     size, store = sum(map(len, hosts)), CountingStore()
 
     def body(group):

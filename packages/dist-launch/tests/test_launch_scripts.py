@@ -29,12 +29,12 @@ from dist_launch._run.messages import Channel, Output
 
 def test_torchs_settings_and_operators_are_the_ranks_own():
     paths = """
-        backends backends.cudnn backends.mkldnn backends.quantized backends.opt_einsum
+        backends backends.cudnn backends.mkldnn backends.quantized
         backends.cuda.matmul backends.cuda.cufft_plan_cache backends.cuda.SDPAParams
         ops ops.aten ops.aten.add ops.aten.add.Tensor classes
     """.split()  # noqa: SIM905
     if hasattr(torch.backends.cudnn, "conv"):
-        paths += ["backends.cudnn.conv", "backends.mkldnn.matmul"]
+        paths += ["backends.opt_einsum", "backends.cudnn.conv", "backends.mkldnn.matmul"]
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
 
     def find(path):
