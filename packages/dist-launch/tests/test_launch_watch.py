@@ -133,6 +133,17 @@ def test_common_bugs_under_torchrun(tmp_path):
         (tmp_path / "group").touch()
 
 
+def test_a_rank_that_skips_a_step_and_finishes_is_named(tmp_path):
+    program = """
+with dist_launch.init() as job:
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    for step in range(4 if job.world.rank == 1 else 5):
+        model(torch.ones(1)).sum().backward()
+"""
+    _, err = run([*TORCHRUN, write(tmp_path, "a.py", PRELUDE + program)], expected=1)
+    assert re.search("rank 1 had finished while rank [02] was still in a collective", err)
+
+
 def test_a_rank_that_holds_the_gil_on_a_frameworks_group(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     program = """

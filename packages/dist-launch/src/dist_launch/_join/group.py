@@ -5,17 +5,20 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import re
+import sys
 import weakref
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dist_world import WorldInfo, detect, get_world_info, timeout_seconds
 
 from .._errors import LaunchError, translate_timeouts, uncaught
 from .._job import Job
 from .._watch.api import ensure_watching
+from .._watch.report import name_ranks
 from . import accelerators, devices, network, rendezvous, teardown, variables
 
 if TYPE_CHECKING:
@@ -179,6 +182,9 @@ def _leave(
     if not _current or _current[1] is not identity or identity[0] != os.getpid():
         return  # left already, or this is a forked child
     _current = None
+    if world.world_size > 1 and rendezvous.has_agent():  # whose store outlives every rank
+        error = sys.exc_info()[1] or uncaught()
+        teardown.run_with_timeout(lambda: _note_or_name_finished(meeting, world, failed, error), 2)
     if _identity() == identity:  # else the user has destroyed it, and may have made another
         teardown.destroy_groups(failed=failed, on_devices=on_devices)
     variables.restore(_exported)
@@ -189,6 +195,22 @@ def _leave(
         meeting.add("left", 1)
     if world.rank == 0:
         rendezvous.wait_for_count(meeting, "left", world.world_size, teardown.TIMEOUT)
+
+
+def _note_or_name_finished(
+    meeting: Any, world: WorldInfo, failed: bool, error: BaseException | None
+) -> None:
+    """Gloo's error for a rank that finished too early has only that rank's port."""
+    with suppress(Exception):
+        if not failed:
+            meeting.append("finished", f"{world.rank} ")
+            meeting.check(["finished"])  # so it is there before this rank hangs up
+        elif re.search("Connection (closed|reset)", str(error)) and meeting.check(["finished"]):
+            finished = name_ranks(map(int, meeting.get("finished").split()))
+            sys.stderr.write(
+                f"dist-launch: {finished} had finished while rank {world.rank} was still in a "
+                "collective. Make every rank run the same steps and collectives.\n"
+            )
 
 
 def _at_exit() -> None:
