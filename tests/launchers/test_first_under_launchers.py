@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from clusters import two_jobs_at_once
 from hosts import ADDRESSES, two_hosts
 
 pytestmark = pytest.mark.launchers
@@ -46,13 +47,7 @@ def ranks_by_folder(output):
 def test_two_jobs_of_two_programs_on_one_host(slurm, script, launcher):
     program = shlex.join([sys.executable, script()])
     command = ["sh", "-ec", f"{program}; {program}; true"]
-    if launcher == "srun":
-        step = shlex.join(["srun", "--overlap", "-n3", *command])
-        output = slurm.sbatch("-N1 -n3", f"{step} &\n{step}\nwait $!")
-    else:
-        with ThreadPoolExecutor() as pool:
-            jobs = pool.map(getattr(slurm, launcher), (3, 3), (command, command))
-        output = "".join(job.stdout for job in jobs)
+    output = two_jobs_at_once(slurm, launcher, 3, command, allocated=3)
     assert ranks_by_folder(output) == [3] * 4
 
 

@@ -1,7 +1,6 @@
 """dist_launch on two hosts, and under real SLURM and MPI."""
 
 import os
-import shlex
 import signal
 import sys
 import time
@@ -13,6 +12,7 @@ import pytest
 import torch
 
 import clusters
+from clusters import two_jobs_at_once
 from hosts import two_hosts
 
 pytestmark = pytest.mark.launchers
@@ -179,11 +179,5 @@ def test_two_jobs_at_once_on_one_host(launcher, slurm, tmp_path):
     gate = f"touch {tmp_path}/$$; until [ $(ls {tmp_path} | wc -l) = 4 ]; do sleep 0.05; done"
     command = ["sh", "-c", f'{gate}; "$@"; exit $?', "-", sys.executable, "-c", SUM]
 
-    if launcher == "srun":  # two steps of one job
-        step = shlex.join(["srun", "--overlap", "-n2", *command])
-        output = slurm.sbatch("-N1 -n4", f"{step} &\n{step}\nwait $!")
-    else:
-        with ThreadPoolExecutor() as pool:
-            jobs = pool.map(getattr(slurm, launcher), (2, 2), (command, command))
-        output = "".join(job.stdout for job in jobs)
+    output = two_jobs_at_once(slurm, launcher, 2, command, allocated=4)
     assert output == "3\n" * 4

@@ -6,12 +6,14 @@ They need root and these Debian packages: slurmctld slurmd slurm-client openmpi-
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import signal
 import socket
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -200,3 +202,13 @@ def _stop(process: subprocess.Popen[str]) -> None:
             os.killpg(process.pid, signum)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(10)
+
+
+def two_jobs_at_once(slurm, launcher, ranks, command, allocated):
+    """Their output. Under srun they are two steps of one job, which has `allocated` tasks."""
+    if launcher == "srun":
+        step = shlex.join(["srun", "--overlap", f"-n{ranks}", *command])
+        return slurm.sbatch(f"-N1 -n{allocated}", f"{step} &\n{step}\nwait $!")
+    with ThreadPoolExecutor() as pool:
+        jobs = pool.map(getattr(slurm, launcher), (ranks, ranks), (command, command))
+    return "".join(job.stdout for job in jobs)

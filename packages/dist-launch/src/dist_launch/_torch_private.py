@@ -74,6 +74,12 @@ def default_store() -> dist.distributed_c10d.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def without_prefixes(store: dist.distributed_c10d.Store) -> dist.distributed_c10d.Store:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
 def rpc_barrier(names: set[str] | None) -> None:
     """Torch's own RPC barrier logs a failure and carries on; the gather beneath it raises."""
     from torch.distributed.rpc import api

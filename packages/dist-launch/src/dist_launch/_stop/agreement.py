@@ -32,10 +32,11 @@ class _EntryPoller(rendezvous.Poller):
 
 def _own_connection(store: rendezvous.Store, seconds: float) -> rendezvous.Store:
     """A TCPStore serves one call at a time, and the main thread's may wait for a stopping rank."""
-    from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
+    from .._torch_private import without_prefixes
+
+    store = without_prefixes(store)
     if isinstance(store, TCPStore):
         return TCPStore(store.host, store.port, timeout=timedelta(seconds=seconds))
     return store

@@ -85,9 +85,9 @@ class Board:
 
     def _client(self, is_blocked: bool) -> Any:
         """The group's connection, unless the rank itself is waiting on that, as in `new_group`."""
-        store = self._find_store()
-        while hasattr(store, "underlying_store"):
-            store = store.underlying_store
+        from .._torch_private import without_prefixes
+
+        store: Any = without_prefixes(self._find_store())
         if not hasattr(store, "port"):
             return store
         # torch would print a long warning if the host has simply finished first.
