@@ -24,11 +24,10 @@ def run_as_a_script(path):
     import os
     import warnings
 
-    import torch.distributed as dist
-
     import dist_world
+    from leaving import destroy_all_groups
 
-    dist.destroy_process_group()
+    destroy_all_groups()
     for name in {*dist_world.launcher_variables(), "TORCHELASTIC_USE_AGENT_STORE"}:
         os.environ.pop(name, None)
     os.chdir(path.parent)

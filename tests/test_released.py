@@ -77,7 +77,7 @@ for _ in range(2):
         dc.all_reduce(1, timeout=30)
     except dc.MismatchError as error:
         print(error)
-dist.destroy_process_group()
+destroy_all_groups()
 """
 
 

@@ -5,17 +5,23 @@ import subprocess
 import sys
 import time
 
-_START = """
+_START = f"""
 import sys
 import torch.distributed as dist
 
+sys.path.append({os.path.dirname(__file__)!r})
+from leaving import destroy_all_groups
+
 rank = int(sys.argv[1])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=int(sys.argv[2]))
+dist.init_process_group("gloo", "file://" + sys.argv[3], rank=rank, world_size=int(sys.argv[2]))
 """
 
 
 def run_in_a_group(source, envs, folder):
-    """What each rank prints, with one of `envs` each. `source` finds `rank` and `dist` defined."""
+    """What each rank prints, with one of `envs` each.
+
+    `source` finds `rank`, `dist` and `destroy_all_groups` defined.
+    """
     common = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     processes = [
         subprocess.Popen(

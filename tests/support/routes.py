@@ -25,6 +25,7 @@ from dist_collectives._transport.device import DeviceBackend
 from dist_collectives._transport.gloo import Gloo
 from dist_collectives._values import value as _value
 from dist_launch._run.caller import preload
+from leaving import destroy_all_groups
 
 # DDP, dispatch modes and assert_close would import these again in every rank, for seconds.
 if simulated_gpus.ACTIVE or not torch.cuda.device_count():
@@ -140,7 +141,7 @@ def make_group_again(backend, folder, shm=True):
     """Replace the rank's group as a plain script would make it, without choosing a device."""
     rank, size = place()
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     os.environ["DIST_COLLECTIVES_SHM"] = str(int(shm))
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
     return rank, size

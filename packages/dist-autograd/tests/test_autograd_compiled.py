@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import dist_autograd as da
 import dist_collectives as dc
 import dist_world
+from leaving import destroy_all_groups
 from routes import HOST, on_ranks, place
 
 
@@ -80,7 +81,7 @@ def test_compiled_code_follows_the_world(tmp_path):
             assert_compiles(compiled, small_loss, group=group)
 
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     torch.compiler.reset()
     os.environ["DIST_WORLD_LAUNCHER"] = "none"
     assert_compiles(compiled, small_loss)

@@ -110,7 +110,7 @@ for _ in range(3):
     total = torch.tensor(dc.all_reduce(rank))
     dist.all_reduce(total)
 print(total.item())
-dist.destroy_process_group()
+destroy_all_groups()
 """
     env = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL", "DIST_COLLECTIVES_SHM": "0"}
     assert [out[-2:] for out in run_in_a_group(program, [env] * 3, tmp_path)] == ["9\n"] * 3

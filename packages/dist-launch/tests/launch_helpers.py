@@ -14,6 +14,7 @@ import psutil
 import dist_world
 
 DEADLINE = 90
+SUPPORT = Path(__file__).parents[3] / "tests/support"
 COMMAND = [sys.executable, "-m", "dist_launch"]
 
 
@@ -29,7 +30,7 @@ def started(command, env=None, **options):
     """A process that no launcher has touched. It and its descendants are gone afterwards."""
     outer = dist_world.launcher_variables() | {"OMP_NUM_THREADS"}
     base = {k: v for k, v in os.environ.items() if k not in outer and not k.startswith("PYTEST_")}
-    paths = [str(Path(__file__).parent), base.get("PYTHONPATH")]
+    paths = [str(Path(__file__).parent), str(SUPPORT), base.get("PYTHONPATH")]
     base["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with subprocess.Popen(
         [str(part) for part in command],

@@ -27,6 +27,7 @@ REPORT = """
     import atexit, ctypes, json, os, sys
     import torch.distributed as dist
     from launch_helpers import total
+    from leaving import destroy_all_groups
 
     def at_exit():
         assert sys.modules["__main__"].at_exit is at_exit
@@ -37,7 +38,7 @@ REPORT = """
     facts = dict(name=__name__, argv=sys.argv, path=sys.path[0], total=total(dist.get_rank() + 1))
     facts.update(package=__package__, run=os.environ["TORCHELASTIC_RUN_ID"])
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     atexit.register(at_exit)
     ctypes.CDLL(None).printf(b"from C;")
 """

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from dist_launch import LaunchError, init, spawn
 from dist_launch._cli.main import _count_ranks
 from dist_launch._join.devices import RankInfo, choose
+from leaving import destroy_all_groups
 from routes import needs_gpus
 
 BOTH = "cpu:gloo,cuda:nccl"
@@ -131,7 +132,7 @@ def pretend_to_have(kind, backend, count, calls):
 def test_the_device_is_set_before_the_group_is_made_and_given_to_it(kind, backend, asked):
     rank = dist.get_rank()
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     calls, real = [], dist.init_process_group
 
     def init_process_group(backend, *, device_id, **options):
@@ -149,7 +150,7 @@ def test_the_device_is_set_before_the_group_is_made_and_given_to_it(kind, backen
 @pytest.mark.ranks(2, backend="gloo")
 def test_mps_is_used_only_when_asked_for():
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     pretend_to_have("mps", "gloo", 1, [])
     with init() as job:
         assert job.device == torch.device("cpu")
@@ -180,7 +181,7 @@ def test_more_ranks_than_gpus_share_them_over_gloo():
 
 def leave_the_group():
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     return int(os.environ["RANK"])
 
 

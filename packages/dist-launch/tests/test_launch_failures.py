@@ -22,6 +22,7 @@ from launch_helpers import alive, finish, note_pid, noted_pids, started, wait_un
 import dist_launch
 import dist_world
 from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, spawn
+from leaving import destroy_all_groups
 
 
 def handlers():
@@ -48,7 +49,7 @@ def interrupt():
 
 
 def destroy_then_raise():
-    dist.destroy_process_group()
+    destroy_all_groups()
     time.sleep(0.3)  # so the others' errors are reported first
     raise KeyError("late")
 

@@ -19,13 +19,14 @@ import dist_world
 from dist_launch import LaunchError, LaunchTimeout, init, spawn
 from dist_launch._join.rendezvous import host_store
 from dist_launch._join.teardown import destroy_groups
+from leaving import destroy_all_groups
 
 
 def forget_the_launch():
     """Leave this rank with no group and no launcher. Returns the rank that it had."""
     rank = dist.get_rank()
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     for name in [*dist_world.launcher_variables(), *os.environ]:
         if name in dist_world.launcher_variables() or "ELASTIC" in name or "IFNAME" in name:
             os.environ.pop(name, None)
@@ -80,10 +81,10 @@ def test_a_plain_process_is_a_world_of_one():
 @pytest.mark.ranks(3)
 def test_somebody_elses_group_is_left_alone():
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     with init():
         dist.barrier()
-        dist.destroy_process_group()
+        destroy_all_groups()
         dist.init_process_group("gloo")
     with init("gloo") as job:
         assert (job.world.rank, job.world.world_size) == (dist.get_rank(), 3)
@@ -172,7 +173,7 @@ def test_a_timeout_says_who_is_missing(rank, awaited):
 def test_a_timeout_of_torchs_is_a_timeout_error_and_keeps_its_class():
     rank = dist.get_rank()
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     if rank == 1:  # meets rank 0, and then makes no group
         broken = mock.patch.object(dist, "init_process_group", side_effect=KeyError)
         with broken, pytest.raises(KeyError):
@@ -198,7 +199,7 @@ def test_a_timeout_of_torchs_is_a_timeout_error_and_keeps_its_class():
 )
 def test_torchs_errors_at_the_rendezvous_reach_the_caller_of_spawn(kind, message, is_timeout):
     def body():
-        dist.destroy_process_group()
+        destroy_all_groups()
         with mock.patch.object(dist, "PrefixStore", side_effect=kind(message)):
             init()
 
@@ -210,7 +211,7 @@ def test_torchs_errors_at_the_rendezvous_reach_the_caller_of_spawn(kind, message
 @pytest.mark.ranks(2)
 def test_the_timeout_binds_collectives():
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     if init(timeout=timedelta(seconds=2)).world.rank == 0:
         with pytest.raises(RuntimeError, match="Timed out"):
             dist.all_reduce(torch.ones(1))
@@ -227,7 +228,7 @@ def test_a_bad_timeout_is_refused(timeout, kind):
 @pytest.mark.ranks(2)
 def test_leaving_closes_the_connections_and_frees_the_threads():
     dist.barrier()
-    dist.destroy_process_group()
+    destroy_all_groups()
     counts = []
     for _ in range(4):
         with init("gloo"):

@@ -18,6 +18,7 @@ from launch_helpers import alive, total, wait_until
 import dist_world
 from dist_launch import LaunchError, LaunchTimeout, stop_on_signal
 from dist_launch._stop.agreement import Agreement
+from leaving import destroy_all_groups
 
 three = pytest.mark.ranks(3, backend="gloo")
 
@@ -185,7 +186,7 @@ def test_a_step_touches_neither_torch_nor_the_store():
 @three
 def test_a_group_on_a_file_store(tmp_path):
     rank = dist.get_rank()
-    dist.destroy_process_group()
+    destroy_all_groups()
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
     with stop_on_signal() as stop:
         if rank == 1:
@@ -271,6 +272,6 @@ def test_misuse_is_refused():
         pool.submit(stop_on_signal().__enter__).result()
     with dist_world.only_ranks({dist.get_rank()}), pytest.raises(LaunchError, match="Only ranks"):
         stop_on_signal().__enter__()
-    dist.destroy_process_group()
+    destroy_all_groups()
     with pytest.raises(LaunchError, match=r"Call dist_launch\.init"):
         stop_on_signal().__enter__()

@@ -15,6 +15,7 @@ from launch_helpers import COMMAND, finish, free_port, run, started, wait_until,
 import dist_launch
 import stopping
 from dist_launch._join.rendezvous import host_store
+from leaving import destroy_all_groups
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -91,7 +92,7 @@ def test_the_stores_host_goes_away(host_stops, tmp_path):
     port = int(published.read_text())
     if rank == 1:
         store = dist.TCPStore("127.0.0.1", port)
-    dist.destroy_process_group()
+    destroy_all_groups()
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     del store
     with dist_launch.stop_on_signal(timeout=60) as stop:
@@ -108,7 +109,7 @@ def test_the_stores_host_goes_away(host_stops, tmp_path):
             stop.request()
             assert stop.requested()
     if rank == 0:
-        dist.destroy_process_group()
+        destroy_all_groups()
         gc.collect()
         sockets = psutil.Process().net_connections("tcp")
         assert port not in [each.laddr.port for each in sockets if each.status == "LISTEN"]

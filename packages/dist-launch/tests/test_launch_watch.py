@@ -148,13 +148,14 @@ def test_a_rank_that_holds_the_gil_on_a_frameworks_group(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     program = """
 import ctypes
+from leaving import destroy_all_groups
 dist.init_process_group("gloo")
 with dist_launch.watch():
     if dist.get_rank() == 2:  # PyDLL keeps the GIL, and opening a pipe waits for its other end
         ctypes.PyDLL(None).open(bytes(Path(__file__).with_name("pipe")), os.O_RDONLY)
     dist.barrier()
 dist.barrier()
-dist.destroy_process_group()
+destroy_all_groups()
 """
     with reading(
         [*COMMAND, "--nproc-per-node=3", write(tmp_path, "a.py", PRELUDE + program)]
