@@ -12,6 +12,8 @@ skips the handshake. With `async_op=True`, a call returns a `Pending` once its t
 
 from . import lowlevel as lowlevel
 from ._api.gather import all_gather, all_gather_list, all_gather_samples, gather
+from ._api.groups import node_group, split_group
+from ._api.meter import Meter
 from ._api.move import all_to_all, broadcast, ring_shift, scatter
 from ._api.objects import (
     all_gather_object,
@@ -20,7 +22,8 @@ from ._api.objects import (
     gather_object,
 )
 from ._api.reduce import all_reduce, all_reduce_, reduce, reduce_scatter
-from ._api.sync import Span, barrier, batch_span, lockstep, node_group
+from ._api.replicas import assert_in_sync, broadcast_
+from ._api.sync import Span, barrier, batch_span, lockstep
 from ._errors import ArgumentError, CallInfo, CollectiveTimeout, GroupError, MismatchError
 from ._ops.eager import Pending
 
@@ -29,6 +32,7 @@ __all__ = [
     "CallInfo",
     "CollectiveTimeout",
     "GroupError",
+    "Meter",
     "MismatchError",
     "Pending",
     "Span",
@@ -40,9 +44,11 @@ __all__ = [
     "all_reduce",
     "all_reduce_",
     "all_to_all",
+    "assert_in_sync",
     "barrier",
     "batch_span",
     "broadcast",
+    "broadcast_",
     "broadcast_object",
     "gather",
     "gather_object",
@@ -52,4 +58,5 @@ __all__ = [
     "reduce_scatter",
     "ring_shift",
     "scatter",
+    "split_group",
 ]

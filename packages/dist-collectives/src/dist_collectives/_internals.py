@@ -93,6 +93,35 @@ def new_gloo(store: Store, rank: int, size: int, address: str | None, timeout: t
     return backend
 
 
+def new_subgroup(parent: ProcessGroup, ranks: list[int], name: str, prefix: str) -> ProcessGroup:
+    """A group like `parent` that only its members make, under `prefix` in the store.
+
+    `new_group` names a group after how many this process has made or joined, and hangs if the
+    members differ in that.
+    """
+    c10d: Any = distributed_c10d
+    backend, default = dist.Backend(dist.get_backend(parent)), c10d._get_default_group()
+    seconds = min(own_timeout(parent, device_type) for device_type in backend_names(parent))
+    store, device = PrefixStore(prefix, c10d._get_default_store()), default.bound_device_id
+    # With a bound device, NCCL would split the default communicator, and wait for all its ranks.
+    default.bound_device_id = None
+    try:
+        group: ProcessGroup = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(default.rank()),
+            ranks,
+            backend,
+            store,
+            name,
+            timeout=timedelta(seconds=seconds),
+            device_id=device,
+        )[0]
+    finally:
+        default.bound_device_id = device
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
 def store_host(store: Any) -> str | None:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store

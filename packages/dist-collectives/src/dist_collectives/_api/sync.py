@@ -1,21 +1,13 @@
 """Calls that are a handshake and nothing more: they keep ranks in step or tell them their place."""
 
-import socket
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import torch.distributed as dist
-from torch.distributed import ProcessGroup
-
-import dist_world
-
-from .. import _internals
 from .._eager import untransformed
 from .._errors import ArgumentError
 from .._ops import arguments
 from .._protocol.call import Call
-from .._protocol.group import Group, Scope, Tag, Timeout, resolve_group
-from .._protocol.state import SharedState
+from .._protocol.group import Group, Scope, Tag, Timeout
 from .types import T
 
 
@@ -97,46 +89,3 @@ def _step(items: Iterator[T], scope: Scope) -> list[T]:
         return step if all(call.agree(b"more" if step else b"")) else []
 
     return Call("lockstep", scope).run(agree)
-
-
-@untransformed
-def node_group(
-    *, group: Group = None, timeout: Timeout = None, tag: Tag = None
-) -> ProcessGroup | None:
-    """A process group of the ranks on this node, made on the first call and then reused.
-
-    Without a process group it is None, which as a `group=` means the same world of one.
-
-    Examples:
-        >>> all_gather(rank, group=node_group())  # on 2 ranks of one node
-        [0, 1]
-    """
-
-    def agree(call: Call) -> list[bytes]:
-        if isinstance(call.state, SharedState) and not call.state.is_registered:
-            raise ArgumentError(
-                "torch cannot split a group that was built by hand. Pass one from new_group."
-            )
-        known = call.state.node_group
-        is_live = known is not None and _internals.registered_store(known) is not None
-        node = f"{socket.gethostname()} {dist_world.get_world_info().node_rank}".encode()
-        return call.agree(bytes([is_live]) + node)
-
-    call = Call("node_group", Scope(group, timeout, True, tag))
-    notes = call.run(agree)
-    state, parent, node = call.state, resolve_group(group), notes[call.rank][1:]
-    if call.size == 1:
-        return parent
-    if not all(note[0] for note in notes):
-        nodes: dict[bytes, list[int]] = {}
-        for rank, note in zip(state.ranks, notes, strict=True):
-            nodes.setdefault(note[1:], []).append(rank)
-        backend = dist.get_backend(parent)
-        if call.size == dist.get_world_size():
-            made = {key: dist.new_group(ranks, backend=backend) for key, ranks in nodes.items()}
-            state.node_group = made[node]
-        else:  # the ranks outside the parent are not here to take part
-            state.node_group = dist.new_group(
-                nodes[node], backend=backend, use_local_synchronization=True
-            )
-    return state.node_group

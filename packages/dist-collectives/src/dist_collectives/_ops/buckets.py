@@ -92,6 +92,23 @@ def _cut(shape: tuple[int, ...], most: int) -> Iterator[tuple[Index, tuple[int, 
                 yield (row, *where), part
 
 
+def batches(
+    leaves: Sequence[int], shapes: Sequence[Sequence[int]], most: int, whole: bool = False
+) -> list[list[Piece]]:
+    """These leaves in lots of at most `most` elements. With `whole`, a larger one is not cut."""
+    lots: list[list[Piece]] = [[]]
+    filled = 0
+    for leaf in leaves:
+        extents = tuple(shapes[leaf])
+        for where, shape in [((), extents)] if whole else _cut(extents, most):
+            if lots[-1] and filled + math.prod(shape) > most:
+                lots.append([])
+                filled = 0
+            lots[-1].append(Piece(leaf, where, shape))
+            filled += math.prod(shape)
+    return lots
+
+
 def padded(nbytes: int) -> int:
     """Room in the handshake, which keeps the next bucket aligned for any dtype."""
     return -(-nbytes // 16) * 16
@@ -109,17 +126,7 @@ def plan(
         most = limits.bucket_bytes(place) // max(
             conversion.wire.itemsize, conversion.source.itemsize
         )
-        batches: list[list[Piece]] = [[]]
-        filled = 0
-        for leaf in leaves:
-            extents = tuple(shapes[leaf])
-            for where, shape in [((), extents)] if whole else _cut(extents, most):
-                if batches[-1] and filled + math.prod(shape) > most:
-                    batches.append([])
-                    filled = 0
-                batches[-1].append(Piece(leaf, where, shape))
-                filled += math.prod(shape)
-        for pieces in batches:
+        for pieces in batches(leaves, shapes, most, whole):
             counts = [math.prod(piece.shape) for piece in pieces]
             nbytes = padded(sum(counts) * conversion.wire.itemsize)
             offset = used if place == "cpu" and 0 < nbytes <= limits.room - used else None

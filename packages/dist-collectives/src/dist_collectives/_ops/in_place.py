@@ -1,46 +1,104 @@
-"""A reduction into its own leaves, which may share memory or be saved for backward."""
+"""Calls that write into their own leaves, which may share memory or be saved for backward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._errors import ArgumentError
 from .._internals import is_zero_tensor
 from .._protocol.call import Call
 from .._values.leaves import Refused, dtype_name
 from .._values.memory import overlapping
+from .._values.raw import as_bytes, carrier, from_bytes
+from .._values.replicas import holds_optimizer, state_of
 from .._values.tree import flatten
 from .._values.value import Value
+from . import arguments
+from .buckets import Limits, batches
 from .dtypes import Op, op_name, result_dtype
+from .messages import EVERYONE, transfer
 from .reduction import reduce_leaves
 
-_FIX = "Use all_reduce, which returns a new value."
+_FIX = "Use {}, which returns a new value."
+_REDUCE_FIX = _FIX.format("all_reduce")
 
 
 def reduce_in_place(call: Call, x: Any, op: Op) -> None:
     name = op_name(op)
     call.options = {"op": name}
     value = Value(x, in_place=True)
-    again = flatten(x)
+    _require_writable(value, flatten(x), "all_reduce")
     for index, tensor in enumerate(value.tensors):
         try:
-            if again[index] is not value.leaves[index]:
-                raise Refused(f"is made anew each time that it is read. {_FIX}")
-            _require_writable(value.leaves[index], tensor, name)
+            dtype = result_dtype(name, tensor)
         except Refused as reason:
             raise value.error(index, str(reason)) from None
+        if dtype not in (tensor.dtype, torch.bool):
+            change = f"is {dtype_name(tensor.dtype)}, but its {name} is {dtype_name(dtype)}"
+            raise value.error(index, f"{change}. {_REDUCE_FIX}")
     targets = _separate_targets(value)
     reduce_leaves(call, value, name, targets=targets)
-    # The transports write past autograd, which must notice if it has saved one of them.
+    _mark_changed(value)
+
+
+def broadcast_in_place(call: Call, x: Any, src: int | None, group_src: int | None) -> None:
+    source = arguments.root(call, "src", src, group_src)
+    if holds_optimizer(x):
+        raise ArgumentError(
+            "An optimizer's state may be missing, and is not all tensors. "
+            "Use optimizer.load_state_dict(broadcast(optimizer.state_dict()))."
+        )
+    value = Value(state_of(x), "", in_place=True)
+    _require_writable(value, flatten(state_of(x)), "broadcast")
+    call.expect(value, value.shapes)
+    call.agree()
+    kinds: dict[tuple[torch.dtype, str], list[int]] = {}
+    for index, (_, dtype, place) in enumerate(value.specs):
+        if value.tensors[index].numel() and call.size > 1:
+            kinds.setdefault((carrier(dtype), place), []).append(index)
+    limits = Limits(0, call.state.routes.device.device.type != "cpu", in_place=True)
+    for (dtype, place), leaves in kinds.items():
+        for pieces in batches(leaves, value.shapes, limits.bucket_bytes(place) // dtype.itemsize):
+            parts = [value.tensors[leaf].view(dtype)[where] for leaf, where, _ in pieces]
+            _copy_from(call, source, parts, to_host=place == "cpu")
+    if call.rank != source:
+        _mark_changed(value)
+
+
+def _copy_from(call: Call, source: int, parts: Sequence[Tensor], to_host: bool) -> None:
+    sizes = [part.nbytes for part in parts]
+    counts = [sum(sizes) * (rank == source) for rank in range(call.size)]
+    data = {EVERYONE: [as_bytes(part) for part in parts]} if call.rank == source else {}
+    received = transfer(call, to_host, data, counts, "shared")
+    if call.rank != source:
+        for part, piece in zip(parts, received.split_with_sizes(sizes), strict=True):
+            part.copy_(from_bytes(piece, part.dtype, part.shape))
+
+
+def _mark_changed(value: Value) -> None:
+    """The transports write past autograd, which must notice if it has saved one of the leaves."""
     for tensor in value.leaves:
         if isinstance(tensor, Tensor) and not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)
 
 
-def _require_writable(leaf: Any, tensor: Tensor, op: str) -> None:
+def _require_writable(value: Value, read_again: Sequence[Any], function: str) -> None:
+    fix = _FIX.format(function)
+    for index, (leaf, tensor) in enumerate(zip(value.leaves, value.tensors, strict=True)):
+        if read_again[index] is not leaf:
+            raise value.error(index, f"is made anew each time that it is read. {fix}")
+        if isinstance(leaf, Tensor) and leaf.grad_fn is not None and torch.is_grad_enabled():
+            reason = f"is part of an autograd graph. Use {function}, or dist_autograd's."
+            raise value.error(index, reason)
+        if not _is_writable(leaf, tensor):
+            raise value.error(index, f"cannot be changed in place. {fix}")
+
+
+def _is_writable(leaf: Any, tensor: Tensor) -> bool:
+    """Whether a write to each element of `tensor` changes that element of `leaf`."""
     if isinstance(leaf, Tensor):
-        if leaf.grad_fn is not None and torch.is_grad_enabled():
-            raise Refused("is part of an autograd graph. Use all_reduce, or dist_autograd's.")
         shared = not (leaf.is_conj() or leaf.is_neg() or is_zero_tensor(leaf))
         shared &= torch.is_inference_mode_enabled() or not leaf.is_inference()
     else:
@@ -48,11 +106,7 @@ def _require_writable(leaf: Any, tensor: Tensor, op: str) -> None:
         is_array = hasattr(leaf, "__setitem__")
         shared = is_array and not read_only and (address == tensor.data_ptr() or not leaf.size)
     repeats = any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    if not shared or (repeats and tensor.numel()):
-        raise Refused(f"cannot be changed in place. {_FIX}")
-    dtype = result_dtype(op, tensor)
-    if dtype not in (tensor.dtype, torch.bool):
-        raise Refused(f"is {dtype_name(tensor.dtype)}, but its {op} is {dtype_name(dtype)}. {_FIX}")
+    return shared and not (repeats and tensor.numel())
 
 
 def _separate_targets(value: Value) -> list[Tensor | None]:
@@ -67,7 +121,7 @@ def _separate_targets(value: Value) -> list[Tensor | None]:
     for pair in overlapping([value.tensors[index] for index in written]):
         one, other = (written[position] for position in pair)
         if value.tensors[one].dtype != value.tensors[other].dtype:
-            raise value.error(other, f"shares memory with a leaf of another dtype. {_FIX}")
+            raise value.error(other, f"shares memory with a leaf of another dtype. {_REDUCE_FIX}")
         copies |= {i: value.tensors[i].clone() for i in {one, other} if i not in copies}
     tensors = value.tensors
     value.tensors = [copies.get(last[place], tensors[i]) for i, place in enumerate(places)]

@@ -105,7 +105,7 @@ def _count(pieces: Sequence[Tensor]) -> int:
     return sum(map(Tensor.numel, pieces))
 
 
-def _transfer(
+def transfer(
     call: Call,
     to_host: bool,
     data: Mapping[int, Sequence[Tensor]],
@@ -113,6 +113,7 @@ def _transfer(
     pattern: Pattern,
     done: Completion | None = None,
 ) -> Tensor:
+    """Send `data`, keyed as `send` keys messages, and receive `counts[r]` bytes from rank r."""
     done = done or call.completion
     transport = call.transport("cpu" if to_host else "device")
     outgoing = join([piece for pieces in data.values() for piece in pieces], transport.device)
@@ -158,14 +159,14 @@ def send(
         host = wrap(b"".join(in_notes))
     elif min(fits) == _LABELS:
         data = {rank: message.host for rank, message in messages.items()}
-        host = _transfer(call, True, data, host_counts, pattern)
+        host = transfer(call, True, data, host_counts, pattern)
     else:
         data = {rank: [wrap(message.label), *message.host] for rank, message in messages.items()}
-        host = _transfer(call, True, data, [label + size for label, size, _ in counts], pattern)
+        host = transfer(call, True, data, [label + size for label, size, _ in counts], pattern)
     device = host
     if _CARRYING in on_device:
         data = {rank: message.device for rank, message in messages.items()}
-        device = _transfer(call, False, data, device_counts, pattern)
+        device = transfer(call, False, data, device_counts, pattern)
     elif _KNOWN in on_device:
         device = empty_bytes(0, call.transport("device").device)
 
@@ -219,7 +220,7 @@ def _exchange_sizes(
     """One more round, in which each rank gets only the sizes of its own messages."""
     data = {rank: [wrap(array("q", size).tobytes())] for rank, size in sizes.items()}
     counts = [_SIZES_BYTES if part else 0 for part in ours]
-    table = _transfer(call, True, data, counts, pattern, Completion(call.timeout))
+    table = transfer(call, True, data, counts, pattern, Completion(call.timeout))
     rows = iter(move(table, CPU).view(torch.int64).view(-1, 3).tolist())
     return tuple([next(rows) if part else (0, 0, 0) for part in ours])
 
@@ -241,10 +242,10 @@ def send_unchecked(
     host = device = empty_bytes(0)
     if any(spec[2] == "cpu" for spec in specs):
         data = {rank: message.host for rank, message in messages.items()}
-        host = _transfer(call, True, data, host_counts, pattern)
+        host = transfer(call, True, data, host_counts, pattern)
     if any(spec[2] != "cpu" for spec in specs):
         data = {rank: message.device for rank, message in messages.items()}
-        device = _transfer(call, False, data, device_counts, pattern)
+        device = transfer(call, False, data, device_counts, pattern)
     return lambda: Received((), move(host, CPU), host_counts, device, device_counts)
 
 

@@ -62,7 +62,7 @@ def weight_for(weight: Any, op: str, leaves: Sequence[Tensor]) -> Tensor:
 
 
 def _placed(weight: Any, op: str, device: torch.device) -> Tensor:
-    _require_valid(weight, op)
+    require_valid_weight(weight, op)
     dtype = torch.float64 if device.type == "cpu" or has_float64(device) else torch.float32
     if not isinstance(weight, Tensor):
         if weight > torch.finfo(dtype).max:
@@ -79,7 +79,7 @@ def _placed(weight: Any, op: str, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device) + weight.reshape(()).to(dtype)
 
 
-def _require_valid(weight: Any, op: str) -> None:
+def require_valid_weight(weight: Any, op: str) -> None:
     if op != "mean":
         raise ArgumentError(f'weight= has no meaning for op="{op}". Pass op="mean", or no weight.')
     if isinstance(weight, Tensor):

@@ -16,6 +16,10 @@ DEEPEST = 200  # which leaves the caller half of Python's stack
 BUILT_IN = (dict, list, tuple, type(None), torch.Size)
 
 
+class ByPath(dict[str, Any]):
+    """Leaves whose keys are their whole paths, as messages show them."""
+
+
 def collect(
     x: Any, leaves: list[Any], form: list[Hashable], custom: list[Any], depth: int = 0
 ) -> None:
@@ -98,7 +102,9 @@ def walk(x: Any, path: str) -> Iterator[tuple[str, str | None, Any]]:
     if node:
         kind, labels, children = node
         for label, child in zip(labels, children, strict=True):
-            if kind == "dict" or kind.startswith("tensordict"):
+            if isinstance(x, ByPath):
+                step = str(label)
+            elif kind == "dict" or kind.startswith("tensordict"):
                 step = f'["{label}"]' if isinstance(label, str) else f"[{spell_key(label)}]"
             else:
                 step = f"[{label}]" if isinstance(label, int) else f".{label}"

@@ -1,0 +1,130 @@
+"""Make subgroups. The ranks first agree on all that torch would leave them to agree on."""
+
+import json
+import os
+import socket
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+import dist_world
+
+from .. import _internals
+from .._eager import untransformed
+from .._errors import ArgumentError
+from .._ops.digests import digest
+from .._protocol.call import Call
+from .._protocol.group import Group, Scope, Tag, Timeout, resolve_group
+
+Color = int | str | tuple["Color", ...]
+
+_splits = 0  # it only grows, so that no name is used twice in a process
+
+
+@untransformed
+def split_group(
+    color: Color | None, *, group: Group = None, timeout: Timeout = None, tag: Tag = None
+) -> ProcessGroup | None:
+    """A new process group of the ranks that pass this `color`, in the order of `group`.
+
+    Every rank of `group` calls this, and no other rank needs to. The new group has the backend and
+    the timeout of `group`.
+
+    Args:
+        color: An integer, a string or a tuple of those. A rank that passes None joins no group.
+
+    Returns:
+        None if `color` is None. As a `group=` that means the default group, so such a rank must
+        skip the calls. Without a process group it is None too, and means the same world of one.
+
+    Examples:
+        >>> all_gather(rank, group=split_group(rank % 2))
+        rank 0: [0]
+        rank 1: [1]
+    """
+
+    def split(call: Call) -> ProcessGroup | None:
+        key = None if color is None else digest(_plain(color))
+        return _new_group(call, _agree(call, key))
+
+    return Call("split_group", Scope(group, timeout, True, tag)).run(split)
+
+
+@untransformed
+def node_group(
+    *, group: Group = None, timeout: Timeout = None, tag: Tag = None
+) -> ProcessGroup | None:
+    """A process group of the ranks on this node, made on the first call and then reused.
+
+    It has the backend and the timeout of `group`. Without a process group it is None, which as a
+    `group=` means the same world of one.
+
+    Examples:
+        >>> all_gather(rank, group=node_group())  # on 2 ranks of one node
+        [0, 1]
+    """
+
+    def split(call: Call) -> ProcessGroup | None:
+        known = call.state.node_group
+        is_live = known is not None and _internals.registered_store(known) is not None
+        node = digest(socket.gethostname(), dist_world.get_world_info().node_rank)
+        if call.size == 1:
+            call.agree()
+            return resolve_group(group)
+        notes = _agree(call, node, is_live)
+        if not all(note.is_live for note in notes):
+            call.state.node_group = _new_group(call, notes)
+        return call.state.node_group
+
+    return Call("node_group", Scope(group, timeout, True, tag)).run(split)
+
+
+def _plain(color: Any) -> Color:
+    if isinstance(color, tuple):
+        return tuple(map(_plain, color))
+    plain = color.item() if getattr(color, "shape", None) == () else color
+    if isinstance(plain, int):
+        return int(plain)
+    if isinstance(plain, str):
+        return str.__str__(plain)
+    raise ArgumentError(
+        f"color={color!r} is a {type(color).__name__}. "
+        "Pass an integer such as rank // 2, a string, a tuple of those, or None."
+    )
+
+
+class _Note(NamedTuple):
+    key: str | None  # equal on the ranks of one new group
+    is_live: bool  # the rank still has the group that an earlier call made
+    splits: int
+    token: str  # random on the first rank, since the store may hold the keys of an earlier run
+
+
+def _agree(call: Call, key: str | None, is_live: bool = False) -> list[_Note]:
+    parent = resolve_group(call.scope.group)
+    if parent is not None and _internals.registered_store(parent) is None:
+        raise ArgumentError(
+            "torch cannot split a group that was built by hand. Pass one from new_group."
+        )
+    mine = _Note(key, is_live, _splits, "" if call.rank else os.urandom(8).hex())
+    return [_Note(*json.loads(note)) for note in call.agree(json.dumps(mine).encode())]
+
+
+def _new_group(call: Call, notes: list[_Note]) -> ProcessGroup | None:
+    global _splits
+    parent, key = resolve_group(call.scope.group), notes[call.rank].key
+    if parent is not None and dist.get_backend(parent) == "mpi":
+        joining = [note for note in notes if note.key is not None]
+        if len(joining) < dist.get_world_size():
+            raise ArgumentError(
+                "The MPI backend makes groups only with all ranks of the job. "
+                "Split the default group, and give every rank a color."
+            )
+    if parent is None or key is None:
+        return None
+    ranks = [rank for rank, note in zip(call.state.ranks, notes, strict=True) if note.key == key]
+    # The name is the same in every run, as it is part of what torch.compile caches.
+    number = max(note.splits for note in notes) + 1
+    _splits = max(_splits, number)
+    return _internals.new_subgroup(parent, ranks, f"split-{number}-{ranks[0]}", notes[0].token)

@@ -1,0 +1,187 @@
+"""Weighted means of metrics over many updates and all ranks."""
+
+import functools
+import json
+import math
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._eager import untransformed
+from .._errors import ArgumentError, GroupError
+from .._ops import arguments
+from .._ops.digests import digest
+from .._ops.weights import as_weight, require_valid_weight
+from .._protocol.call import Call
+from .._protocol.group import Group, Scope, Tag, Timeout
+from .._values.devices import is_capturing
+from .._values.leaves import Refused, to_tensor
+from .._values.raw import CPU
+from .reduce import all_reduce
+
+
+class _Sums(NamedTuple):
+    """The totals and the weights of some updates.
+
+    `host` has every key of those updates. A device's tensor has a row of totals and a row of
+    weights, with a column for each key that the meter had then seen on a device.
+    """
+
+    updates: int
+    host: dict[str, tuple[float, float]]
+    devices: dict[torch.device, Tensor]
+
+    def plus(self, later: "_Sums") -> "_Sums":
+        host, devices = {**self.host}, {**self.devices}
+        for key, (total, weight) in later.host.items():
+            before = host.get(key, (0.0, 0.0))
+            host[key] = before[0] + total, before[1] + weight
+        for device, sums in later.devices.items():
+            if device in devices:
+                earlier = devices[device]
+                if added := sums.shape[1] - earlier.shape[1]:
+                    earlier = torch.nn.functional.pad(earlier, (0, added))
+                sums = earlier + sums
+            devices[device] = sums
+        return _Sums(self.updates + later.updates, host, devices)
+
+
+class Meter:
+    """Weighted means of metrics, over this meter's updates on all ranks.
+
+    Args:
+        window: Count only each rank's last so many calls of `update`. By default all count.
+
+    Examples:
+        >>> meter = Meter()  # on 2 ranks
+        >>> meter.update({"loss": torch.tensor([1.0, 5.0][rank])}, weight=[3, 1][rank])
+        >>> if rank == 1:
+        ...     meter.update({"accuracy": 0.5})
+        >>> meter.compute()
+        {'accuracy': 0.5, 'loss': 2.0}
+    """
+
+    def __init__(self, window: int | None = None) -> None:
+        if window is not None and (window := arguments.integer("window", window)) < 1:
+            raise ArgumentError(f"window={window} holds no update. Pass 1 or more, or None.")
+        self._sums: deque[_Sums] = deque(maxlen=window)
+        self._columns: dict[str, None] = {}
+
+    @untransformed
+    def update(self, values: Mapping[str, Any], *, weight: float | Tensor = 1) -> None:
+        """Count these values. It neither communicates nor waits for a device, and keeps no graph.
+
+        Args:
+            values: Real numbers or 0-d tensors by name. Names may differ between calls and ranks.
+            weight: How much they count, such as the number of samples. With 0 they do not count,
+                even if they are NaN.
+        """
+        require_valid_weight(weight, "mean")
+        own, scalars = _scalar("weight", _single(weight)), _scalars(values)
+        host: dict[str, tuple[float, float]] = {}
+        kinds: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
+        for key, value in scalars.items():
+            if isinstance(value, float):
+                if isinstance(own, float):
+                    host[key] = value * own if own else 0.0, own
+                    continue
+                value = torch.full_like(as_weight(own, "mean"), value)
+            host[key] = 0.0, 0.0
+            kinds.setdefault((value.device, value.dtype), {})[key] = value
+        sums = _Sums(1, host, {})
+        for (device, _), tensors in kinds.items():
+            sums = sums.plus(_Sums(0, {}, {device: self._weigh(tensors, own, device)}))
+        # Adding sums of equal length keeps rounding small, also on a device without float64.
+        while not self._sums.maxlen and self._sums and self._sums[-1].updates == sums.updates:
+            sums = self._sums.pop().plus(sums)
+        self._sums.append(sums)
+
+    def _weigh(
+        self, tensors: dict[str, Tensor], own: float | Tensor, device: torch.device
+    ) -> Tensor:
+        if is_capturing(device.type):
+            raise GroupError(
+                "A replay of this graph would not update the meter. Update it outside."
+            )
+        weight = as_weight(own, "mean", device).to(device)
+        if isinstance(own, Tensor):  # it could not be checked without a wait
+            weight = weight.where(weight >= 0, math.nan)
+        self._columns.update(dict.fromkeys(tensors))
+        no_value, no_weight = next(iter(tensors.values())).new_zeros(()), weight.new_zeros(())
+        values = torch.stack([tensors.get(key, no_value) for key in self._columns])
+        weights = torch.stack([weight if key in tensors else no_weight for key in self._columns])
+        return torch.stack([(values * weights).where(weights != 0, 0.0), weights])
+
+    @untransformed
+    def compute(
+        self, *, group: Group = None, timeout: Timeout = None, tag: Tag = None
+    ) -> dict[str, float]:
+        """The mean of every name that any rank has counted, in sorted order. All ranks call this.
+
+        A name whose weights are all 0 has the mean NaN. The meter stays as it was.
+        """
+
+        def agree(call: Call) -> tuple[list[str], Tensor]:
+            mine = self._totals()
+            keys = sorted(mine)
+            if len(set(call.agree(digest(keys).encode()))) > 1:
+                notes = set(call.share(json.dumps(keys).encode()))
+                keys = sorted({key for note in notes for key in json.loads(note)})
+            rows = [mine.get(key, (0.0, 0.0)) for key in keys]
+            return keys, torch.tensor(rows, dtype=torch.float64, device=CPU)
+
+        keys, table = Call("Meter.compute", Scope(group, timeout, True, tag)).run(agree)
+        rows = all_reduce(table, group=group, timeout=timeout, tag=tag).tolist()
+        pairs = zip(keys, rows, strict=True)
+        return {key: total / weight if weight else math.nan for key, (total, weight) in pairs}
+
+    def _totals(self) -> dict[str, tuple[float, float]]:
+        sums = functools.reduce(_Sums.plus, self._sums, _Sums(0, {}, {}))
+        for table in sums.devices.values():
+            columns = zip(self._columns, *table.tolist(), strict=False)
+            found = {key: (total, weight) for key, total, weight in columns if key in sums.host}
+            sums = sums.plus(_Sums(0, found, {}))
+        return sums.host
+
+    def reset(self) -> None:
+        """Forget this rank's updates."""
+        self._sums.clear()
+        self._columns.clear()
+
+
+def _single(weight: Any) -> Any:
+    return weight.reshape(()) if isinstance(weight, Tensor) else weight
+
+
+def _scalars(values: Any) -> dict[str, float | Tensor]:
+    if not isinstance(values, Mapping):
+        raise ArgumentError(
+            f'values is a {type(values).__name__}. Pass a dict, such as {{"loss": loss}}.'
+        )
+    for key in values:
+        if not isinstance(key, str):
+            raise ArgumentError(f"values has the key {key!r}. Use strings as names.")
+    return {str.__str__(key): _scalar(f'values["{key}"]', value) for key, value in values.items()}
+
+
+def _scalar(name: str, value: Any) -> float | Tensor:
+    """A Python float, unless reading the value would wait for a device."""
+    if isinstance(value, (float, int)):
+        return float(value)
+    if getattr(value, "shape", None) == ():
+        try:
+            tensor = to_tensor(value)[0]
+        except Refused as reason:
+            raise ArgumentError(f"{name} {reason}") from None
+        if not tensor.is_complex():
+            return float(tensor) if tensor.is_cpu else tensor
+    what = type(value).__name__ + (
+        f" of shape {list(value.shape)}" if hasattr(value, "shape") else ""
+    )
+    raise ArgumentError(
+        f"{name} is a {what}, not one real number. Pass a number or a 0-d tensor, "
+        "such as a mean with weight= for its number of samples."
+    )
