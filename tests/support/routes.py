@@ -191,7 +191,9 @@ def run_examples(module):
     for name in module.__all__:
         member = getattr(module, name)
         member = getattr(member, "apply", member)
-        if inspect.isfunction(member) or "Examples:" in (member.__doc__ or ""):
+        if inspect.isfunction(member) or (
+            inspect.isclass(member) and ">>>" in (member.__doc__ or "")
+        ):
             test = doctest.DocTestParser().get_doctest(member.__doc__, dict(names), name, None, 0)
             assert test.examples, f"{name} has no example"
             for example in test.examples:

@@ -191,5 +191,5 @@ def test_backward_uses_the_group_of_its_forward():
 def test_docstring_examples():
     from dist_autograd import compat
 
-    for module in (da, da.losses, da.testing, compat):
+    for module in (da, da.nn, da.model_parallel, da.losses, da.testing, compat):
         run_examples(module)

@@ -18,7 +18,7 @@ from dist_collectives import (
     batch_span,
 )
 
-from . import losses, testing
+from . import losses, model_parallel, nn, testing
 from ._attach import attach
 from ._collectives import (
     all_gather,
@@ -31,6 +31,7 @@ from ._collectives import (
     ring_shift,
     scatter,
 )
+from ._global_mean import global_mean
 
 __all__ = [
     "ArgumentError",
@@ -45,7 +46,10 @@ __all__ = [
     "batch_span",
     "broadcast",
     "gather",
+    "global_mean",
     "losses",
+    "model_parallel",
+    "nn",
     "reduce",
     "reduce_scatter",
     "ring_shift",

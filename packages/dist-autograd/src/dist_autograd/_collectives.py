@@ -1,9 +1,8 @@
 """The public differentiable collectives: their arguments are checked here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
-import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -23,20 +22,12 @@ from dist_collectives.operations import (
 )
 
 from . import _composites
-from ._graph import apply, run_together
+from ._graph import Tag, apply, call
 
 T = TypeVar("T")
 Grad = Literal["sum", "local"]
-Tag = str | int | None
 
 _REDUCTIONS = ("sum", "mean", "min", "max")
-
-
-def _call(name: str, scope: Scope, body: Callable[..., Any], *args: Any) -> Any:
-    """`body(scope, *args)`. A checked call stays out of a compiled graph as a whole."""
-    if not scope.check and torch.compiler.is_compiling():
-        return body(scope, *args)
-    return run_together(name, scope, body, scope, *args)
 
 
 def _linear(scope: Scope, operation: Operation, x: Any) -> Any:
@@ -87,7 +78,7 @@ def all_gather(
     """
     scope = Scope(group, timeout, check, tag)
     operation = AllGather(dim=dim, stack=stack, pad=pad, sizes=sizes)
-    result: T = _call("all_gather", scope, _all_gather, operation, x, grad)
+    result: T = call("all_gather", scope, _all_gather, operation, x, grad)
     return result
 
 
@@ -126,7 +117,7 @@ def gather(
         rank 1: (0, tensor([3., 3.]))
     """
     scope = Scope(group, timeout, check, tag)
-    result: T = _call("gather", scope, _linear, Gather(dst, group_dst, dim), x)
+    result: T = call("gather", scope, _linear, Gather(dst, group_dst, dim), x)
     return result
 
 
@@ -154,7 +145,7 @@ def reduce_scatter(
         tensor([1., 1., 2.])
     """
     scope = Scope(group, timeout, check, tag)
-    result: T = _call("reduce_scatter", scope, _reduce_scatter, x, op, dim, sizes)
+    result: T = call("reduce_scatter", scope, _reduce_scatter, x, op, dim, sizes)
     return result
 
 
@@ -189,7 +180,7 @@ def all_reduce(
         rank 1: (2.0, 0.5)
     """
     scope = Scope(group, timeout, check, tag)
-    result: T = _call("all_reduce", scope, _all_reduce, x, op, weight, grad)
+    result: T = call("all_reduce", scope, _all_reduce, x, op, weight, grad)
     return result
 
 
@@ -228,7 +219,7 @@ def reduce(
         >>> x.grad
         tensor(6.)
     """
-    result: T = _call("reduce", Scope(group, timeout, check, tag), _reduce, x, op, dst, group_dst)
+    result: T = call("reduce", Scope(group, timeout, check, tag), _reduce, x, op, dst, group_dst)
     return result
 
 
@@ -256,7 +247,7 @@ def all_to_all(
         tensor([1., 2.])
     """
     scope = Scope(group, timeout, check, tag)
-    result: list[T] = _call("all_to_all", scope, _linear, AllToAll(), chunks)
+    result: list[T] = call("all_to_all", scope, _linear, AllToAll(), chunks)
     return result
 
 
@@ -287,7 +278,7 @@ def broadcast(
         rank 1: tensor(0.)
     """
     scope = Scope(group, timeout, check, tag)
-    result: T = _call("broadcast", scope, _linear, Broadcast(src, group_src), x)
+    result: T = call("broadcast", scope, _linear, Broadcast(src, group_src), x)
     return result
 
 
@@ -316,7 +307,7 @@ def scatter(
         rank 1: None
     """
     scope = Scope(group, timeout, check, tag)
-    result: T = _call("scatter", scope, _linear, Scatter(src, group_src), chunks)
+    result: T = call("scatter", scope, _linear, Scatter(src, group_src), chunks)
     return result
 
 
@@ -338,5 +329,5 @@ def ring_shift(
         rank 0: tensor([1.])
         rank 1: tensor([0., 0.])
     """
-    result: T = _call("ring_shift", Scope(group, timeout, check, tag), _linear, RingShift(shift), x)
+    result: T = call("ring_shift", Scope(group, timeout, check, tag), _linear, RingShift(shift), x)
     return result

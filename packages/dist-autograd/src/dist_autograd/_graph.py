@@ -10,7 +10,7 @@ all on every rank, even on a rank whose gradients or tangents happen to be const
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,7 +41,15 @@ SAME_LEAVES = {
     "rows.",
     "tangents": "Give the same leaves a tangent on every rank, even on one that only receives.",
 }
+Tag = str | int | None
 run_together = eager(together)
+
+
+def call(name: str, scope: Scope, body: Callable[..., Any], *args: Any) -> Any:
+    """`body(scope, *args)`. A checked call stays out of a compiled graph as a whole."""
+    if not scope.check and torch.compiler.is_compiling():
+        return body(scope, *args)
+    return run_together(name, scope, body, scope, *args)
 
 
 def apply(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) -> Outcome:
@@ -98,7 +106,7 @@ def _apply(step: Step, anchor: Tensor | None, tensors: Sequence[Tensor]) -> tupl
 class Backward:
     """What the node of one call holds in order to communicate in backward."""
 
-    def __init__(self, name: str, number: int, group: Pinned, scope: Scope) -> None:
+    def __init__(self, name: str, number: int | str, group: Pinned, scope: Scope) -> None:
         # The number is the forward's, so the backwards of two calls cannot be confused.
         self.name = name
         self.scope = Scope(group, scope.timeout, scope.check, f"backward of {name} {number}")

@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm
 
+BatchNorm = _BatchNorm
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
@@ -22,3 +24,8 @@ def backward_keeps_graph() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What `torch.compile` was given, if it returned `module`. This does not import Dynamo."""
+    return dict(module.named_children()).get("_orig_mod")

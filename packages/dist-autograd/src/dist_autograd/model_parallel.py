@@ -1,0 +1,222 @@
+"""Collectives for a group that computes one loss together, as tensor-parallel layers do.
+
+A tensor is either replicated, with the same value on every rank, or sharded. The loss is
+replicated, every rank calls `backward()` on it, and there is no DDP over this group. Each shard and
+each copy of a parameter then gets the gradient that one process would give it.
+
+| function | from | to | backward |
+|---|---|---|---|
+| `replicate` | replicated | each rank's own use | sums |
+| `all_reduce` | each rank's term of a sum | replicated | the identity |
+| `split` | replicated | sharded | gathers |
+| `all_gather` | sharded | replicated | takes this rank's part |
+| `reshard` | sharded along one dim | sharded along another | the reverse |
+
+`x` is a tensor or a nesting of tensors. The keywords are as in `dist_autograd`.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from dist_collectives import ArgumentError
+from dist_collectives.lowlevel import Group, Scope, Timeout, flatten, leaf_paths, pin, unflatten
+from dist_collectives.operations import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Axis,
+    ReduceScatter,
+    Term,
+    run,
+)
+
+from ._conjugates import Map
+from ._graph import Tag, apply, run_together
+
+__all__ = ["all_gather", "all_reduce", "replicate", "reshard", "split"]
+
+T = TypeVar("T")
+
+
+def replicate(
+    x: T, *, group: Group = None, timeout: Timeout = None, check: bool = True, tag: Tag = None
+) -> T:
+    """A copy of the replicated `x`, for this rank's own share of the work. Backward sums.
+
+    Args:
+        x: The same on every rank, such as the input of a column-parallel layer.
+
+    Examples:
+        >>> x = torch.tensor(1.0, requires_grad=True)  # on 2 ranks
+        >>> all_reduce(replicate(x) * [3, 4][rank]).backward()
+        >>> x.grad
+        tensor(7.)
+    """
+    scope = Scope(group, timeout, check, tag)
+    return _call("replicate", scope, x, lambda: Map("replicate", scope, x).apply())
+
+
+def all_reduce(
+    x: T, *, group: Group = None, timeout: Timeout = None, check: bool = True, tag: Tag = None
+) -> T:
+    """The sum over the ranks, replicated. Backward is the identity.
+
+    Args:
+        x: This rank's term, such as the output of a row-parallel layer.
+
+    Examples:
+        >>> x = torch.tensor(1.0 + rank, requires_grad=True)  # on 2 ranks
+        >>> all_reduce(x).square().backward()
+        >>> x.grad
+        tensor(6.)
+    """
+    scope = Scope(group, timeout, check, tag)
+    return _call("all_reduce", scope, x, lambda: Map("all_reduce", scope, x).apply())
+
+
+def split(
+    x: T,
+    dim: int,
+    *,
+    sizes: Sequence[int] | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> T:
+    """This rank's part of the replicated `x`. Backward gathers.
+
+    Args:
+        x: The same on every rank.
+        dim: The dim to cut along.
+        sizes: The length of each rank's part; by default those of torch.tensor_split.
+
+    Examples:
+        >>> split(torch.arange(3), 0)
+        rank 0: tensor([0, 1])
+        rank 1: tensor([2])
+    """
+    scope = Scope(group, timeout, check, tag)
+    return _call(
+        "split", scope, x, lambda: Map("split", scope, x, _cuts(x, dim, sizes, scope)).apply()
+    )
+
+
+def all_gather(
+    x: T,
+    dim: int,
+    *,
+    sizes: Sequence[int] | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> T:
+    """The ranks' parts concatenated, replicated. Backward takes this rank's part.
+
+    Args:
+        x: This rank's part, whose length may differ and may be 0.
+        dim: The dim to join along.
+        sizes: With `check=False`, each rank's length if they differ.
+
+    Examples:
+        >>> all_gather(torch.full((2 - rank,), rank), 0)  # on 2 ranks
+        tensor([0, 0, 1])
+    """
+    scope = Scope(group, timeout, check, tag)
+
+    def gather() -> Any:
+        _dims(x, "dim", dim)
+        return Map("all_gather", scope, x, gather=AllGather(dim=dim, sizes=sizes)).apply()
+
+    return _call("all_gather", scope, x, gather)
+
+
+def reshard(
+    x: T,
+    *,
+    split_dim: int,
+    gather_dim: int,
+    sizes: Sequence[int] | None = None,
+    group: Group = None,
+    timeout: Timeout = None,
+    check: bool = True,
+    tag: Tag = None,
+) -> T:
+    """`split(all_gather(x, gather_dim), split_dim)` in one all-to-all, without the whole tensor.
+
+    Args:
+        x: This rank's part along `gather_dim`, whose length may differ and may be 0.
+        split_dim: The dim along which the result is sharded.
+        gather_dim: The dim along which `x` is sharded.
+        sizes: The length of each rank's part of `split_dim`; by default those of
+            torch.tensor_split.
+
+    Examples:
+        >>> reshard(torch.tensor([[1, 2]]) + 10 * rank, split_dim=1, gather_dim=0).tolist()
+        rank 0: [[1], [11]]
+        rank 1: [[2], [12]]
+    """
+    scope = Scope(group, timeout, check, tag)
+    return _call("reshard", scope, x, lambda: _reshard(x, split_dim, gather_dim, sizes, scope))
+
+
+def _reshard(x: Any, split_dim: int, gather_dim: int, sizes: Any, scope: Scope) -> Any:
+    _dims(x, "split_dim", split_dim)
+    cuts, joins = _cuts(x, split_dim, sizes, scope), _dims(x, "gather_dim", gather_dim)
+    parts, layouts = [], []
+    for tensor, cut, join in zip(flatten(x), cuts, joins, strict=True):
+        if cut.dim == join:
+            raise ArgumentError(
+                f"split_dim and gather_dim are both dim {join}. "
+                "Pass two dims, or use dist_autograd.all_to_all to move rows between ranks."
+            )
+        parts.append(tensor.split_with_sizes(cut.sizes, cut.dim))
+        shape = [tuple(cut.sizes) if i == cut.dim else n for i, n in enumerate(tensor.shape)]
+        layouts.append((*shape[:join], "any", *shape[join + 1 :]))
+    chunks = [unflatten(x, [each[rank] for each in parts]) for rank in range(pin(scope.group).size)]
+    fix = "Pass the same dims and sizes, and tensors that differ only along gather_dim."
+    term = Term("shapes", tuple(layouts), fix)
+    received = map(flatten, apply(AllToAll(), chunks, scope, (term,)).result)
+    columns = zip(joins, *received, strict=True)
+    return unflatten(x, [torch.cat(column, join) for join, *column in columns])
+
+
+def _call(name: str, scope: Scope, x: T, body: Callable[[], Any]) -> T:
+    def checked() -> Any:
+        for index, leaf in enumerate(flatten(x)):
+            if not isinstance(leaf, Tensor):
+                raise ArgumentError(
+                    f"{leaf_paths(x)[index]} is a {type(leaf).__name__}. Pass tensors."
+                )
+        if pin(scope.group).group is None:
+            run(AllReduce(), None, scope)  # it raises if a launcher's ranks have made no group
+        return body()
+
+    result: T = run_together(f"model_parallel.{name}", scope, checked)
+    return result
+
+
+def _dims(x: Any, name: str, dim: Any) -> list[int]:
+    """For each tensor, `dim` counted from the front."""
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise ArgumentError(f"{name}={dim!r} is a {type(dim).__name__}. Pass an integer.")
+    tensors = flatten(x)
+    for index, tensor in enumerate(tensors):
+        if not -tensor.ndim <= dim < tensor.ndim:
+            raise ArgumentError(
+                f"{leaf_paths(x)[index]} has {tensor.ndim} dims, so {name}={dim} is none of them. "
+                "Pass one that it has."
+            )
+    return [operator.index(dim) % tensor.ndim for tensor in tensors]
+
+
+def _cuts(x: Any, dim: int, sizes: Any, scope: Scope) -> Sequence[Axis]:
+    """Where `reduce_scatter` would cut each tensor."""
+    _dims(x, "dim", dim)
+    group, shapes = pin(scope.group), [tensor.shape for tensor in flatten(x)]
+    return ReduceScatter(dim=dim, sizes=sizes).batched(shapes, group.rank, group.size).axes or ()
