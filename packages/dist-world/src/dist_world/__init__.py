@@ -1,4 +1,4 @@
-"""Rank, node, launcher and DataLoader worker of this process, without importing torch."""
+"""This process's rank, node, launcher, share of the data and seed, without importing torch."""
 
 import typing as _typing
 
@@ -18,23 +18,34 @@ from ._sharding import Shard, WorkerInfo, get_shard, get_worker_info, shard
 from ._timeouts import timeout_seconds
 
 if _typing.TYPE_CHECKING:
+    from ._batch_sampler import BatchSampler
     from ._info import WorldInfo, detect, get_world_info
+    from ._sampler import Sampler
+    from ._seeding import seed_everything
 else:
 
     def __getattr__(name):
-        # These need dataclasses, which takes longer to import than the rest of the package.
-        if name not in __all__:
+        # These load on first use: with dataclasses, they take longer than the rest of the package.
+        if name == "BatchSampler":
+            from . import _batch_sampler as module
+        elif name == "Sampler":
+            from . import _sampler as module
+        elif name == "seed_everything":
+            from . import _seeding as module
+        elif name in __all__:
+            from . import _info as module
+        else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _info
-
-        return globals().setdefault(name, getattr(_info, name))
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__():
         return sorted({*globals(), *__all__})
 
 
 __all__ = [
+    "BatchSampler",
     "DistributedError",
+    "Sampler",
     "Shard",
     "WorkerInfo",
     "WorldError",
@@ -54,6 +65,7 @@ __all__ = [
     "is_standalone",
     "launcher_variables",
     "only_ranks",
+    "seed_everything",
     "shard",
     "standalone",
     "timeout_seconds",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ._queries import get_rank, get_world_size
 
@@ -31,9 +31,14 @@ class Shard(NamedTuple):
 
 def get_worker_info() -> WorkerInfo:
     """This DataLoader worker's ``(id, num_workers)``, or ``(0, 1)`` outside a worker."""
-    query = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    worker = None if query is None else query()
+    worker = torch_worker()
     return WorkerInfo(0, 1) if worker is None else WorkerInfo(worker.id, worker.num_workers)
+
+
+def torch_worker() -> Any:
+    """torch's own record of this DataLoader worker, or ``None`` outside one."""
+    query = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return None if query is None else query()
 
 
 def get_shard(world: WorldInfo | None = None) -> Shard:
@@ -42,7 +47,7 @@ def get_shard(world: WorldInfo | None = None) -> Shard:
     Ranks come first, ``id = worker * world_size + rank``, so that leftover items spread over the
     ranks. ``world`` stands in for this process's own rank and size.
     """
-    return _with_workers(*_place(world))
+    return _with_workers(*place(world))
 
 
 def shard(
@@ -60,7 +65,7 @@ def shard(
             "A set's order differs between processes, so its shards would overlap. "
             "Pass sorted(items)."
         )
-    return _deal(iter(items), *_place(world), drop_last)
+    return _deal(iter(items), *place(world), drop_last)
 
 
 def _deal(items: Iterator[_T], rank: int, world_size: int, drop_last: bool) -> Iterator[_T]:
@@ -77,12 +82,13 @@ def _deal(items: Iterator[_T], rank: int, world_size: int, drop_last: bool) -> I
             yield held.pop()
 
 
-def _place(world: WorldInfo | None) -> tuple[int, int]:
+def place(world: WorldInfo | None) -> tuple[int, int]:
+    """The rank and size that a ``world`` argument stands for."""
     if world is None:
         return get_rank(), get_world_size()
     if not (hasattr(world, "rank") and hasattr(world, "world_size")):
         raise TypeError(f"world={world!r} is not a WorldInfo. Pass get_world_info(group).")
-    return world.rank, world.world_size
+    return int(world.rank), int(world.world_size)  # NumPy's integers would overflow
 
 
 def _with_workers(rank: int, world_size: int) -> Shard:
