@@ -9,6 +9,7 @@ from ._decorators import (
     rank_non_zero_only,
     rank_zero_only,
 )
+from ._muting import mute_other_ranks
 
 if _typing.TYPE_CHECKING:
     from ._first import rank_zero_broadcast, rank_zero_first
@@ -41,6 +42,7 @@ __all__ = [
     "RankFilter",
     "get_logger",
     "local_rank_zero_only",
+    "mute_other_ranks",
     "not_on_rank",
     "on_rank",
     "rank_non_zero_only",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import dist_world
@@ -51,14 +51,14 @@ def _mark(ranks: range, without: frozenset[int] = frozenset()) -> Mark:
     return _marks[ranks, without]
 
 
-def checked(ranks: tuple[int, ...]) -> frozenset[int]:
-    """The ranks as a set, once `dist_world.only_ranks` has accepted them."""
+def checked(given: Iterable[int] | int, example: str = "@on_rank(0, 2)") -> frozenset[int]:
+    """One rank or several as a set, once `dist_world.only_ranks` has accepted them."""
+    ranks = tuple(given) if isinstance(given, Iterable) else (given,)
     try:
         dist_world.only_ranks(ranks)
     except TypeError:
         raise TypeError(
-            f"Ranks must be integers, not {ranks!r}. "
-            "Write them out, as in @on_rank(0, 2) or RankFilter(ranks=(0, 2))."
+            f"Ranks must be integers, not {ranks!r}. Write them out, as in {example}."
         ) from None
     return frozenset(map(int, ranks))
 

@@ -23,7 +23,7 @@ class RankFilter(logging.Filter):
         self, ranks: Iterable[int] = (0,), all_ranks_level: int | str = logging.WARNING
     ) -> None:
         super().__init__()
-        self._ranks = checked(tuple(ranks) if isinstance(ranks, Iterable) else (ranks,))
+        self._ranks = checked(ranks, "RankFilter(ranks=(0, 2))")
         level = all_ranks_level
         if isinstance(level, str):  # dictConfig passes a filter's arguments on as they are
             level = logging.getLevelName(level.upper())
