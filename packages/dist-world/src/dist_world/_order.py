@@ -26,7 +26,7 @@ class Order(NamedTuple):
         return order
 
     def resumed(self, epoch: SupportsIndex, skip: SupportsIndex, step: int = 1) -> Order:
-        """``skip`` may count the last ``step`` items as a full step."""
+        """``skip`` may count a short last step as a full one, of ``step`` items."""
         order = self._replace(epoch=integer("epoch", epoch, 0), skip=integer("skip", skip, 0))
         length = self.length()
         if order.skip > length + -length % step:
