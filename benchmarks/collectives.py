@@ -214,3 +214,42 @@ def one_process() -> dict[str, Samples]:
     }
     with dist_world.standalone():
         return {"one process": race(contenders)}
+
+
+def meter() -> dict[str, Samples]:
+    from torchmetrics import MeanMetric
+
+    torch.manual_seed(dist.get_rank())
+    values = {f"metric {i}": torch.rand(()) for i in range(50)}
+    ours = {name: (dist_collectives.Meter(), group) for name, group in _our_groups().items()}
+    theirs = {key: MeanMetric(compute_with_cache=False) for key in values}
+    updates = {name: functools.partial(m.update, values, weight=3) for name, (m, _) in ours.items()}
+    updates["torchmetrics"] = lambda: [theirs[key].update(x, 3) for key, x in values.items()]
+    means = {name: functools.partial(m.compute, group=g) for name, (m, g) in ours.items()}
+    means["torchmetrics"] = lambda: {key: each.compute().item() for key, each in theirs.items()}
+    for update in updates.values():
+        update()
+    for name in ours:
+        torch.testing.assert_close(means[name](), means["torchmetrics"](), rtol=1e-6, atol=0)
+    return {"update of 50 metrics": race(updates), "compute of 50 metrics": race(means)}
+
+
+def replicas() -> dict[str, Samples]:
+    """The usual check sends every parameter, and the usual broadcast makes a call for each."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*[torch.nn.Linear(500, 500) for _ in range(100)])
+
+    def compare_with_rank_0():
+        for parameter in model.parameters():
+            first = parameter.detach().clone()
+            dist.broadcast(first, 0)
+            assert first.equal(parameter)
+
+    groups, parameters = _our_groups(), [each.detach() for each in model.parameters()]
+    checks, copies = (
+        {name: functools.partial(function, model, group=group) for name, group in groups.items()}
+        for function in (dist_collectives.assert_in_sync, dist_collectives.broadcast_)
+    )
+    checks["dist.broadcast, equal"] = compare_with_rank_0
+    copies["dist.broadcast"] = lambda: [dist.broadcast(each, 0) for each in parameters]
+    return {"assert_in_sync of 100 MB": race(checks, 7), "broadcast_ of 100 MB": race(copies, 7)}

@@ -1,11 +1,10 @@
-"""What an index costs, beside torch's DistributedSampler. Run: python benchmarks/samplers.py
+"""What an index costs, beside torch's DistributedSampler.
 
 Each contender shuffles for rank 0 of 8, and its time includes the start of the epoch.
 """
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Iterable
 from itertools import chain, islice
@@ -49,10 +48,3 @@ def _seconds_per_index(sampler: Iterable) -> float:
     indices = chain.from_iterable(sampler) if isinstance(sampler, BatchSampler) else sampler
     count = len(list(islice(indices, MOST_INDICES)))
     return (time.process_time() - start) / count
-
-
-if __name__ == "__main__":
-    for row, samples in measure().items():
-        print(row)
-        for name, times in samples.items():
-            print(f"  {name:24}{1e6 * statistics.median(times):8.2f} us")

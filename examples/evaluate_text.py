@@ -2,12 +2,11 @@
 
     python evaluate_text.py   # starts three ranks itself; it also runs under any launcher
 
-Each prompt counts once, although the sampler repeats some to even out the ranks.
+Each prompt counts once, and the outputs come back in the order of the prompts.
 """
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DistributedSampler
 
 import dist_collectives
 import dist_launch
@@ -25,11 +24,11 @@ def generate(prompt: str) -> str:
 
 def evaluate() -> list[str]:
     with dist_launch.init():
-        index = list(DistributedSampler(PROMPTS))
+        index = list(dist_world.Sampler(PROMPTS))
         mine = [generate(PROMPTS[position]) for position in index]
 
         # As text, which is pickled.
-        outputs = dist_collectives.all_gather_samples_object(mine, index)
+        outputs = dist_collectives.all_gather_samples_object(mine, index, total=len(PROMPTS))
 
         # As tokens. Each rank has padded to its own longest output; pad= evens that out.
         tokens = [torch.tensor(list(text.encode())) for text in mine]

@@ -15,18 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+import dist_autograd
 import dist_launch
 import dist_world
 from dist_rankzero import rank_zero_only, rank_zero_print
 
 STEPS = 100
 BATCH = 32
-
-
-def global_batch(step: int) -> tuple[Tensor, Tensor]:
-    """It depends only on the step, so any number of ranks can go on from any step."""
-    x = torch.randn(BATCH, 4, generator=torch.Generator().manual_seed(step), dtype=torch.float64)
-    return x, x.sin().sum(1, keepdim=True)
 
 
 @rank_zero_only
@@ -37,8 +32,8 @@ def save(state: dict[str, object], path: Path) -> None:
 
 def train(checkpoint: Path, preempt_at: int | None = None) -> Tensor:
     with dist_launch.init() as job, dist_launch.stop_on_signal() as stop:
-        rank, size = job.world.rank, job.world.world_size
-        torch.manual_seed(0)
+        dist_world.seed_everything(0)
+        inputs = torch.randn(STEPS * BATCH, 4, dtype=torch.float64).to(job.device)
         model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
         model.to(job.device, torch.float64)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
@@ -50,21 +45,24 @@ def train(checkpoint: Path, preempt_at: int | None = None) -> Tensor:
             step = state["step"]
         first, parallel = step, DistributedDataParallel(model)
 
-        while step < STEPS and not stop.requested():
-            x, y = (part.tensor_split(size)[rank].to(job.device) for part in global_batch(step))
-            # DDP averages over the ranks, which may have different numbers of rows.
-            loss = (parallel(x) - y).square().sum() * size / BATCH
+        batches = dist_world.BatchSampler(inputs, BATCH, shuffle=True)
+        batches.set_epoch(0, skip=step * BATCH)
+        for rows in batches:
+            if stop.requested():
+                break
+            errors = parallel(inputs[rows]) - inputs[rows].sin().sum(1, keepdim=True)
+            loss = dist_autograd.global_mean(errors.square().sum(), len(rows))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             step += 1
-            if step == preempt_at and rank == size - 1:
+            if step == preempt_at and job.world.rank == 1:
                 os.kill(os.getpid(), signal.SIGTERM)  # in the place of a scheduler
 
         # Inside the block, where a second signal cannot end the process.
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
         save(state, checkpoint)
-        rank_zero_print(f"world of {size}: from step {first} to step {step}")
+        rank_zero_print(f"world of {job.world.world_size}: from step {first} to step {step}")
     return nn.utils.parameters_to_vector(model.parameters()).detach()
 
 

@@ -37,14 +37,13 @@ class Readings(IterableDataset[tuple[Tensor, Tensor]]):
 
 def train() -> float:
     with dist_launch.init() as job:
-        torch.manual_seed(0)
+        dist_world.seed_everything(0)
         model = DistributedDataParallel(nn.Linear(1, 1, bias=False).to(job.device))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
         seen = 0
         for x, y in dist_collectives.lockstep(DataLoader(Readings(), batch_size=16)):
-            loss = nn.functional.mse_loss(model(x.to(job.device)), y.to(job.device))
-            # A rank's last batch is short, so ranks count by their rows.
-            loss = dist_autograd.all_reduce(loss, "mean", weight=len(x))
+            errors = model(x.to(job.device)) - y.to(job.device)
+            loss = dist_autograd.global_mean(errors.square().sum(), len(x))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

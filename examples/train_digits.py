@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
 
 import dist_autograd
@@ -54,21 +54,20 @@ def contrastive_loss(images: Tensor, names: Tensor) -> Tensor:
 
 
 def set_up(dtype: torch.dtype, device: torch.device) -> tuple[Clip, TensorDataset, TensorDataset]:
-    torch.manual_seed(0)
+    dist_world.seed_everything(0)
     pixels, digits = map(torch.from_numpy, load_digits(return_X_y=True))
     order = torch.randperm(len(digits))
     columns = [(pixels[order] / 16).to(device, dtype), digits[order].to(device)]
     training = TensorDataset(*(column[HELD_OUT:] for column in columns))
-    held_out = TensorDataset(*(column[:HELD_OUT] for column in columns), torch.arange(HELD_OUT))
+    held_out = TensorDataset(*(column[:HELD_OUT] for column in columns))
     return Clip().to(device, dtype), training, held_out
 
 
-def my_batches(data: TensorDataset) -> Iterator[tuple[Tensor, ...]]:
-    """This rank's part of each full global batch. Every rank shuffles alike."""
-    generator = torch.Generator().manual_seed(1)
-    while True:
-        for batch in torch.randperm(len(data), generator=generator).split(BATCH)[:-1]:
-            yield data[batch.tensor_split(dist_world.get_world_size())[dist_world.get_rank()]]
+def my_batches(data: TensorDataset) -> Iterator[list[Tensor]]:
+    batches = dist_world.BatchSampler(data, BATCH, shuffle=True, drop_last=True)
+    for epoch in itertools.count():
+        batches.set_epoch(epoch)
+        yield from DataLoader(data, batch_sampler=batches)
 
 
 def fit(model: nn.Module, data: TensorDataset, steps: int, show_progress: bool) -> list[float]:
@@ -86,15 +85,12 @@ def fit(model: nn.Module, data: TensorDataset, steps: int, show_progress: bool) 
 
 @torch.no_grad()
 def evaluate(model: Clip, data: TensorDataset, when: str) -> None:
-    correct, positions = [], []
-    for images, digits, position in DataLoader(data, 64, sampler=DistributedSampler(data)):
+    meter = dist_collectives.Meter()
+    for images, digits in DataLoader(data, 64, sampler=dist_world.Sampler(data)):
         embedded, names = model(images, torch.arange(10, device=images.device))
-        correct.append((embedded @ names.T).argmax(1) == digits)
-        positions.append(position)
-    # The sampler repeats images to even out the ranks; this drops the repeats.
-    everyone = dist_collectives.all_gather_samples(torch.cat(correct), torch.cat(positions))
-    accuracy = 100 * everyone.float().mean()
-    log.info("held-out accuracy %s training: %.1f%% of %d images", when, accuracy, len(everyone))
+        correct = (embedded @ names.T).argmax(1) == digits
+        meter.update({"accuracy": 100 * correct.float().mean()}, weight=len(correct))
+    log.info("held-out accuracy %s training: %.1f%%", when, meter.compute()["accuracy"])
 
 
 @rank_zero_only
@@ -112,6 +108,7 @@ def train(steps: int, out: Path, dtype: torch.dtype) -> list[float]:
         model, training, held_out = set_up(dtype, job.device)
         evaluate(model, held_out, "before")
         losses = fit(DistributedDataParallel(model), training, steps, dist_world.is_rank_zero())
+        dist_collectives.assert_in_sync(model)
         evaluate(model, held_out, "after")
         save(model, out / "checkpoint.pt")
     return losses

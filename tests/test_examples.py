@@ -68,7 +68,7 @@ TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 def test_the_demo(launcher, ranks, tmp_path):
     output = run(*launcher, EXAMPLES / "train_digits.py", "--steps=60", cwd=tmp_path)
     assert output.count("ranks share batches") == output.count(f"{ranks} ranks share") == 1
-    before, after = map(float, re.findall(r"training: ([\d.]+)% of 359 images", output))
+    before, after = map(float, re.findall(r"training: ([\d.]+)%", output))
     assert before < 30
     assert after > 85
     assert output.count(" 0/60 ") == 1

@@ -190,7 +190,8 @@ def run_examples(module):
     names = {"torch": torch, "rank": dist.get_rank(), **vars(module)}
     for name in module.__all__:
         member = getattr(module, name)
-        member = getattr(member, "apply", member)
+        if inspect.isclass(member) and issubclass(member, torch.autograd.Function):
+            member = member.apply
         if inspect.isfunction(member) or (
             inspect.isclass(member) and ">>>" in (member.__doc__ or "")
         ):
