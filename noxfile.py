@@ -14,6 +14,7 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 TORCH_FREE = ["dist-world", "dist-rankzero"]
 PACKAGES = [*TORCH_FREE, "dist-collectives", "dist-autograd", "dist-launch"]
+PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 TORCHES = ["torch-oldest", "torch-default", "torch-newest"]
 # Few, since each of their ranks imports torch.
 FRESH_TESTS = [
@@ -30,7 +31,8 @@ def group(*names: str) -> list[str]:
 
 def install(session: nox.Session, *groups: str, packages: list[str] = PACKAGES) -> None:
     """Our packages go in by path and without dependencies, so no index is asked for their names."""
-    session.install("--quiet", *group(*groups))
+    # Compiling all of torch would take longer than the rest of the installation.
+    session.install("--quiet", "--no-compile", *group(*groups))
     paths = [argument for name in packages for argument in ("-e", f"packages/{name}")]
     session.install("--quiet", "--no-deps", *paths)
     # Without bytecode, each of the tests' thousands of ranks would compile the packages again.
@@ -46,7 +48,7 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The suites on the default torch: Gloo, with and without shared memory."""
+    """The suites on the default torch. `-- -m slow` runs the tests that this leaves out."""
     install(session, "torch-default", "test")
     session.run("pytest", "-n2", *session.posargs)
 
@@ -59,6 +61,17 @@ def matrix(session: nox.Session, torch: str) -> None:
     session.run("pytest", "-n2", *session.posargs)
 
 
+@nox.session(name="matrix-python")
+@nox.parametrize(
+    ("python", "torch"),
+    [(PYTHONS[0], TORCHES[0]), (PYTHONS[-1], TORCHES[-1])],
+    ids=["oldest", "newest"],
+)
+def matrix_python(session: nox.Session, torch: str) -> None:
+    """The same on the oldest Python and torch, and on the newest."""
+    matrix(session, torch)
+
+
 @nox.session(name="tests-fresh")
 def tests_fresh(session: nox.Session) -> None:
     """A few tests on ranks that are fresh interpreters, and so have different hash seeds."""
@@ -68,7 +81,7 @@ def tests_fresh(session: nox.Session) -> None:
     session.run("pytest", *(session.posargs or [f"packages/{test}" for test in FRESH_TESTS]))
 
 
-@nox.session(name="tests-python", python=["3.10", "3.11", "3.12", "3.13"])
+@nox.session(name="tests-python", python=PYTHONS)
 def tests_python(session: nox.Session) -> None:
     """dist-world and dist-rankzero without torch."""
     install(session, "test-core", packages=TORCH_FREE)

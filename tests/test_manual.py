@@ -1,21 +1,45 @@
-"""Every `python` block of the READMEs and the manual is a script that runs."""
+"""The code in the READMEs and the manual runs, and prints what they show.
 
+A `python` block is a whole script. A `py` block is a fragment, unless its title names a file.
+"""
+
+import ast
+import os
 import re
 import runpy
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 import pytest
 
 import dist_launch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("packages/*/README.md"), *ROOT.glob("docs/**/*.md")]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-BLOCKS = [
-    pytest.param(code, id=f"{page.relative_to(ROOT)}-{number}")
+BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+
+
+class Block(NamedTuple):
+    language: str
+    title: str
+    text: str
+    output: str | None
+
+
+def blocks(page):
+    found = BLOCK.findall(page.read_text())
+    outputs = [text if title == "output" else None for _, title, text in found[1:]]
+    return [Block(*block, output) for block, output in zip(found, [*outputs, None], strict=False)]
+
+
+SCRIPTS = [
+    pytest.param(block, id=f"{page.relative_to(ROOT)}-{number}")
     for page in sorted(PAGES)
-    for number, code in enumerate(BLOCK.findall(page.read_text()))
+    for number, block in enumerate(block for block in blocks(page) if block.language == "python")
 ]
 
 
@@ -36,8 +60,68 @@ def run_as_a_script(path):
     runpy.run_path(str(path), run_name="__main__")
 
 
-@pytest.mark.parametrize("code", BLOCKS)
-def test_block(code, tmp_path):
+@pytest.mark.parametrize("block", SCRIPTS)
+def test_script(block, tmp_path, capfd):
     script = tmp_path / "block.py"
-    script.write_text(code)
+    script.write_text(block.text)
     dist_launch.spawn(run_as_a_script, (script,), nprocs=1, backend="gloo", timeout=100)
+    if block.output is not None:  # ranks print in any order
+        assert sorted(capfd.readouterr().out.splitlines()) == sorted(block.output.splitlines())
+
+
+def edit(path, code):
+    """As a reader would: a function replaces the one of its name, and the rest goes on top."""
+    if not path.exists():
+        path.write_text(code)
+        return
+    new = ast.parse(code).body
+    names = {node.name for node in new if isinstance(node, ast.FunctionDef)}
+    *old, guard = ast.parse(path.read_text()).body
+    kept = [node for node in old if getattr(node, "name", None) not in names]
+    path.write_text(ast.unparse(ast.Module([*kept, *new, guard], [])))
+
+
+def without_times(line):
+    return re.sub(r"\b[\d.]+ ?s\b( \([\d:]+\))?", "some seconds", line.rstrip())
+
+
+def run_until_shown(command, expected, folder, ends):
+    """These lines come in this order, among any others. Unless it `ends`, it is then killed."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")} | {"PATH": path}
+    due, seen = [without_times(line) for line in expected.splitlines() if line], []
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(["sh", "-ec", command], cwd=folder, env=env, **pipes) as process:
+        try:
+            for line in process.stdout:
+                seen.append(line)
+                if due and without_times(line).endswith(due[0]):
+                    del due[0]
+                if not due and not ends:
+                    break
+            assert not due, "".join(seen)
+            assert not ends or process.wait() == 0, "".join(seen)
+        finally:
+            with suppress(psutil.NoSuchProcess):  # a launcher then ends its ranks
+                shell = psutil.Process(process.pid) if process.poll() is None else None
+                for member in [*shell.children(), shell] if shell else []:
+                    member.terminate()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(("page", "ends"), [("tutorial.md", True), ("recipes/hang.md", False)])
+def test_following_a_page_step_by_step(page, ends, tmp_path):
+    steps = blocks(ROOT / "docs" / page)
+    assert any(block.language == "sh" for block in steps)
+    for block in steps:
+        if block.language == "py":
+            edit(tmp_path / block.title, block.text)
+        elif block.language == "sh":
+            run_until_shown(block.text, block.output, tmp_path, ends)
+
+
+def test_the_readme_quotes_reports_that_are_checked():
+    checked = [block.output for block in blocks(ROOT / "docs/recipes/hang.md") if block.output]
+    quoted = [block.text for block in blocks(ROOT / "README.md") if block[:2] == ("text", "")]
+    assert {*map(without_times, quoted)} == {*map(without_times, checked)}

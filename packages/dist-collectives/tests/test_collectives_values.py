@@ -17,15 +17,15 @@ from torch.testing import assert_close
 from torch.utils.data import DistributedSampler
 
 import dist_collectives as dc
-from dist_collectives import compat
+from dist_collectives import compat, operations
 from dist_collectives._ops import buckets
 from routes import HOST, on_ranks, place, run_examples
 
 
 @on_ranks(2, routes=HOST)
 def test_docstring_examples():
-    run_examples(dc)
-    run_examples(compat)
+    for module in (dc, compat, dc.lowlevel, operations):
+        run_examples(module)
 
 
 @on_ranks(2)

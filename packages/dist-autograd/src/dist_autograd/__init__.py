@@ -5,8 +5,7 @@ world size, so a loss of the global batch gets the parameter gradients that one 
 Every rank must run the same collectives in backward; see `attach`. The collectives also work in
 forward mode and under torch.func's transforms.
 
-`x` is a tensor or a nesting of tensors. `group`, `timeout`, `check` and `tag` are as in
-`dist_collectives`. In the examples, `rank` is this process's rank.
+`x` is a tensor or a nesting of tensors. The examples run on two ranks, and `rank` is 0 or 1.
 """
 
 from dist_collectives import (
@@ -20,18 +19,9 @@ from dist_collectives import (
 
 from . import losses, model_parallel, nn, testing
 from ._attach import attach
-from ._collectives import (
-    all_gather,
-    all_reduce,
-    all_to_all,
-    broadcast,
-    gather,
-    reduce,
-    reduce_scatter,
-    ring_shift,
-    scatter,
-)
+from ._collectives import all_gather, all_reduce, gather, reduce, reduce_scatter
 from ._global_mean import global_mean
+from ._moves import all_to_all, broadcast, ring_shift, scatter
 
 __all__ = [
     "ArgumentError",

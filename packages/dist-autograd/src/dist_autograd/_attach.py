@@ -18,13 +18,18 @@ def attach(loss: Tensor, *tensors: Tensor | Sequence[Any] | Mapping[Any, Any] | 
 
     A rank that does not use a collective's result must still join its backward: attach it.
 
+    Args:
+        loss: This rank's loss.
+        *tensors: Results of collectives, or nestings of them.
+
     Examples:
-        >>> x = torch.ones(1, requires_grad=True)  # on 2 ranks
+        >>> x = torch.ones(1, requires_grad=True)
         >>> gathered = all_gather(x)
         >>> loss = gathered.sum() if rank == 0 else torch.zeros(())
         >>> attach(loss, gathered).backward()
         >>> x.grad
-        tensor([1.])
+        rank 0: tensor([1.])
+        rank 1: tensor([1.])
     """
     if not isinstance(loss, Tensor):
         raise ArgumentError(

@@ -1,4 +1,4 @@
-"""The public differentiable collectives: their arguments are checked here."""
+"""The differentiable gathers and reductions."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
@@ -11,27 +11,18 @@ from dist_collectives.lowlevel import Group, Scope, Timeout, op_name
 from dist_collectives.operations import (
     AllGather,
     AllReduce,
-    AllToAll,
-    Broadcast,
     Gather,
-    Operation,
     Reduce,
     ReduceScatter,
-    RingShift,
-    Scatter,
 )
 
 from . import _composites
-from ._graph import Tag, apply, call
+from ._graph import Tag, apply, call, linear
 
 T = TypeVar("T")
 Grad = Literal["sum", "local"]
 
 _REDUCTIONS = ("sum", "mean", "min", "max")
-
-
-def _linear(scope: Scope, operation: Operation, x: Any) -> Any:
-    return apply(operation, x, scope).result
 
 
 def _choice(name: str, option: str, given: Any, allowed: Sequence[str]) -> Any:
@@ -68,6 +59,10 @@ def all_gather(
         pad: Lets the other dims differ, and fills their ends.
         sizes: With `check=False`, each rank's length if they differ.
         grad: `"local"` keeps only this rank's gradient, and communicates nothing in backward.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> x = torch.ones(rank + 1, requires_grad=True)
@@ -102,8 +97,14 @@ def gather(
     """`all_gather` to one rank. Backward scatters its gradient.
 
     Args:
+        x: Lengths along `dim` may differ and may be 0.
         dst: The global rank that gets the result; by default the group's first.
         group_dst: The same, counted within the group.
+        dim: The dim to join along.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Returns:
         On the other ranks, tensors of length 0 along `dim`. Pass them to `attach`.
@@ -117,7 +118,7 @@ def gather(
         rank 1: (0, tensor([3., 3.]))
     """
     scope = Scope(group, timeout, check, tag)
-    result: T = call("gather", scope, _linear, Gather(dst, group_dst, dim), x)
+    result: T = call("gather", scope, linear, Gather(dst, group_dst, dim), x)
     return result
 
 
@@ -135,14 +136,21 @@ def reduce_scatter(
     """Sum or average each tensor over the ranks, and give each rank its part. Backward gathers.
 
     Args:
+        x: The same shapes on every rank.
+        op: sum or mean.
         dim: The dim to cut along.
         sizes: The length of each rank's part; by default those of torch.tensor_split.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
-        >>> x = torch.ones(3, requires_grad=True)  # on 2 ranks
+        >>> x = torch.ones(3, requires_grad=True)
         >>> (reduce_scatter(x).sum() * (rank + 1)).backward()
         >>> x.grad
-        tensor([1., 1., 2.])
+        rank 0: tensor([1., 1., 2.])
+        rank 1: tensor([1., 1., 2.])
     """
     scope = Scope(group, timeout, check, tag)
     result: T = call("reduce_scatter", scope, _reduce_scatter, x, op, dim, sizes)
@@ -168,8 +176,14 @@ def all_reduce(
     """The sum, mean, min or max of each tensor over the ranks. Ranks that tie share the gradient.
 
     Args:
+        x: The same shapes on every rank.
+        op: sum, mean, min or max.
         weight: This rank's weight in a mean, such as its number of samples.
         grad: `"local"` keeps only this rank's gradient, and communicates nothing in backward.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> x = torch.tensor([1.0, 5.0][rank], requires_grad=True)
@@ -206,18 +220,25 @@ def reduce(
     """`all_reduce` to one rank. Backward broadcasts its gradient.
 
     Args:
+        x: The same shapes on every rank.
+        op: sum, mean, min or max.
         dst: The global rank that gets the result; by default the group's first.
         group_dst: The same, counted within the group.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Returns:
         On the other ranks, tensors of shape `(0, *shape)`. Pass them to `attach`.
 
     Examples:
-        >>> x = torch.tensor(1.0 + rank, requires_grad=True)  # on 2 ranks
+        >>> x = torch.tensor(1.0 + rank, requires_grad=True)
         >>> total = reduce(x)
         >>> attach(total**2 if rank == 0 else torch.zeros(()), total).backward()
         >>> x.grad
-        tensor(6.)
+        rank 0: tensor(6.)
+        rank 1: tensor(6.)
     """
     result: T = call("reduce", Scope(group, timeout, check, tag), _reduce, x, op, dst, group_dst)
     return result
@@ -226,108 +247,3 @@ def reduce(
 def _reduce(scope: Scope, x: Any, op: Any, dst: int | None, group_dst: int | None) -> Any:
     operation = Reduce(_choice("reduce", "op", op, _REDUCTIONS), dst, group_dst)
     return _composites.reduction(operation, x, scope, "sum")
-
-
-def all_to_all(
-    chunks: Sequence[T],
-    *,
-    group: Group = None,
-    timeout: Timeout = None,
-    check: bool = True,
-    tag: Tag = None,
-) -> list[T]:
-    """Send `chunks[r]` to rank r, and return one chunk from each rank. Shapes may differ.
-
-    Backward sends each gradient back the way its chunk came.
-
-    Examples:
-        >>> x = torch.ones(2, requires_grad=True)  # on 2 ranks
-        >>> (sum(all_to_all(x.unbind())) * (rank + 1)).backward()
-        >>> x.grad
-        tensor([1., 2.])
-    """
-    scope = Scope(group, timeout, check, tag)
-    result: list[T] = call("all_to_all", scope, _linear, AllToAll(), chunks)
-    return result
-
-
-def broadcast(
-    x: T | None,
-    src: int | None = None,
-    *,
-    group_src: int | None = None,
-    group: Group = None,
-    timeout: Timeout = None,
-    check: bool = True,
-    tag: Tag = None,
-) -> T:
-    """The `x` of one rank, which gets the sum of all ranks' gradients.
-
-    Args:
-        x: On the other ranks None, or a value of the same form, whose gradient is zero. Anything
-            but `backward()` needs such a value, with the derivatives that the source's has:
-            `torch.autograd.grad`, a second derivative, forward mode and torch.func.
-        src: The global rank that sends; by default the group's first.
-        group_src: The same, counted within the group.
-
-    Examples:
-        >>> x = torch.tensor(3.0, requires_grad=True)
-        >>> broadcast(x).backward()
-        >>> x.grad
-        rank 0: tensor(2.)
-        rank 1: tensor(0.)
-    """
-    scope = Scope(group, timeout, check, tag)
-    result: T = call("broadcast", scope, _linear, Broadcast(src, group_src), x)
-    return result
-
-
-def scatter(
-    chunks: Sequence[T] | None,
-    src: int | None = None,
-    *,
-    group_src: int | None = None,
-    group: Group = None,
-    timeout: Timeout = None,
-    check: bool = True,
-    tag: Tag = None,
-) -> T:
-    """Give rank r `chunks[r]` of one rank, which gets the gradients.
-
-    Args:
-        chunks: On the other ranks None or chunks of the same form, by the rules of `broadcast`.
-        src: The global rank that sends; by default the group's first.
-        group_src: The same, counted within the group.
-
-    Examples:
-        >>> x = torch.ones(3, requires_grad=True)
-        >>> (scatter(x.split([1, 2]) if rank == 0 else None).sum() * (rank + 1)).backward()
-        >>> x.grad
-        rank 0: tensor([1., 2., 2.])
-        rank 1: None
-    """
-    scope = Scope(group, timeout, check, tag)
-    result: T = call("scatter", scope, _linear, Scatter(src, group_src), chunks)
-    return result
-
-
-def ring_shift(
-    x: T,
-    shift: int = 1,
-    *,
-    group: Group = None,
-    timeout: Timeout = None,
-    check: bool = True,
-    tag: Tag = None,
-) -> T:
-    """The `x` of rank `rank - shift`, round a ring. Backward shifts the other way.
-
-    Examples:
-        >>> x = torch.ones(rank + 1, requires_grad=True)
-        >>> (ring_shift(x).sum() * rank).backward()
-        >>> x.grad
-        rank 0: tensor([1.])
-        rank 1: tensor([0., 0.])
-    """
-    result: T = call("ring_shift", Scope(group, timeout, check, tag), _linear, RingShift(shift), x)
-    return result

@@ -29,6 +29,10 @@ def global_mean(
     Args:
         total: The sum of this rank's terms, such as a loss with `reduction="sum"`.
         count: Their number, such as `mask.sum()`: one for all of `total`, or one for each element.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Returns:
         The same on every rank. If no rank counts anything it is NaN with a gradient of 0, as in
@@ -37,7 +41,8 @@ def global_mean(
     Examples:
         >>> losses = torch.tensor([[1.0, 2.0, 6.0], []][rank], requires_grad=True)
         >>> global_mean(losses.sum(), len(losses)).item()
-        3.0
+        rank 0: 3.0
+        rank 1: 3.0
     """
     mean: Tensor = call("global_mean", Scope(group, timeout, check, tag), _mean, total, count)
     return mean

@@ -52,6 +52,11 @@ def call(name: str, scope: Scope, body: Callable[..., Any], *args: Any) -> Any:
     return run_together(name, scope, body, scope, *args)
 
 
+def linear(scope: Scope, operation: Operation, x: Any) -> Any:
+    """The body of a call that is one operation and no more."""
+    return apply(operation, x, scope).result
+
+
 def apply(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) -> Outcome:
     """Make a call whose result has the derivatives of `x`."""
     if can_trace(operation, x, scope):

@@ -15,7 +15,7 @@ import dist_world
 from dist_collectives.compat import gather_all_tensors, sync_ddp
 from dist_collectives.lowlevel import Group, eager
 
-from . import _collectives
+from . import _collectives, _moves
 from ._internals import transforms_active
 
 __all__ = [
@@ -47,9 +47,13 @@ class GatherLayer(_Layer):
     def apply(x: Tensor) -> tuple[Tensor, ...]:
         """One tensor per rank. Backward sums the ranks' gradients.
 
+        Args:
+            x: This rank's tensor.
+
         Examples:
-            >>> GatherLayer.apply(torch.tensor([rank]))  # on 2 ranks
-            (tensor([0]), tensor([1]))
+            >>> GatherLayer.apply(torch.tensor([rank]))
+            rank 0: (tensor([0]), tensor([1]))
+            rank 1: (tensor([0]), tensor([1]))
         """
         return all_gather(x)
 
@@ -61,7 +65,7 @@ class GatherLayer(_Layer):
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
         if not dist_world.is_initialized():
             return grads[0]
-        return torch.stack(_collectives.all_to_all(grads)).sum(0)
+        return torch.stack(_moves.all_to_all(grads)).sum(0)
 
 
 class AllGatherGrad(_Layer):
@@ -71,9 +75,14 @@ class AllGatherGrad(_Layer):
     def apply(tensor: Tensor, group: Group = None) -> Tensor:
         """The ranks' tensors, stacked. Backward sums the ranks' gradients.
 
+        Args:
+            tensor: This rank's tensor.
+            group: The ranks that take part; by default all.
+
         Examples:
-            >>> AllGatherGrad.apply(torch.tensor([rank])).tolist()  # on 2 ranks
-            [[0], [1]]
+            >>> AllGatherGrad.apply(torch.tensor([rank])).tolist()
+            rank 0: [[0], [1]]
+            rank 1: [[0], [1]]
         """
         return _stacked(tensor, group)
 
@@ -96,9 +105,13 @@ class FullGatherLayer(_Layer):
 
         Under DDP, parameters before it get 1/world_size of the gradient that one process gives.
 
+        Args:
+            x: This rank's tensor.
+
         Examples:
-            >>> FullGatherLayer.apply(torch.tensor([rank])).tolist()  # on 2 ranks
-            [[0], [1]]
+            >>> FullGatherLayer.apply(torch.tensor([rank])).tolist()
+            rank 0: [[0], [1]]
+            rank 1: [[0], [1]]
         """
         gathered = _stacked(x, None)
         size = len(gathered)
@@ -121,9 +134,15 @@ def all_gather_ddp_if_available(
 ) -> Tensor:
     """The ranks' tensors, stacked, with gradients only if asked; `tensor` without a group.
 
+    Args:
+        tensor: This rank's tensor.
+        group: The ranks that take part; by default all.
+        sync_grads: Whether the result has gradients.
+
     Examples:
-        >>> all_gather_ddp_if_available(torch.ones(3)).shape  # on 2 ranks
-        torch.Size([2, 3])
+        >>> all_gather_ddp_if_available(torch.ones(3)).shape
+        rank 0: torch.Size([2, 3])
+        rank 1: torch.Size([2, 3])
     """
     if not dist_world.is_initialized():
         return tensor
@@ -134,9 +153,14 @@ def all_gather_ddp_if_available(
 def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
     """One differentiable tensor per rank; `(tensor,)` without a group. Lengths may differ.
 
+    Args:
+        tensor: This rank's tensor.
+        group: The ranks that take part; by default all.
+
     Examples:
-        >>> all_gather(torch.arange(rank + 1))  # on 2 ranks
-        (tensor([0]), tensor([0, 1]))
+        >>> all_gather(torch.arange(rank + 1))
+        rank 0: (tensor([0]), tensor([0, 1]))
+        rank 1: (tensor([0]), tensor([0, 1]))
     """
     if not dist_world.is_initialized():
         return (tensor,)
@@ -155,9 +179,15 @@ def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
 def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Group = None) -> Tensor:
     """The differentiable reduction over the ranks; `tensor` without a group.
 
+    Args:
+        tensor: This rank's tensor.
+        op: The ReduceOp.
+        group: The ranks that take part; by default all.
+
     Examples:
-        >>> all_reduce(torch.tensor(1.0 + rank), ReduceOp.AVG)  # on 2 ranks
-        tensor(1.5000)
+        >>> all_reduce(torch.tensor(1.0 + rank), ReduceOp.AVG)
+        rank 0: tensor(1.5000)
+        rank 1: tensor(1.5000)
     """
     if not dist_world.is_initialized():
         return tensor

@@ -49,12 +49,17 @@ def replicate(
 
     Args:
         x: The same on every rank, such as the input of a column-parallel layer.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
-        >>> x = torch.tensor(1.0, requires_grad=True)  # on 2 ranks
+        >>> x = torch.tensor(1.0, requires_grad=True)
         >>> all_reduce(replicate(x) * [3, 4][rank]).backward()
         >>> x.grad
-        tensor(7.)
+        rank 0: tensor(7.)
+        rank 1: tensor(7.)
     """
     scope = Scope(group, timeout, check, tag)
     return _call("replicate", scope, x, lambda: Map("replicate", scope, x).apply())
@@ -67,12 +72,17 @@ def all_reduce(
 
     Args:
         x: This rank's term, such as the output of a row-parallel layer.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
-        >>> x = torch.tensor(1.0 + rank, requires_grad=True)  # on 2 ranks
+        >>> x = torch.tensor(1.0 + rank, requires_grad=True)
         >>> all_reduce(x).square().backward()
         >>> x.grad
-        tensor(6.)
+        rank 0: tensor(6.)
+        rank 1: tensor(6.)
     """
     scope = Scope(group, timeout, check, tag)
     return _call("all_reduce", scope, x, lambda: Map("all_reduce", scope, x).apply())
@@ -94,6 +104,10 @@ def split(
         x: The same on every rank.
         dim: The dim to cut along.
         sizes: The length of each rank's part; by default those of torch.tensor_split.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> split(torch.arange(3), 0)
@@ -122,10 +136,15 @@ def all_gather(
         x: This rank's part, whose length may differ and may be 0.
         dim: The dim to join along.
         sizes: With `check=False`, each rank's length if they differ.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
-        >>> all_gather(torch.full((2 - rank,), rank), 0)  # on 2 ranks
-        tensor([0, 0, 1])
+        >>> all_gather(torch.full((2 - rank,), rank), 0)
+        rank 0: tensor([0, 0, 1])
+        rank 1: tensor([0, 0, 1])
     """
     scope = Scope(group, timeout, check, tag)
 
@@ -155,6 +174,10 @@ def reshard(
         gather_dim: The dim along which `x` is sharded.
         sizes: The length of each rank's part of `split_dim`; by default those of
             torch.tensor_split.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> reshard(torch.tensor([[1, 2]]) + 10 * rank, split_dim=1, gather_dim=0).tolist()

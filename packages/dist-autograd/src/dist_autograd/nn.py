@@ -36,7 +36,14 @@ class SyncBatchNorm(BatchNorm):
     must call it. With running statistics it communicates nothing in evaluation.
 
     Args:
+        num_features: The number of channels.
+        eps: Added to the variance.
+        momentum: The latest batch's share in the running statistics; None weighs all alike.
+        affine: Whether it learns a weight and a bias.
+        track_running_stats: Whether it keeps statistics for evaluation.
         group: The ranks that share statistics; by default all.
+        device: Where its parameters and buffers are.
+        dtype: Their dtype.
         timeout: How long a call waits for them; by default the group's own.
 
     Examples:
@@ -159,7 +166,8 @@ def convert_sync_batchnorm(module: M, group: Group = None, *, timeout: Timeout =
 
     Examples:
         >>> type(convert_sync_batchnorm(torch.nn.Sequential(torch.nn.BatchNorm2d(3)))[0])
-        <class 'dist_autograd.nn.SyncBatchNorm'>
+        rank 0: <class 'dist_autograd.nn.SyncBatchNorm'>
+        rank 1: <class 'dist_autograd.nn.SyncBatchNorm'>
     """
     found = _module(module).named_modules(prefix="module")
     layers = {name: layer for name, layer in found if isinstance(layer, BatchNorm)}
@@ -200,9 +208,9 @@ def unwrap(module: nn.Module) -> nn.Module:
         module: A module, wrapped or not. Wrappers around its children stay.
 
     Examples:
-        >>> model = torch.nn.Linear(2, 2)
-        >>> unwrap(torch.nn.parallel.DistributedDataParallel(model)) is model
-        True
+        >>> unwrap(torch.nn.parallel.DistributedDataParallel(torch.nn.PReLU()))
+        rank 0: PReLU(num_parameters=1)
+        rank 1: PReLU(num_parameters=1)
     """
     if isinstance(module, (DistributedDataParallel, nn.DataParallel)):
         return unwrap(module.module)

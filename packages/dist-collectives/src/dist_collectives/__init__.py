@@ -1,13 +1,10 @@
 """Checked collectives for any value and shape, over NCCL, Gloo and shared memory.
 
-`x` is a tensor, a Python or NumPy number, a NumPy array, None, or any nesting of dict, list, tuple,
-namedtuple and dataclass. Results keep the nesting, the kind of leaf and the device, and carry no
-gradient. In the examples, `rank` is this process's rank.
+`x` is a tensor, a number, a NumPy array, text, None, or a nesting of those in dicts, lists, tuples
+or dataclasses. Results keep the nesting, the kind of leaf and the device, and carry no gradient.
+`group` is a ProcessGroup or a one-dimensional DeviceMesh, and `timeout` is seconds or a timedelta.
 
-Every function takes `group` (a ProcessGroup or a one-dimensional DeviceMesh), `timeout` (seconds
-or a timedelta; by default the group's own) and `tag`, a label that must agree between ranks. Those
-that take `x` or `chunks` also take `check`: False promises that all ranks pass the same shapes, and
-skips the handshake. With `async_op=True`, a call returns a `Pending` once its transfers are issued.
+The examples run on two ranks, and `rank` is 0 or 1.
 """
 
 from . import lowlevel as lowlevel

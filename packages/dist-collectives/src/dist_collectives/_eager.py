@@ -13,7 +13,16 @@ T = TypeVar("T")
 
 
 def eager(function: Callable[P, T]) -> Callable[P, T]:
-    """Make `function` a graph break. Disabling it up front would import all of Dynamo."""
+    """Make `function` a graph break. Disabling it up front would import all of Dynamo.
+
+    Args:
+        function: A function that communicates.
+
+    Examples:
+        >>> eager(all_reduce)(1 + rank, "sum", Scope())
+        rank 0: 3
+        rank 1: 3
+    """
     return _wrap(function, function)
 
 

@@ -46,9 +46,14 @@ _BITWISE = {"bitwise and": operator.and_, "bitwise or": operator.or_, "bitwise x
 def gather_all_tensors(result: Tensor, group: Group = None) -> list[Tensor]:
     """One contiguous tensor per rank, of any shapes. This rank's is `result`, with its graph.
 
+    Args:
+        result: This rank's tensor.
+        group: The ranks that take part; by default all.
+
     Examples:
-        >>> gather_all_tensors(torch.arange(rank + 1))  # on 2 ranks
-        [tensor([0]), tensor([0, 1])]
+        >>> gather_all_tensors(torch.arange(rank + 1))
+        rank 0: [tensor([0]), tensor([0, 1])]
+        rank 1: [tensor([0]), tensor([0, 1])]
     """
     if _warn_if_outside(group):
         return []
@@ -65,9 +70,15 @@ def sync_ddp(result: Tensor, group: Group = None, reduce_op: Any = None) -> Tens
     `reduce_op` is a ReduceOp or a name in any case, "avg" included. Backward communicates nothing:
     `result` gets the gradient of what is returned, divided by the number of ranks for a mean.
 
+    Args:
+        result: This rank's tensor.
+        group: The ranks that take part; by default all.
+        reduce_op: The reduction; by default the sum.
+
     Examples:
-        >>> sync_ddp(torch.tensor(1 + rank), reduce_op="AVG").item()  # on 2 ranks
-        1.5
+        >>> sync_ddp(torch.tensor(1 + rank), reduce_op="AVG").item()
+        rank 0: 1.5
+        rank 1: 1.5
     """
     if _warn_if_outside(group):
         return result
@@ -80,9 +91,15 @@ def sync_ddp(result: Tensor, group: Group = None, reduce_op: Any = None) -> Tens
 def sync_ddp_if_available(result: Tensor, group: Group = None, reduce_op: Any = None) -> Tensor:
     """`sync_ddp`, or `result` untouched when there is no process group.
 
+    Args:
+        result: This rank's tensor.
+        group: The ranks that take part; by default all.
+        reduce_op: The reduction; by default the sum.
+
     Examples:
-        >>> sync_ddp_if_available(torch.tensor(1 + rank), reduce_op="max")  # on 2 ranks
-        tensor(2)
+        >>> sync_ddp_if_available(torch.tensor(1 + rank), reduce_op="max")
+        rank 0: tensor(2)
+        rank 1: tensor(2)
     """
     return sync_ddp(result, group, reduce_op) if dist_world.is_initialized() else result
 
@@ -90,9 +107,13 @@ def sync_ddp_if_available(result: Tensor, group: Group = None, reduce_op: Any = 
 def all_gather(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Each of `tensors` concatenated over the ranks on dim 0, without gradients.
 
+    Args:
+        tensors: The tensors to gather, each along dim 0.
+
     Examples:
-        >>> all_gather([torch.arange(rank + 1)])  # on 2 ranks
-        [tensor([0, 0, 1])]
+        >>> all_gather([torch.arange(rank + 1)])
+        rank 0: [tensor([0, 0, 1])]
+        rank 1: [tensor([0, 0, 1])]
     """
     given = list(tensors)
     with _communicating():
@@ -111,9 +132,14 @@ def all_reduce(tensors: Iterable[Tensor], average: bool = True) -> Any:
     An integer tensor cannot hold its average, so a float64 one takes its place. Gradients are
     those of `sync_ddp`.
 
+    Args:
+        tensors: The tensors to reduce.
+        average: Whether to divide the sums by the number of ranks.
+
     Examples:
-        >>> all_reduce([torch.tensor(1.0 + rank)])  # on 2 ranks
-        [tensor(1.5000)]
+        >>> all_reduce([torch.tensor(1.0 + rank)])
+        rank 0: [tensor(1.5000)]
+        rank 1: [tensor(1.5000)]
     """
     given = list(tensors)
     results = _reduce_into(given, "mean" if average else "sum", None, True)

@@ -78,16 +78,23 @@ def all_gather(
         stack: Join along a new dim instead.
         pad: Lets the other dims differ, and fills their ends.
         sizes: With `check=False`, each rank's length if they differ.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
+        async_op: Do not wait for the transfer. Return a `Pending`, whose `wait()` gives the result.
 
     Returns:
         The nesting of `x`. A 0-d tensor gives shape `(world_size,)`, and a number or a text gives
         a list.
 
     Examples:
-        >>> all_gather(torch.arange(rank + 1))  # on 2 ranks: [0] | [0, 1]
-        tensor([0, 0, 1])
+        >>> all_gather(torch.arange(rank + 1))
+        rank 0: tensor([0, 0, 1])
+        rank 1: tensor([0, 0, 1])
         >>> all_gather({"seen": 10 * rank}, async_op=True).wait()
-        {'seen': [0, 10]}
+        rank 0: {'seen': [0, 10]}
+        rank 1: {'seen': [0, 10]}
     """
     scope = Scope(group, timeout, check, tag)
     return result(AllGather(dim=dim, stack=stack, pad=pad, sizes=sizes), x, scope, async_op)
@@ -117,8 +124,14 @@ def gather(
     """`all_gather` to one rank. The others get None.
 
     Args:
+        x: Lengths along `dim` may differ and may be 0. A rank with nothing may pass None.
         dst: The global rank that gets the result; by default the group's first.
         group_dst: The same, counted within the group.
+        dim: The dim to join along.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> gather(torch.arange(rank + 1), dst=1)
@@ -134,11 +147,20 @@ def all_gather_list(
 ) -> list[T]:
     """Every rank's `x`, in rank order. Nestings and shapes may differ freely.
 
+    Args:
+        x: Any value, or None.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
+
     Examples:
-        >>> [t.shape for t in all_gather_list(torch.ones(rank + 1, 3 - rank))]  # on 2 ranks
-        [torch.Size([1, 3]), torch.Size([2, 2])]
+        >>> [t.shape for t in all_gather_list(torch.ones(rank + 1, 3 - rank))]
+        rank 0: [torch.Size([1, 3]), torch.Size([2, 2])]
+        rank 1: [torch.Size([1, 3]), torch.Size([2, 2])]
         >>> all_gather_list({"words": ["cat", "dog"][rank:]})
-        [{'words': ['cat', 'dog']}, {'words': ['dog']}]
+        rank 0: [{'words': ['cat', 'dog']}, {'words': ['dog']}]
+        rank 1: [{'words': ['cat', 'dog']}, {'words': ['dog']}]
     """
 
     def start(call: Call) -> Callable[[], tuple[list[Any], Sequence[int]]]:
@@ -176,11 +198,16 @@ def all_gather_samples(
         index: The rows' positions in the dataset.
         total: The dataset's length. It is then an error unless the ranks have every position.
         pad: Lets the other dims differ, and fills their ends.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> index = torch.tensor([[0, 2], [1, 0]])[rank]  # 3 samples, padded for 2 ranks
         >>> all_gather_samples(index * 10, index, total=3)
-        tensor([ 0, 10, 20])
+        rank 0: tensor([ 0, 10, 20])
+        rank 1: tensor([ 0, 10, 20])
     """
 
     def start(call: Call) -> Concatenation:

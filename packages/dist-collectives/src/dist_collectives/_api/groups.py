@@ -33,6 +33,9 @@ def split_group(
 
     Args:
         color: An integer, a string or a tuple of those. A rank that passes None joins no group.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
 
     Returns:
         None if `color` is None. As a `group=` that means the default group, so such a rank must
@@ -60,9 +63,15 @@ def node_group(
     It has the backend and the timeout of `group`. Without a process group it is None, which as a
     `group=` means the same world of one.
 
+    Args:
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
+
     Examples:
-        >>> all_gather(rank, group=node_group())  # on 2 ranks of one node
-        [0, 1]
+        >>> all_gather(rank, group=node_group())
+        rank 0: [0, 1]
+        rank 1: [0, 1]
     """
 
     def split(call: Call) -> ProcessGroup | None:

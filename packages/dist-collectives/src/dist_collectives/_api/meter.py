@@ -56,12 +56,13 @@ class Meter:
         window: Count only each rank's last so many calls of `update`. By default all count.
 
     Examples:
-        >>> meter = Meter()  # on 2 ranks
+        >>> meter = Meter()
         >>> meter.update({"loss": torch.tensor([1.0, 5.0][rank])}, weight=[3, 1][rank])
         >>> if rank == 1:
         ...     meter.update({"accuracy": 0.5})
         >>> meter.compute()
-        {'accuracy': 0.5, 'loss': 2.0}
+        rank 0: {'accuracy': 0.5, 'loss': 2.0}
+        rank 1: {'accuracy': 0.5, 'loss': 2.0}
     """
 
     def __init__(self, window: int | None = None) -> None:
@@ -122,6 +123,11 @@ class Meter:
         """The mean of every name that any rank has counted, in sorted order. All ranks call this.
 
         A name whose weights are all 0 has the mean NaN. The meter stays as it was.
+
+        Args:
+            group: The ranks that take part; by default all.
+            timeout: How long to wait for them; by default the group's own timeout.
+            tag: A label that must be the same on every rank.
         """
 
         def agree(call: Call) -> tuple[list[str], Tensor]:

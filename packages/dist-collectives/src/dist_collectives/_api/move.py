@@ -32,10 +32,15 @@ def broadcast(
         x: On the other ranks None, or a value of the same form whose contents are ignored.
         src: The global rank that sends; by default the group's first.
         group_src: The same, counted within the group.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
-        >>> broadcast({"seed": 7} if rank == 1 else None, src=1)  # on 2 ranks
-        {'seed': 7}
+        >>> broadcast({"seed": 7} if rank == 1 else None, src=1)
+        rank 0: {'seed': 7}
+        rank 1: {'seed': 7}
     """
     value: T = result(Broadcast(src, group_src), x, Scope(group, timeout, check, tag))
     return value
@@ -57,6 +62,10 @@ def scatter(
         chunks: One value per rank, whose shapes may differ. The other ranks may pass None.
         src: The global rank that sends; by default the group's first.
         group_src: The same, counted within the group.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> scatter([torch.arange(1), torch.arange(3)] if rank == 0 else None)
@@ -86,6 +95,14 @@ def all_to_all(
 ) -> list[T] | Pending[list[T]]:
     """Send `chunks[r]` to rank r, and return one chunk from each rank. Shapes may differ.
 
+    Args:
+        chunks: One value for each rank, in rank order.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
+        async_op: Do not wait for the transfer. Return a `Pending`, whose `wait()` gives the result.
+
     Examples:
         >>> all_to_all([10 * rank, 10 * rank + 1])
         rank 0: [0, 10]
@@ -105,6 +122,14 @@ def ring_shift(
     tag: Tag = None,
 ) -> T:
     """Pass `x` round a ring: the result is the `x` of rank `rank - shift`. Shapes may differ.
+
+    Args:
+        x: Any value, or None.
+        shift: How many ranks further each value goes. It may be negative.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> ring_shift(10 * rank)

@@ -96,9 +96,16 @@ def all_gather_object(
 ) -> list[T]:
     """A copy of every rank's object, in rank order.
 
+    Args:
+        obj: Anything that can be pickled.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
+
     Examples:
-        >>> all_gather_object(f"text {rank}")  # on 2 ranks
-        ['text 0', 'text 1']
+        >>> all_gather_object(f"text {rank}")
+        rank 0: ['text 0', 'text 1']
+        rank 1: ['text 0', 'text 1']
     """
     call = Call("all_gather_object", Scope(group, timeout, True, tag))
     return [_loads(call, data) for data in call.run(_send, obj, EVERYONE)]
@@ -117,13 +124,18 @@ def all_gather_samples_object(
     """Gather items into the order of `index`, keeping the first of any that a sampler repeated.
 
     Args:
+        items: One picklable item for each entry of `index`.
         index: The items' positions in the dataset.
         total: The dataset's length. It is then an error unless the ranks have every position.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> index = [[0, 2], [1, 0]][rank]  # 3 samples, padded for 2 ranks
         >>> all_gather_samples_object(["abc"[i] for i in index], index, total=3)
-        ['a', 'b', 'c']
+        rank 0: ['a', 'b', 'c']
+        rank 1: ['a', 'b', 'c']
     """
 
     def send(call: Call) -> list[bytes]:
@@ -156,8 +168,12 @@ def gather_object(
     """`all_gather_object` to one rank. The others get None.
 
     Args:
+        obj: Anything that can be pickled.
         dst: The global rank that gets the result; by default the group's first.
         group_dst: The same, counted within the group.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> gather_object({rank})
@@ -188,12 +204,17 @@ def broadcast_object(
     """A copy of the object of one rank, on every rank. The others' `obj` is ignored.
 
     Args:
+        obj: Anything that can be pickled. Only that of `src` is read.
         src: The global rank that sends; by default the group's first.
         group_src: The same, counted within the group.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
 
     Examples:
-        >>> broadcast_object("run-17" if rank == 0 else None)  # on 2 ranks
-        'run-17'
+        >>> broadcast_object("run-17" if rank == 0 else None)
+        rank 0: 'run-17'
+        rank 1: 'run-17'
     """
 
     def send(call: Call) -> bytes:

@@ -84,18 +84,26 @@ def all_reduce(
         op: sum, mean, min, max, prod, any, all or a ReduceOp.
         weight: This rank's weight in a mean, such as its number of samples. A rank of weight 0
             does not count, even if its value is NaN.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
+        async_op: Do not wait for the transfer. Return a `Pending`, whose `wait()` gives the result.
 
     Returns:
         The nesting, shapes and dtypes of `x`. But a mean of integers is float64, a sum or product
         of bools is int64, and any and all give bools.
 
     Examples:
-        >>> all_reduce({"loss": torch.tensor(1.0 + rank), "step": 7}, "mean")  # on 2 ranks
-        {'loss': tensor(1.5000), 'step': 7.0}
+        >>> all_reduce({"loss": torch.tensor(1.0 + rank), "step": 7}, "mean")
+        rank 0: {'loss': tensor(1.5000), 'step': 7.0}
+        rank 1: {'loss': tensor(1.5000), 'step': 7.0}
         >>> all_reduce([1.0, 5.0][rank], "mean", weight=[3, 1][rank])
-        2.0
+        rank 0: 2.0
+        rank 1: 2.0
         >>> all_reduce([0, 2.5][rank]), all_reduce([None, 2.5][rank], "mean")
-        (2.5, 2.5)
+        rank 0: (2.5, 2.5)
+        rank 1: (2.5, 2.5)
     """
     return result(AllReduce(op=op, weight=weight), x, Scope(group, timeout, check, tag), async_op)
 
@@ -114,10 +122,19 @@ def all_reduce_(
 
     Leaves that overlap in memory, but are not the same view of it, are copied first.
 
+    Args:
+        x: Tensors or arrays, or a nesting of them, with the same shapes on every rank.
+        op: sum, mean, min, max, prod, any, all or a ReduceOp.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
+
     Examples:
-        >>> gradients = [torch.full((2,), 1.0 + rank), None]  # on 2 ranks
+        >>> gradients = [torch.full((2,), 1.0 + rank), None]
         >>> all_reduce_(gradients, "mean")
-        [tensor([1.5000, 1.5000]), None]
+        rank 0: [tensor([1.5000, 1.5000]), None]
+        rank 1: [tensor([1.5000, 1.5000]), None]
     """
     Call("all_reduce_", Scope(group, timeout, check, tag)).run(reduce_in_place, x, op)
     return x
@@ -157,8 +174,14 @@ def reduce(
     """`all_reduce` to one rank. The others get None.
 
     Args:
+        x: The same shapes on every rank, or None.
+        op: sum, mean, min, max, prod, any, all or a ReduceOp.
         dst: The global rank that gets the result; by default the group's first.
         group_dst: The same, counted within the group.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> reduce(1 + rank, "max")
@@ -195,8 +218,15 @@ def reduce_scatter(
     """Reduce each leaf as `all_reduce` does, and give each rank its part.
 
     Args:
+        x: The same shapes on every rank, or None.
+        op: sum, mean, min, max, prod, any, all or a ReduceOp.
         dim: The dim to cut along.
         sizes: The length of each rank's part; by default those of torch.tensor_split.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
+        async_op: Do not wait for the transfer. Return a `Pending`, whose `wait()` gives the result.
 
     Examples:
         >>> reduce_scatter(torch.tensor([1, 2, 3]))

@@ -36,10 +36,15 @@ def broadcast_(
             A Module stands for its parameters and buffers.
         src: The global rank that sends; by default the group's first.
         group_src: The same, counted within the group.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        check: False promises equal shapes on all ranks, and skips the handshake.
+        tag: A label that must be the same on every rank.
 
     Examples:
-        >>> broadcast_({"centre": torch.full((2,), 1.0 + rank)}, src=1)  # on 2 ranks
-        {'centre': tensor([2., 2.])}
+        >>> broadcast_({"centre": torch.full((2,), 1.0 + rank)}, src=1)
+        rank 0: {'centre': tensor([2., 2.])}
+        rank 1: {'centre': tensor([2., 2.])}
     """
     Call("broadcast_", Scope(group, timeout, check, tag)).run(broadcast_in_place, x, src, group_src)
     return x
@@ -54,6 +59,9 @@ def assert_in_sync(
     Args:
         x: A Module, for its parameters and buffers; an Optimizer, for its parameters, settings and
             state; or a nesting of those, tensors, arrays, numbers and text.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
 
     Raises:
         MismatchError: It names the leaves that differ and the odd ranks. The group stays usable.
@@ -63,7 +71,8 @@ def assert_in_sync(
         ...     assert_in_sync({"weight": torch.ones(3), "step": 7 + rank})
         ... except MismatchError as error:
         ...     print(str(error).splitlines()[1].strip())
-        x["step"]: rank 1 differs from rank 0
+        rank 0: x["step"]: rank 1 differs from rank 0
+        rank 1: x["step"]: rank 1 differs from rank 0
     """
     Call("assert_in_sync", Scope(group, timeout, True, tag)).run(_compare, x)
 

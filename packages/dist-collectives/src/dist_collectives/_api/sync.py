@@ -23,6 +23,11 @@ class Span(NamedTuple):
 def barrier(*, group: Group = None, timeout: Timeout = None, tag: Tag = None) -> None:
     """Wait until every rank has called this. It does not wait for work queued on a GPU.
 
+    Args:
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
+
     Examples:
         >>> barrier(timeout=60)
     """
@@ -32,6 +37,12 @@ def barrier(*, group: Group = None, timeout: Timeout = None, tag: Tag = None) ->
 @untransformed
 def batch_span(n: int, *, group: Group = None, timeout: Timeout = None, tag: Tag = None) -> Span:
     """Where this rank's `n` rows lie in the result of `all_gather`.
+
+    Args:
+        n: This rank's number of rows.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
 
     Examples:
         >>> batch_span([3, 2][rank])
@@ -58,9 +69,16 @@ def lockstep(
     The longer ranks have then drawn one item that they do not yield. If one rank's iterable
     raises, every rank raises.
 
+    Args:
+        iterable: This rank's items, such as a DataLoader.
+        group: The ranks that take part; by default all.
+        timeout: How long to wait for them; by default the group's own timeout.
+        tag: A label that must be the same on every rank.
+
     Examples:
-        >>> len(list(lockstep(range(3 - rank))))  # on 2 ranks: 3 items | 2 items
-        2
+        >>> list(lockstep(["abc", "de"][rank]))
+        rank 0: ['a', 'b']
+        rank 1: ['d', 'e']
     """
     items = _items(iterable)
     while step := _step(items, Scope(group, timeout, True, tag)):

@@ -34,7 +34,19 @@ from .weights import weight_for
 
 
 def can_trace(operation: Operation, x: Any, scope: Scope) -> bool:
-    """Whether this call is being compiled and can stay in the graph."""
+    """Whether this call is being compiled and can stay in the graph.
+
+    Args:
+        operation: The collective and its arguments.
+        x: A tensor or a nesting.
+        scope: The group, timeout, check and tag of the call.
+
+    Examples:
+        >>> from dist_collectives.lowlevel import Scope
+        >>> can_trace(AllReduce(), torch.ones(2), Scope(check=False))  # not under torch.compile
+        rank 0: False
+        rank 1: False
+    """
     if scope.check:
         return False
     # A backward is traced later, when torch no longer says that it is compiling.
@@ -49,7 +61,20 @@ def can_trace(operation: Operation, x: Any, scope: Scope) -> bool:
 
 
 def trace(operation: Operation, x: Any, scope: Scope) -> Outcome:
-    """Put a call for which `can_trace` holds into the graph. Linear ones keep their gradients."""
+    """Put a call for which `can_trace` holds into the graph. Linear ones keep their gradients.
+
+    Args:
+        operation: The collective and its arguments.
+        x: A tensor or a nesting.
+        scope: The group, timeout, check and tag of the call.
+
+    Examples:
+        >>> from dist_collectives.lowlevel import Scope
+        >>> total = lambda x: trace(AllReduce(), x, Scope(check=False)).result
+        >>> torch.compile(total, backend="eager")(torch.tensor([1 + rank]))
+        rank 0: tensor([3])
+        rank 1: tensor([3])
+    """
     _, rank, size, group = pin(scope.group)
     plain_tag(scope.tag)
     leaves = flatten(x)

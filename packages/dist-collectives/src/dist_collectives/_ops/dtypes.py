@@ -38,7 +38,16 @@ _SIGN_BIT = -(2**63)
 
 
 def op_name(op: object) -> str:
-    """The name of a reduction given by name or as a ReduceOp; an ArgumentError if unknown."""
+    """The name of a reduction given by name or as a ReduceOp; an ArgumentError if unknown.
+
+    Args:
+        op: sum, mean, min, max, prod, any, all or a ReduceOp.
+
+    Examples:
+        >>> op_name(torch.distributed.ReduceOp.AVG)
+        rank 0: 'mean'
+        rank 1: 'mean'
+    """
     if isinstance(op, str):
         if op in _FOLDS:
             return op

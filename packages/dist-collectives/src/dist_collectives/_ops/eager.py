@@ -22,7 +22,20 @@ T_co = TypeVar("T_co", covariant=True)
 
 @untransformed
 def run(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) -> Outcome:
-    """Make one call, outside any compiled graph. Its result carries no gradient."""
+    """Make one call, outside any compiled graph. Its result carries no gradient.
+
+    Args:
+        operation: The collective and its arguments.
+        x: A tensor or a nesting.
+        scope: The group, timeout, check and tag of the call.
+        terms: Anything else that the ranks must agree on.
+
+    Examples:
+        >>> from dist_collectives.lowlevel import Scope
+        >>> run(AllGather(), torch.arange(rank + 1), Scope()).axes[0]
+        rank 0: Axis(dim=0, sizes=[1, 2], is_new=False)
+        rank 1: Axis(dim=0, sizes=[1, 2], is_new=False)
+    """
     call = Call(operation.name, scope, terms)
     call.argument = x, "chunks" if operation.takes_chunks else "x"
     return call.run(_start, operation, x)()
@@ -48,6 +61,20 @@ def run_linear(
     """`run` from one flat list of tensors to another, whose forms are `due`, as in a derivative.
 
     A rank that has nothing to send is ignored, and one that receives nothing gets zeros.
+
+    Args:
+        operation: The collective and its arguments.
+        tensors: This rank's tensors.
+        due: The shape, dtype and device of each result.
+        scope: The group, timeout, check and tag of the call.
+        terms: Anything else that the ranks must agree on.
+
+    Examples:
+        >>> from dist_collectives.lowlevel import Scope
+        >>> due = [Template((1,), torch.int64, torch.device("cpu"))]
+        >>> run_linear(Reduce(), [torch.tensor([1 + rank])], due, Scope()).result
+        rank 0: [tensor([3])]
+        rank 1: [tensor([0])]
     """
     outcome = Call(operation.name, scope, terms).run(operation._start_linear, list(tensors), due)()
     results = outcome.result

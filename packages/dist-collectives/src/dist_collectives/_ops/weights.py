@@ -52,12 +52,33 @@ def as_weight(weight: Any, op: str, device: torch.device = CPU) -> Tensor:
     """A mean's `weight` as a 0-d tensor: float64, or float32 on a device that has none.
 
     A plain number is placed on `device`.
+
+    Args:
+        weight: This rank's weight in a mean.
+        op: Anything but "mean" is refused.
+        device: Where a plain number is placed.
+
+    Examples:
+        >>> as_weight(1 + rank, "mean")
+        rank 0: tensor(1., dtype=torch.float64)
+        rank 1: tensor(2., dtype=torch.float64)
     """
     return _placed(weight, op, weight.device if isinstance(weight, Tensor) else device)
 
 
 def weight_for(weight: Any, op: str, leaves: Sequence[Tensor]) -> Tensor:
-    """The same on the device of `leaves`, with its gradient."""
+    """`as_weight` on the device of `leaves`, with its gradient.
+
+    Args:
+        weight: This rank's weight in a mean.
+        op: Anything but "mean" is refused.
+        leaves: The tensors that the weight applies to.
+
+    Examples:
+        >>> weight_for(1 + rank, "mean", [torch.ones(3)])
+        rank 0: tensor(1., dtype=torch.float64)
+        rank 1: tensor(2., dtype=torch.float64)
+    """
     return _placed(weight, op, leaves[0].device if leaves else CPU)
 
 

@@ -44,7 +44,16 @@ class Scope(NamedTuple):
 
 
 def pin(group: "Group | Pinned") -> Pinned:
-    """What `group` means right now."""
+    """What `group` means right now.
+
+    Args:
+        group: A `group=` argument.
+
+    Examples:
+        >>> pin(None).rank, pin(None).size
+        rank 0: (0, 2)
+        rank 1: (1, 2)
+    """
     if isinstance(group, Pinned):
         return group
     resolved = resolve_group(group)

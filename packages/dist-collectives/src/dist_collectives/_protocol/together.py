@@ -18,6 +18,19 @@ def together(
 
     If it raises before its first handshake, all ranks raise. If it raises later, the group ends,
     unless that is an `ArgumentError`, which must then come on every rank.
+
+    Args:
+        name: The name that messages use.
+        scope: The group, timeout, check and tag of the call.
+        function: It computes, and makes collective calls.
+        *args: Its arguments.
+        **kwargs: Its keywords.
+
+    Examples:
+        >>> from dist_collectives.lowlevel import Scope
+        >>> together("twice", Scope(), lambda: 2 * run(AllReduce(), rank, Scope()).result)
+        rank 0: 2
+        rank 1: 2
     """
     turns, failures = counts.turns, counts.failures
     try:

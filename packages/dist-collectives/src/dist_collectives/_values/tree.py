@@ -49,7 +49,16 @@ def collect(
 
 
 def flatten(x: Any) -> list[Any]:
-    """The leaves of a nesting, with dicts in the order of their keys."""
+    """The leaves of a nesting, with dicts in the order of their keys.
+
+    Args:
+        x: A tensor or a nesting.
+
+    Examples:
+        >>> flatten({"b": [rank, None], "a": 7})
+        rank 0: [7, 0]
+        rank 1: [7, 1]
+    """
     if isinstance(x, Tensor):
         return [x]
     leaves: list[Any] = []
@@ -58,7 +67,17 @@ def flatten(x: Any) -> list[Any]:
 
 
 def unflatten(like: Any, leaves: Sequence[Any]) -> Any:
-    """A copy of the nesting `like` that holds `leaves`, given in the order of `flatten`."""
+    """A copy of the nesting `like` that holds `leaves`, given in the order of `flatten`.
+
+    Args:
+        like: The nesting to copy.
+        leaves: Its new leaves.
+
+    Examples:
+        >>> unflatten({"b": [0, None], "a": 0}, [7, rank])
+        rank 0: {'b': [0, None], 'a': 7}
+        rank 1: {'b': [1, None], 'a': 7}
+    """
     return _fill(like, iter(leaves))
 
 
@@ -112,5 +131,15 @@ def walk(x: Any, path: str) -> Iterator[tuple[str, str | None, Any]]:
 
 
 def leaf_paths(x: Any, name: str = "x") -> list[str]:
-    """How one would write each leaf of `x` in Python, such as `x["loss"]`."""
+    """How one would write each leaf of `x` in Python, such as `x["loss"]`.
+
+    Args:
+        x: A tensor or a nesting.
+        name: How to write `x` itself.
+
+    Examples:
+        >>> print(*leaf_paths({"b": [0], "a": 7}))
+        rank 0: x["a"] x["b"][0]
+        rank 1: x["a"] x["b"][0]
+    """
     return [path for path, kind, _ in walk(x, name) if kind is None]
