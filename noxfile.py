@@ -29,6 +29,10 @@ def group(*names: str) -> list[str]:
     return list(nox.project.dependency_groups(PROJECT, *names))
 
 
+def project(folder: Path) -> dict:
+    return nox.project.load_toml(folder / "pyproject.toml")["project"]
+
+
 def install(session: nox.Session, *groups: str, packages: list[str] = PACKAGES) -> None:
     """Our packages go in by path and without dependencies, so no index is asked for their names."""
     # Compiling all of torch would take longer than the rest of the installation.
@@ -70,6 +74,26 @@ def matrix(session: nox.Session, torch: str) -> None:
 def matrix_python(session: nox.Session, torch: str) -> None:
     """The same on the oldest Python and torch, and on the newest."""
     matrix(session, torch)
+
+
+@nox.session(name="tests-oldest-siblings")
+def tests_oldest_siblings(session: nox.Session) -> None:
+    """Each package's tests, or those named after `--`, with the oldest siblings that it allows."""
+    install(session, "torch-default", "test")
+    released = Path(session.create_tmp())
+    shutil.unpack_archive("tests/released-0.1.0.tar.gz", released)
+    for name in session.posargs or PACKAGES[1:]:
+        folders = {sibling: Path("packages", sibling) for sibling in PACKAGES}
+        for requirement in project(folders[name])["dependencies"]:
+            sibling, _, oldest = requirement.partition(">=")
+            if sibling in folders and project(folders[sibling])["version"] != f"{oldest}.0":
+                folders[sibling] = released / folders[sibling]
+                if project(folders[sibling])["version"] != f"{oldest}.0":
+                    session.error(f"{sibling} {oldest} is not in tests. Add its source there.")
+        editable = [argument for folder in folders.values() for argument in ("-e", str(folder))]
+        session.install("--quiet", "--no-deps", *editable)
+        chosen = "not gloo_only and not hosts"  # routes differ in nothing that a sibling does
+        session.run("pytest", "-n2", f"packages/{name}", "-k", chosen)
 
 
 @nox.session(name="tests-fresh")
@@ -161,12 +185,12 @@ def build(session: nox.Session) -> None:
 
 @nox.session
 def release(session: nox.Session) -> None:
-    """Check a tag such as `-- dist-world-v0.1.0`, and build that package into dist/release."""
+    """Check a tag such as `-- dist-world-v0.2.0`, and build that package into dist/release."""
     name, _, version = "".join(session.posargs).rpartition("-v")
     if name not in PACKAGES:
         session.error(f"Pass a tag NAME-vVERSION, where NAME is one of {', '.join(PACKAGES)}.")
     folder = Path("packages", name)
-    declared = nox.project.load_toml(folder / "pyproject.toml")["project"]["version"]
+    declared = project(folder)["version"]
     if version != declared:
         session.error(f"The tag says {version}, but {name} is {declared}. Correct one of them.")
     if f"## {version}" not in (folder / "CHANGELOG.md").read_text().splitlines():
