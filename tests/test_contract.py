@@ -72,21 +72,35 @@ def describe(name, member, package):
         yield name + (signature(member) if inspect.isfunction(member) else "")
 
 
-def listing(package):
-    lines = []
+def public_members(package):
     for path in source_files(package):
         parts = [package, *(part for part in module_of(package, path) if part != "__init__")]
         if not any(part.startswith("_") for part in parts):
-            name = ".".join(parts)
-            module = importlib.import_module(name)
-            for member in sorted(getattr(module, "__all__", ())):
-                lines += describe(f"{name}.{member}", getattr(module, member), package)
+            module = importlib.import_module(".".join(parts))
+            for name in sorted(getattr(module, "__all__", ())):
+                yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def listing(package):
+    lines = [line for pair in public_members(package) for line in describe(*pair, package)]
     return "\n".join(lines) + "\n"
 
 
 @pytest.mark.parametrize("package", NEEDS)
 def test_the_public_api_is_the_listed_one(package):
     assert listing(package) == (ROOT / "tests/api" / f"{package}.txt").read_text()
+
+
+@pytest.mark.parametrize("package", NEEDS)
+def test_every_function_lists_its_arguments_and_has_an_example(package):
+    missing = [
+        f"{name}: {entry}"
+        for name, function in public_members(package)
+        if inspect.isfunction(function)
+        for entry in [*inspect.signature(function).parameters, "Examples"]
+        if not re.search(rf"^ +\**{entry}:", function.__doc__, re.MULTILINE)
+    ]
+    assert not missing
 
 
 def imports(path):

@@ -54,6 +54,7 @@ def test_the_listings_have_only_grown(path, released):
             assert all(named[added] for added in named.keys() - old_named.keys()), name
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_released_dist_autograd_passes_its_own_tests(released):
     package = released / "packages/dist-autograd"

@@ -17,9 +17,11 @@ jobs:
       matrix:
         session:
           [lint, types, docs, build, matrix(2.6.0), matrix(2.13.0), matrix(2.16.0), tests-fresh,
-           tests-cuda-simulated]
+           tests-cuda-simulated, tests-oldest-siblings, tests-trainers, retriever]
         python: ["3.11"]
         include:
+          - { session: matrix-python(oldest), python: "3.10" }
+          - { session: matrix-python(newest), python: "3.13" }
           - { session: tests-python-3.10, python: "3.10" }
           - { session: tests-python-3.11, python: "3.11" }
           - { session: tests-python-3.12, python: "3.12" }
@@ -30,6 +32,8 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python dev.py "${{ matrix.session }}"
+      - if: startsWith(matrix.session, 'matrix(')
+        run: python dev.py "${{ matrix.session }}" -- -m "slow and not cuda"
 
   # Ranks there are fresh interpreters, which the whole suite would take hours to start.
   macos:

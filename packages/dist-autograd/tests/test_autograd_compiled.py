@@ -54,6 +54,7 @@ quiet_compiler = pytest.mark.filterwarnings(
 )
 
 
+@pytest.mark.slow
 @quiet_compiler
 @on_ranks(2, routes=[*HOST, "cuda_nccl"])
 def test_unchecked_calls_compile_to_one_graph(route):
@@ -67,6 +68,7 @@ def small_loss(x, group=None):
     return da.all_gather(x.sin(), group=group, check=False).square().sum(0).prod()
 
 
+@pytest.mark.slow
 @quiet_compiler
 @on_ranks(3, routes=["shm"])
 def test_compiled_code_follows_the_world(tmp_path):
@@ -111,6 +113,7 @@ def differs_between_ranks(x):
     return da.attach(total, second) + (twice[0] * twice[1]).sum() + torch.cat(parts).cos().sum()
 
 
+@pytest.mark.slow
 @quiet_compiler
 @pytest.mark.timeout(400)  # it runs a C++ compiler for every kernel
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -158,6 +161,7 @@ def transformed(x):
     return torch.func.vmap(torch.func.grad(small_loss))(x[:, None])
 
 
+@pytest.mark.slow
 @quiet_compiler
 @on_ranks(2, routes=["shm"])
 def test_transforms_and_the_rooted_calls_inside_compiled_code():

@@ -93,6 +93,7 @@ except (dc.GroupError, dc.CollectiveTimeout) as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shm", "fate", "message"),
     [

@@ -101,6 +101,7 @@ def test_messages_longer_than_a_frame():
         assert tree.meet(packets[rank], 60) == packets
 
 
+@pytest.mark.slow
 def test_torchs_debugging_wrapper_stays_usable(tmp_path):
     program = """
 import torch
@@ -135,6 +136,7 @@ except dc.GroupError as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lost", "private"), [(2, False), (3, True)])
 def test_a_dead_rank_is_named_and_the_others_exit(lost, private, tmp_path):
     env = {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -103,6 +103,7 @@ def test_no_graph_is_kept():
     assert meter.compute() == {"loss": 3}
 
 
+@pytest.mark.slow
 def test_a_million_updates_stay_accurate():
     meter = dc.Meter()
     for step in range(10**6):

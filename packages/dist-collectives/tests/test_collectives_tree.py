@@ -16,6 +16,7 @@ SIZE = 1024
 BLOCKS = [list(range(first, first + 8)) for first in range(0, SIZE, 8)]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_hops_and_bytes_for_1024_ranks_on_128_hosts():
     metrics = {f"metric {i}": torch.ones(()) for i in range(50)}

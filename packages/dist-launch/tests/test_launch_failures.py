@@ -253,6 +253,7 @@ def test_a_server_that_was_killed_is_replaced():
     assert server_pid() != first
 
 
+@pytest.mark.slow
 def test_200_launches_leak_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)

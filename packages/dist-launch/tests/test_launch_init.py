@@ -254,6 +254,7 @@ with dist_launch.init() as job:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["bare", "with", "success"])
 def test_a_script_with_a_call_queued_exits_before_its_peer(style, tmp_path):
     script = write(tmp_path, "queued.py", QUEUED)
@@ -268,6 +269,7 @@ def test_a_script_with_a_call_queued_exits_before_its_peer(style, tmp_path):
         assert second.poll() is None
 
 
+@pytest.mark.slow
 def test_under_torchrun_with_a_restart_and_a_launch_inside(tmp_path):
     source = """
         import os, dist_launch, dist_world
