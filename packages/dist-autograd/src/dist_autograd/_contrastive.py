@@ -3,7 +3,6 @@
 It is one node, from the raw features to the loss, so that a GPU gets few kernels to launch.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +14,9 @@ from dist_collectives import ArgumentError
 from dist_collectives.lowlevel import Pinned, Scope
 from dist_collectives.operations import AllGather, AllReduce, Term, run, together
 
+from ._autocast import no_autocast
 from ._graph import Backward
-from ._kernels import Kernel, reduce_in_place
+from ._kernels import Ids, Kernel, reduce_in_place
 from ._tiles import Tile, backpropagate, is_one_tile, tiles
 
 _SHORTEST_ROW = 1e-12  # as in torch.nn.functional.normalize
@@ -24,15 +24,26 @@ _SHORTEST_ROW = 1e-12  # as in torch.nn.functional.normalize
 Knob = Tensor | float
 
 
+class Matrix(NamedTuple):
+    """This rank's part of a loss's matrix, from which its kernel is made."""
+
+    rows: Tensor
+    start: int  # the first of this rank's own columns
+    columns: int
+    bias: Knob
+    ids: Ids | None
+
+
 class Loss(NamedTuple):
     """What tells one loss from another."""
 
     name: str
-    # From this rank's rows, its first column, the number of columns, and the bias.
-    kernel: Callable[[Tensor, int, int, Knob], Kernel]
-    terms_per_column: int = 1
+    kernel: Callable[[Matrix], Kernel]
+    terms_per_row: int = 1
     mixes_sides: bool = False  # rows and columns are both `a` and `b`, not `a` against `b`
     has_temperature: bool = False  # the scale is given as its reciprocal
+    has_negatives: bool = False  # there may be more columns than rows
+    sides: tuple[str, str] = ("a", "b")  # what the caller knows them as
 
 
 class Settings(NamedTuple):
@@ -45,46 +56,55 @@ class Settings(NamedTuple):
     scope: Scope
     group: Pinned
     terms: Sequence[Term]
+    ids: Ids | None  # of this rank's columns
 
 
 class Contrastive(Function):
-    """Knobs that are tensors are 0-d, of the dtype of the sums, and on the CPU or beside `a`."""
+    """This rank's features are the rows of `a`, then of `b`, then of any `negatives`.
+
+    Knobs that are tensors are 0-d, of the dtype of the sums, and on the CPU or beside `a`.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, settings: Settings, a: Tensor, b: Tensor, scale: Knob, bias: Knob
+        ctx: Any, settings: Settings, scale: Knob, bias: Knob, a: Tensor, *others: Tensor
     ) -> Tensor:
         loss, scope = settings.loss, settings.scope
-        with _no_autocast(a):
-            pair = a.new_empty((2, *a.shape), dtype=settings.sums)
-            pair[0].copy_(a)
-            pair[1].copy_(b)
+        with no_autocast([a.device]):
+            ctx.settings, ctx.lengths = settings, [len(x) for x in (a, *others)]
+            features = a.new_empty((sum(ctx.lengths), a.shape[1]), dtype=settings.sums)
+            for part, x in zip(features.split(ctx.lengths), (a, *others), strict=True):
+                part.copy_(x)
             norms = None
             if settings.normalize:
-                norms = torch.linalg.vector_norm(pair, dim=2, keepdim=True)
-                pair.div_(norms.clamp_min_(_SHORTEST_ROW))
-            rows, own_columns = _sides(pair, loss)
+                norms = torch.linalg.vector_norm(features, dim=1, keepdim=True)
+                features.div_(norms.clamp_min_(_SHORTEST_ROW))
+            rows, own_columns = _sides(ctx, features)
             gathered = run(AllGather(), own_columns.to(settings.products), scope, settings.terms)
             columns = gathered.result
-            if not len(columns):
+            all_rows, ids = len(columns), None
+            if loss.has_negatives:  # a tensor without elements is enough to count the rows
+                counted, ids = run(AllGather(), (rows[:, :0], settings.ids), scope).result
+                all_rows = len(counted)
+            if not all_rows:
                 raise ArgumentError("No rank has any rows, so there is no loss. Skip this batch.")
             if isinstance(scale, Tensor) or isinstance(bias, Tensor):
                 scale, bias = _mean_of_copies([scale, bias], scope)
             scale = 1 / scale if loss.has_temperature else scale
 
             start = sum(gathered.axes[0].sizes[: settings.group.rank])
-            kernel = loss.kernel(rows, start, len(columns), bias)
+            kernel = loss.kernel(Matrix(rows, start, len(columns), bias, ids))
             # The ranks meet again for the total, so running out of memory need not end the group.
             total, kept = together(loss.name, scope, _total, kernel, rows, columns, scale, scope)
-            ctx.settings, ctx.kernel, ctx.scale = settings, kernel, scale
+            ctx.kernel, ctx.scale, ctx.term_count = kernel, scale, loss.terms_per_row * all_rows
             ctx.scatter = AllGather(axes=gathered.axes).transpose()
             ctx.calls = Backward(loss.name, gathered.number, settings.group, scope)
-            ctx.save_for_backward(pair, norms, columns, kept)
-            return total / (loss.terms_per_column * len(columns))
+            ctx.save_for_backward(features, norms, columns, kept)
+            return total / (loss.terms_per_row * all_rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        with _no_autocast(grad):
+        with no_autocast([grad.device]):
             return None, *together(ctx.calls.name, ctx.calls.scope, _gradients, ctx, grad)
 
 
@@ -100,44 +120,45 @@ def _total(
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    """Of `a`, `b`, the scale and the bias."""
+    """Of the scale, the bias and each part of the features."""
     if torch.is_grad_enabled():
         raise ArgumentError(
             "The tiled losses have no second derivative, so they refuse create_graph=True. "
             "Write the loss in plain torch over dist_autograd.all_gather, which has one."
         )
-    pair, norms, columns, kept = ctx.saved_tensors
+    features, norms, columns, kept = ctx.saved_tensors
     loss, scale, wanted = ctx.settings.loss, ctx.scale, ctx.needs_input_grad[1:]
-    d_pair, totals = _gradients_of_total(ctx, grad, pair, columns, kept)
-    factor = totals[0] / (loss.terms_per_column * len(columns))
-    d_pair.mul_(factor * scale)
+    d_features, totals = _gradients_of_total(ctx, grad, features, columns, kept)
+    factor = totals[0] / ctx.term_count
+    d_features.mul_(factor * scale)
     if norms is not None:
         # A row that is too short was divided by a constant.
-        radial = (d_pair * pair).sum(2, keepdim=True).mul_(norms > _SHORTEST_ROW)
-        d_pair.addcmul_(pair, radial, value=-1).div_(norms)
+        radial = (d_features * features).sum(1, keepdim=True).mul_(norms > _SHORTEST_ROW)
+        d_features.addcmul_(features, radial, value=-1).div_(norms)
     d_scale = d_bias = None
-    if any(wanted[2:]):
+    if any(wanted[:2]):
         # Each rank's copy is one of those in the mean. Equal copies get the whole gradient each.
         d_scale, d_bias = totals[1:] * (factor / ctx.settings.group.size)
         if loss.has_temperature:
             d_scale = -d_scale * scale * scale
-    gradients = [*d_pair, d_scale, d_bias]
+    gradients = [d_scale, d_bias, *d_features.split(ctx.lengths)]
     return [gradient if want else None for gradient, want in zip(gradients, wanted, strict=True)]
 
 
 def _gradients_of_total(
-    ctx: Any, grad: Tensor, pair: Tensor, columns: Tensor, kept: Tensor | None
+    ctx: Any, grad: Tensor, features: Tensor, columns: Tensor, kept: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The pair's, without the scale; and the ranks' sums of `grad`, the scale's and the bias's."""
+    """The features', unscaled; and the ranks' sums of `grad`, the scale's and the bias's."""
     loss, scope = ctx.settings.loss, ctx.calls.begin()
-    _, for_a, for_b, for_scale, for_bias = ctx.needs_input_grad
+    _, for_scale, for_bias, for_a, *for_others = ctx.needs_input_grad
+    for_b = any(for_others)
     for_columns = for_b or (for_a and loss.mixes_sides)
     for_rows = for_a or for_scale or (for_b and loss.mixes_sides)
 
-    rows = _sides(pair, loss)[0]
-    d_pair = torch.empty_like(pair) if for_rows and for_columns else torch.zeros_like(pair)
-    d_rows, d_own_columns = _sides(d_pair, loss)
-    d_columns = torch.empty_like(columns, dtype=pair.dtype) if for_columns else None
+    rows = _sides(ctx, features)[0]
+    d_features = (torch.empty_like if for_rows and for_columns else torch.zeros_like)(features)
+    d_rows, d_own_columns = _sides(ctx, d_features)
+    d_columns = torch.empty_like(columns, dtype=features.dtype) if for_columns else None
     d_bias = rows.new_zeros(len(rows)) if for_bias else None
     d_tiles = _tile_gradients(ctx.kernel, rows, columns, ctx.scale, kept, d_bias)
     backpropagate(d_tiles, rows, columns, d_rows if for_rows else None, d_columns)
@@ -149,7 +170,7 @@ def _gradients_of_total(
     if d_columns is not None:
         received = run(ctx.scatter, d_columns, scope).result
         (d_own_columns.add_ if loss.mixes_sides else d_own_columns.copy_)(received)
-    return d_pair, totals
+    return d_features, totals
 
 
 def _tile_gradients(
@@ -170,19 +191,14 @@ def _tile_gradients(
         yield gradient
 
 
-def _sides(pair: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
+def _sides(ctx: Any, features: Tensor) -> tuple[Tensor, Tensor]:
     """Views of this rank's rows and of its part of the columns."""
-    return (pair.flatten(0, 1),) * 2 if loss.mixes_sides else (pair[0], pair[1])
+    if ctx.settings.loss.mixes_sides:
+        return features, features
+    return features[: ctx.lengths[0]], features[ctx.lengths[0] :]
 
 
 def _mean_of_copies(knobs: list[Knob], scope: Scope) -> list[Knob]:
     """Tensors averaged over the ranks, so that all compute one loss. Numbers are terms."""
     means = run(AllReduce("mean"), [k if isinstance(k, Tensor) else None for k in knobs], scope)[0]
     return [knob if mean is None else mean for knob, mean in zip(knobs, means, strict=True)]
-
-
-def _no_autocast(tensor: Tensor) -> Any:
-    kind = tensor.device.type
-    if torch.amp.is_autocast_available(kind):
-        return torch.autocast(kind, enabled=False)
-    return contextlib.nullcontext()

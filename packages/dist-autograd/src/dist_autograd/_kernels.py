@@ -6,6 +6,7 @@ All arithmetic and every sum is in the dtype of `rows`, which is float32 or bett
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,13 @@ from ._tiles import Diagonal, Tile
 
 # Above this, softplus(x) is x even in float64, and below it exp(x) fits in float32.
 _SOFTPLUS_IS_LINEAR = 50
+
+
+class Ids(NamedTuple):
+    """The id of each column. Any int64 is an id, so `is_given` tells the columns that have none."""
+
+    values: Tensor
+    is_given: Tensor
 
 
 class Kernel(ABC):
@@ -57,7 +65,7 @@ class RowSoftmax(Kernel):
 
     def prepare(self, tile: Tile) -> Tile:
         for _, entries in tile.along(self._excluded):
-            entries.fill_(torch.finfo(entries.dtype).min)  # a row of only -inf would give NaN
+            entries.fill_(_left_out(entries))
         return tile
 
     def add(self, logits: Tile) -> None:
@@ -80,6 +88,23 @@ class RowSoftmax(Kernel):
         for rows, entries in result.along(self._positives):
             entries.copy_(self._positive_gradients[rows])
         return result
+
+
+class RowSoftmaxWithIds(RowSoftmax):
+    """Each row leaves out the other columns that have the id of its positive."""
+
+    def __init__(self, rows: Tensor, positive: Diagonal, ids: Ids) -> None:
+        super().__init__(rows, [positive])
+        self._ids = ids
+        self._row_ids = ids.values[positive.column : positive.column + positive.length, None]
+
+    def prepare(self, tile: Tile) -> Tile:
+        repeats = self._row_ids[tile.rows] == self._ids.values[tile.columns]
+        repeats &= self._ids.is_given[tile.columns]
+        for _, entries in tile._replace(values=repeats).along(self._positives):
+            entries.fill_(False)
+        tile.values.masked_fill_(repeats, _left_out(tile.values))
+        return tile
 
 
 class TwoWaySoftmax(RowSoftmax):
@@ -146,6 +171,10 @@ class Sigmoid(Kernel):
 
 def reduce_in_place(x: Tensor, op: Op, scope: Scope) -> Tensor:
     return all_reduce_(x, op, **scope._asdict())
+
+
+def _left_out(logits: Tensor) -> float:
+    return torch.finfo(logits.dtype).min  # a tile's row of only -inf would give NaN
 
 
 def _add_log_sums(sums: Tensor, logits: Tensor, dim: int, is_first: bool) -> None:
