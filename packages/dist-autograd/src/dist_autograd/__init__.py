@@ -20,6 +20,7 @@ from dist_collectives import (
 
 from . import losses, testing
 from ._attach import attach
+from ._cached.api import cached_backward
 from ._collectives import (
     all_gather,
     all_reduce,
@@ -44,6 +45,7 @@ __all__ = [
     "attach",
     "batch_span",
     "broadcast",
+    "cached_backward",
     "gather",
     "losses",
     "reduce",

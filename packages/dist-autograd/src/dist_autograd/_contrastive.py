@@ -73,7 +73,7 @@ class Contrastive(Function):
         with no_autocast([a.device]):
             ctx.settings, ctx.lengths = settings, [len(x) for x in (a, *others)]
             features = a.new_empty((sum(ctx.lengths), a.shape[1]), dtype=settings.sums)
-            for part, x in zip(features.split(ctx.lengths), (a, *others), strict=True):
+            for part, x in zip(torch.split(features, ctx.lengths), (a, *others), strict=True):
                 part.copy_(x)
             norms = None
             if settings.normalize:
@@ -141,7 +141,7 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
         d_scale, d_bias = totals[1:] * (factor / ctx.settings.group.size)
         if loss.has_temperature:
             d_scale = -d_scale * scale * scale
-    gradients = [d_scale, d_bias, *d_features.split(ctx.lengths)]
+    gradients = [d_scale, d_bias, *torch.split(d_features, ctx.lengths)]
     return [gradient if want else None for gradient, want in zip(gradients, wanted, strict=True)]
 
 

@@ -1,0 +1,110 @@
+"""Make DDP communicate once around any number of forwards and backwards, or none.
+
+The chunks run under `no_sync`. What DDP does around a forward happens in two steps that skip the
+module: one before the chunks shares the buffers and rebuilds the buckets, and one after them
+reduces. The latter reaches every parameter, so it does not matter which chunk used it, or whether
+only the loss did.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+from torch.nn.parallel import DistributedDataParallel as Wrapper
+
+from dist_collectives import ArgumentError
+from dist_collectives.lowlevel import Pinned, Scope
+from dist_collectives.operations import AllReduce, run
+
+from .. import _internals
+from .._autocast import no_autocast
+
+__all__ = ["Wrapper", "reducing_once", "require_supported", "wrappers_among"]
+
+
+def wrappers_among(modules: Iterable[nn.Module]) -> list[Wrapper]:
+    return [module for module in modules if isinstance(module, Wrapper)]
+
+
+def require_supported(wrappers: Sequence[Wrapper]) -> None:
+    for wrapper in wrappers:
+        if option := _internals.ddp_option_that_ignores_no_sync(wrapper):
+            raise ArgumentError(
+                f"With {option}, DDP would communicate in every chunk. Use DDP without it."
+            )
+
+
+@contextlib.contextmanager
+def reducing_once(wrappers: Sequence[Wrapper], scope: Scope) -> Iterator[None]:
+    """Inside, the wrappers do not communicate. Then they reduce, unless under `no_sync`."""
+    with contextlib.ExitStack() as stack:
+        for wrapper in wrappers:
+            if _internals.ddp_has_yet_to_record_its_graph(wrapper):
+                # With static_graph, it counts backwards until its first reduction, even under
+                # no_sync, and expects as many in every step. So let it count a single one.
+                with _synchronising(wrapper, True):
+                    _reduce(wrapper, _used_anywhere(wrapper, scope))
+            stack.enter_context(_synchronising(wrapper, False))
+            _internals.ddp_forward_without_module(wrapper, None)
+        yield
+    for wrapper in wrappers:
+        if wrapper.require_backward_grad_sync and any(used := _used_anywhere(wrapper, scope)):
+            _reduce(wrapper, used)
+
+
+@contextlib.contextmanager
+def _synchronising(wrapper: Wrapper, on: bool) -> Iterator[None]:
+    before, wrapper.require_backward_grad_sync = wrapper.require_backward_grad_sync, on
+    try:
+        yield
+    finally:
+        wrapper.require_backward_grad_sync = before
+
+
+def _used_anywhere(wrapper: Wrapper, scope: Scope) -> list[bool]:
+    """Whether each parameter has a gradient on any of the wrapper's ranks."""
+    here = [parameter.grad is not None for parameter in _internals.ddp_parameters(wrapper)]
+    group = wrapper.process_group
+    scope = scope._replace(group=Pinned(group, group.rank(), group.size()))
+    mask = torch.tensor(here, dtype=torch.uint8, device="cpu")
+    return list(map(bool, run(AllReduce("max"), mask, scope).result.tolist()))
+
+
+def _reduce(wrapper: Wrapper, used: Sequence[bool]) -> None:
+    parameters = _internals.ddp_parameters(wrapper)
+    if not parameters:  # it was frozen after it was wrapped
+        return
+    tables = [m for m in wrapper.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
+    sparse = {table.weight for table in tables if table.sparse}
+    zero = _AddZeros.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
+    with no_autocast([zero.device]):  # a communication hook may compute
+        _internals.ddp_forward_without_module(wrapper, zero).backward()
+    _internals.ddp_require_reduced(wrapper)
+    for parameter, is_used in zip(parameters, used, strict=True):
+        if not is_used:  # as on one process, where an optimizer then skips it
+            parameter.grad = None
+
+
+class _AddZeros(Function):
+    """Its backward adds zero to each parameter's gradient, which tells DDP that it is complete."""
+
+    @staticmethod
+    def forward(ctx: Any, sparse: set[Tensor], *parameters: Tensor) -> Tensor:
+        ctx.zeros = [_sparse_zeros(p) if p in sparse else _dense_zeros(p) for p in parameters]
+        return parameters[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.zeros
+
+
+def _dense_zeros(like: Tensor) -> Tensor:
+    return like.new_zeros(()).expand(like.shape)
+
+
+def _sparse_zeros(table: Tensor) -> Tensor:
+    indices, rows = table.new_empty((1, 0), dtype=torch.int64), table.new_empty((0, table.shape[1]))
+    return torch.sparse_coo_tensor(indices, rows, table.shape, check_invariants=False)

@@ -1,0 +1,114 @@
+"""Join the outputs of an encoder's chunks, and hand each chunk its part of their gradients."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from dist_collectives import ArgumentError
+from dist_collectives.lowlevel import flatten, leaf_paths, unflatten
+
+from .._step import tensors_in
+
+
+class Outputs:
+    """The outputs for `count` rows, as leaves of the loss's graph."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._leaves: list[Any] = []
+        self._paths: list[str] = []
+        self._nesting: Any = None
+
+    def store(self, output: Any, span: slice) -> None:
+        """Copy a chunk's output. A view, such as of a first token, would keep its base alive."""
+        leaves, paths = flatten(output), leaf_paths(output, "output")
+        if not span.start:
+            self._leaves, self._paths = [self._allocate(leaf) for leaf in leaves], paths
+            self._nesting = unflatten(output, self._leaves)
+        if paths != self._paths:
+            raise ArgumentError(
+                f"The encoder returned {self._paths} for one chunk and {paths} for another. "
+                "Return the same nesting for every chunk."
+            )
+        for path, whole, leaf in zip(paths, self._leaves, leaves, strict=True):
+            if isinstance(whole, Tensor) and whole.ndim:
+                _require_rows(path, leaf, whole, span)
+                whole.detach()[span].copy_(leaf.detach())
+            elif span.start and not _are_equal(whole, leaf):
+                _refuse(path, "has no rows, and differs between chunks")
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
+                whole.requires_grad_()
+
+    def _allocate(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return leaf.new_empty(self._count, *leaf.shape[1:]) if leaf.ndim else leaf.detach().clone()
+
+    def whole(self) -> Any:
+        """A copy, which the loss may change in place."""
+        leaves = [x.clone() if isinstance(x, Tensor) else x for x in self._leaves]
+        return unflatten(self._nesting, leaves)
+
+    def without_rows(self) -> Any:
+        """What the encoder would return for no rows. The 0-d tensors stay in the graph."""
+
+        def emptied(x: Any) -> Any:
+            has_rows = isinstance(x, Tensor) and x.ndim
+            return x.detach()[:0].requires_grad_(x.requires_grad) if has_rows else x
+
+        return unflatten(self._nesting, [emptied(leaf) for leaf in self._leaves])
+
+    def have_gradients(self) -> bool:
+        return any(whole.grad is not None for whole in tensors_in(self._leaves))
+
+    def with_gradients(self, output: Any, span: slice) -> list[tuple[Tensor, Tensor]]:
+        """The tensors of a chunk's second output that have a gradient, each with it."""
+        pairs = []
+        for path, whole, leaf in zip(self._paths, self._leaves, flatten(output), strict=True):
+            if not (isinstance(leaf, Tensor) and leaf.requires_grad) or whole.grad is None:
+                continue
+            if whole.ndim:
+                _require_repeat(path, whole.detach()[span], leaf.detach())
+                pairs.append((leaf, whole.grad[span]))
+            elif not span.start:
+                pairs.append((leaf, whole.grad))
+        return pairs
+
+
+def _refuse(path: str, reason: str) -> NoReturn:
+    raise ArgumentError(
+        f"The encoder's {path} {reason}, so the chunks cannot be joined. Return only tensors with "
+        "one row for each input row and otherwise one shape, and compute the rest in loss_fn."
+    )
+
+
+def _require_rows(path: str, leaf: Any, whole: Tensor, span: slice) -> None:
+    due = [span.stop - span.start, *whole.shape[1:]]
+    if not isinstance(leaf, Tensor) or leaf.dtype != whole.dtype:
+        _refuse(path, "changes its type between chunks")
+    if list(leaf.shape) != due:
+        _refuse(path, f"has shape {list(leaf.shape)} where {due} is due")
+
+
+def _are_equal(first: Any, later: Any) -> bool:
+    if not isinstance(first, Tensor):
+        return type(first) is type(later) and (first == later) is True
+    is_like = isinstance(later, Tensor) and not later.ndim and later.dtype == first.dtype
+    return is_like and torch.allclose(first, later, 0, 0, equal_nan=True)
+
+
+def _require_repeat(path: str, first: Tensor, second: Tensor) -> None:
+    """Only on the CPU, since the host would have to wait for another device."""
+    if not first.is_cpu:
+        return
+    precise = torch.promote_types(first.dtype, torch.float32)
+    change, size = (torch.linalg.vector_norm(x, dtype=precise) for x in (second - first, first))
+    coarsest = torch.bfloat16 if torch.is_autocast_enabled("cpu") else first.dtype
+    # Compiled code may round differently the second time, once it has seen a second shape.
+    if change > max(torch.finfo(coarsest).eps, torch.finfo(torch.float32).eps) ** 0.5 * size:
+        raise ArgumentError(
+            f"The encoder's {path} changed when its chunk was encoded again, so the gradients "
+            "would be wrong. Draw random numbers from torch's generators, and keep any state "
+            "that a forward changes in buffers."
+        )
