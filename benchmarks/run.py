@@ -103,6 +103,18 @@ def large_loss() -> None:
     show_with_memory("CLIP loss, batch 65,536", on_ranks(2, losses.alone, 65_536)[0], ours=1)
 
 
+def info_nce() -> None:
+    for with_ids in (False, True):
+        results = on_ranks(2, losses.beside_full_logits, 16_384, with_ids, 3)[0]
+        row = "InfoNCE, 16,384 queries with one negative each" + ", masked by id" * with_ids
+        show_with_memory(row, results, ours=1)
+
+
+def cached_backward() -> None:
+    results = on_ranks(2, losses.beside_plain_backward, 256, 16, 5)[0]
+    show_with_memory("a small transformer, 256 rows a rank in 16 chunks", results, ours=1)
+
+
 def gpu_estimate() -> None:
     for rows, batch in [(4096, 32_768), (512, 32_768)]:
         estimates = roofline.beside_open_clip(rows, batch)
@@ -140,6 +152,8 @@ BENCHMARKS = {
     "overlap": overlap,
     "loss": loss,
     "large-loss": large_loss,
+    "info-nce": info_nce,
+    "cached-backward": cached_backward,
     "gpu-estimate": gpu_estimate,
     "launch": launches,
     "watch": hang_report,
