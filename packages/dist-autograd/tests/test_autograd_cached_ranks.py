@@ -111,6 +111,8 @@ def test_ddp_reduces_once_with_ragged_and_empty_ranks(route):
         assert train(static_graph=True) == [2, 1, 1, 1]  # the first one records the graph
         assert train(static_graph=True, accumulate=True) == [1, 1, 0, 1]
     rank, size = place()
+    if route.startswith("cuda"):
+        assert train(device_ids=[torch.cuda.current_device()]) == [1, 1, 1, 1]
     pair = dist.new_group([1, 2]) if size > 2 else None
     if rank:
         assert train(group=pair) == [1, 1, 1, 1]
@@ -118,7 +120,14 @@ def test_ddp_reduces_once_with_ragged_and_empty_ranks(route):
 
 @on_ranks(3, routes=["shm"])
 def test_compiled_ddp():
-    assert train(lambda ddp: torch.compile(ddp, backend="eager"), mark=0) == [1, 1, 1, 1]
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    assert train(lambda ddp: torch.compile(ddp, backend=backend), mark=0) == [1, 1, 1, 1]
+    assert 0 < len(graphs) < 5
 
 
 @on_ranks(3, routes=["shm"])

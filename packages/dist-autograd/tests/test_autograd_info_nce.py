@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dist_autograd as da
 import simulated_gpus
@@ -114,6 +115,20 @@ def test_half_precision_products_with_tiles_left_out(dtype):
             results.append([loss, *torch.autograd.grad(loss, features)])
     for exact, got in zip(*results, strict=True):
         assert 0 < (got - exact).norm() <= 8 * torch.finfo(dtype).eps * exact.norm()
+
+
+def test_no_tensor_is_larger_than_a_tile():
+    features, ids, sizes = torch.randn(3, 1100, 4, requires_grad=True), torch.arange(1100) % 9, []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    with Sizes():
+        info_nce_loss(*features[:2], 5, negatives=features[2], ids=ids, negative_ids=ids).backward()
+    assert max(sizes) == _tiles._CPU_SIDE**2
 
 
 def test_bad_arguments_on_one_rank_or_on_all():

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm
 
-BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+BatchNorm = _BatchNorm
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 

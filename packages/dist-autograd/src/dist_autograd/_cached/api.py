@@ -61,7 +61,9 @@ def cached_backward(
         >>> weight.grad
         tensor(4.)
     """
-    wrappers = ddp.wrappers_among(modules.reachable_from(encoder))
+    if not isinstance(encoder, (Sequence, nn.ModuleList)):
+        encoder, inputs = [encoder], [inputs]
+    wrappers = ddp.wrappers_among(modules.reachable_from(*encoder))
     if group is None and wrappers:
         group = wrappers[0].process_group
     scope = Scope(group, timeout, True, tag)
@@ -80,7 +82,7 @@ def cached_backward(
 
 
 def _plan(
-    encoder: Any,
+    encoders: Any,
     inputs: Any,
     loss_fn: object,
     chunk_size: Any,
@@ -91,18 +93,16 @@ def _plan(
         raise ArgumentError(f"{NAME} needs gradients. Call it outside no_grad and inference_mode.")
     if not callable(loss_fn):
         raise ArgumentError(f"loss_fn is a {type(loss_fn).__name__}. Pass a function.")
-    if not isinstance(encoder, (list, tuple, nn.ModuleList)):
-        encoder, inputs = [encoder], [inputs]
     if not isinstance(chunk_size, (list, tuple)):
-        chunk_size = [chunk_size] * len(encoder)
+        chunk_size = [chunk_size] * len(encoders)
     for name, values in (("inputs", inputs), ("chunk_size", chunk_size)):
-        if not (isinstance(values, (list, tuple)) and 0 < len(values) == len(encoder)):
+        if not (isinstance(values, (list, tuple)) and 0 < len(values) == len(encoders)):
             raise ArgumentError(
-                f"{name} does not fit a list of {len(encoder)} encoders. "
+                f"{name} does not fit a list of {len(encoders)} encoders. "
                 "Pass at least one encoder, and a list with one item for each."
             )
     ddp.require_supported(wrappers)
-    encodings = [Encoding(*each, scope) for each in zip(encoder, inputs, chunk_size, strict=True)]
+    encodings = [Encoding(*each, scope) for each in zip(encoders, inputs, chunk_size, strict=True)]
 
     reduces = tuple([wrapper.require_backward_grad_sync for wrapper in wrappers])
     terms = [Term(NAME), Term("encoders", len(encodings), _SAME_ENCODERS)]
@@ -122,6 +122,7 @@ def _backward_of_loss(
     loss_fn: Callable[..., Tensor], encodings: list[Encoding], scope: Scope
 ) -> Tensor:
     outputs, shared = zip(*[encoding.output() for encoding in encodings], strict=True)
+    # Apart, so that an error counts as one before a handshake even after the loss has had its own.
     loss = together(NAME, scope, loss_fn, *outputs)
     together(NAME, scope, _check_loss, loss)
     # The loss may share a part of the graph behind the inputs, whose backward is still to come.

@@ -16,17 +16,17 @@ from dist_collectives import ArgumentError
 
 from .._internals import BatchNorm
 
-# Enough for a list of functions that call a helper that uses `self.models["text"]`.
+# Enough for a function that calls a method that uses `self.models["text"]`.
 _MOST_STEPS = 6
 _LONGEST_CONTAINER = 64  # a longer one holds data
 
 
-def reachable_from(encoder: object) -> list[nn.Module]:
-    """The encoder's modules, or those that a function refers to, in one order on all ranks.
+def reachable_from(*encoders: object) -> list[nn.Module]:
+    """The encoders' modules, or those that a function refers to, in one order on all ranks.
 
-    Watching it run would be too late for DDP, and a rank without rows does not run it.
+    Watching them run would be too late for DDP, and a rank without rows does not run them.
     """
-    roots = [x for x in _nearby(encoder) if isinstance(x, nn.Module)]
+    roots = [x for encoder in encoders for x in _nearby(encoder) if isinstance(x, nn.Module)]
     return list(dict.fromkeys(module for root in roots for module in root.modules()))
 
 
