@@ -33,6 +33,7 @@ nav:
       - autograd.md
       - launch.md
   - gradients.md
+  - losses.md
   - cluster.md
   - hangs.md
   - stopping.md
