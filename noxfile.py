@@ -45,6 +45,13 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session
+def retriever(session: nox.Session) -> None:
+    """Fine-tune a pretrained retriever on three ranks, and check it. Downloads a 90 MB model."""
+    install(session, "torch-default", "runtime", "retriever")
+    session.run("python", "examples/finetune_retriever.py")
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """The suites on the default torch: Gloo, with and without shared memory."""
     install(session, "torch-default", "test")
