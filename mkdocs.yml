@@ -26,19 +26,35 @@ validation:
 
 nav:
   - Start: index.md
+  - install.md
+  - tutorial.md
+  - Recipes:
+      - recipes/metrics.md
+      - recipes/evaluation.md
+      - recipes/accumulation.md
+      - recipes/checkpoints.md
+      - recipes/model-parallel.md
+      - recipes/hang.md
+      - recipes/hydra.md
   - Packages:
       - world.md
       - rankzero.md
       - collectives.md
       - autograd.md
       - launch.md
-  - gradients.md
-  - cluster.md
-  - hangs.md
-  - stopping.md
+  - Guides:
+      - losses.md
+      - gradients.md
+      - checker.md
+      - trainers.md
+      - cluster.md
+      - hangs.md
+      - stopping.md
   - errors.md
   - limits.md
   - performance.md
+  - compatibility.md
+  - glossary.md
   - Moving over:
       - moving-over/world.md
       - moving-over/rankzero.md

@@ -51,6 +51,13 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session
+def retriever(session: nox.Session) -> None:
+    """Fine-tune a pretrained retriever on three ranks, and check it. Downloads a 90 MB model."""
+    install(session, "torch-default", "runtime", "retriever")
+    session.run("python", "examples/finetune_retriever.py")
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """The suites on the default torch. `-- -m slow` runs the tests that this leaves out."""
     install(session, "torch-default", "test")

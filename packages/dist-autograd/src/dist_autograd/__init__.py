@@ -19,6 +19,7 @@ from dist_collectives import (
 
 from . import losses, model_parallel, nn, testing
 from ._attach import attach
+from ._cached.api import cached_backward
 from ._collectives import all_gather, all_reduce, gather, reduce, reduce_scatter
 from ._global_mean import global_mean
 from ._moves import all_to_all, broadcast, ring_shift, scatter
@@ -35,6 +36,7 @@ __all__ = [
     "attach",
     "batch_span",
     "broadcast",
+    "cached_backward",
     "gather",
     "global_mean",
     "losses",
