@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import copy
-import doctest
 import io
 import itertools
 import logging
@@ -173,9 +172,3 @@ def test_a_live_group_gives_the_rank():
     with contextlib.redirect_stdout(io.StringIO()) as out, mute_other_ranks(keep=(0, 2)):
         print(dist.get_rank())
     assert out.getvalue() == ["0\n", "", "2\n"][dist.get_rank()]
-
-
-def test_the_example(launched):
-    launched(RANK=0)
-    (test,) = doctest.DocTestFinder().find(mute_other_ranks)
-    assert tuple(doctest.DocTestRunner().run(test)) == (0, 2)

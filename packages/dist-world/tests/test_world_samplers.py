@@ -1,7 +1,6 @@
 """Sampler and BatchSampler: any number of ranks gives what one process gives."""
 
 import copy
-import doctest
 import functools
 import itertools
 import pickle
@@ -187,12 +186,6 @@ def test_numbers_of_numpy_and_torch(library):
             Sampler(of(True))
     assert results[0] == results[1] == results[2]
     assert list(Sampler(number([7]))) == [0]  # one row, and not the length 7
-
-
-@pytest.mark.parametrize("kind", [Sampler, BatchSampler])
-def test_the_examples(kind):
-    results = [doctest.DocTestRunner().run(test) for test in doctest.DocTestFinder().find(kind)]
-    assert [result.failed for result in results if result.attempted] == [0, 0]
 
 
 @pytest.mark.ranks(3)

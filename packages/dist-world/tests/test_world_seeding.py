@@ -1,6 +1,5 @@
 """seed_everything: the usual streams on rank 0, and no stream twice."""
 
-import doctest
 import itertools
 import random
 import subprocess
@@ -113,11 +112,6 @@ def test_nothing_heavy_is_imported():
         "print({'numpy', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-def test_the_example():
-    (test,) = doctest.DocTestFinder().find(seed_everything)
-    assert tuple(doctest.DocTestRunner().run(test)) == (0, 4)
 
 
 class Draws:

@@ -17,6 +17,9 @@ class RankFailed(LaunchError):
 
     It is the ``__cause__`` of the exception that `spawn` re-raises. It is raised itself when the
     exception cannot be rebuilt in the caller, or was raised on another node.
+
+    Attributes:
+        rank: The global rank that raised.
     """
 
     def __init__(self, message: str, rank: int | None = None) -> None:
@@ -25,7 +28,12 @@ class RankFailed(LaunchError):
 
 
 class RankDied(LaunchError):
-    """A rank exited or was killed. A negative ``exitcode`` is the number of the signal."""
+    """A rank exited or was killed.
+
+    Attributes:
+        rank: The global rank that died.
+        exitcode: Its exit status, or minus the number of the signal that killed it.
+    """
 
     def __init__(self, message: str, rank: int | None = None, exitcode: int | None = None) -> None:
         super().__init__(message)
@@ -34,7 +42,12 @@ class RankDied(LaunchError):
 
 
 class LaunchTimeout(LaunchError, TimeoutError):
-    """Time ran out. ``stacks`` maps each rank of this node that was still running to its stack."""
+    """A launch, or a wait for other ranks, ran out of time.
+
+    Attributes:
+        stacks: The stack of each rank of this node that was still running, by rank. It is empty
+            for a timeout that did not end a launch.
+    """
 
     def __init__(self, message: str, stacks: dict[int, str] | None = None) -> None:
         super().__init__(message)

@@ -24,15 +24,30 @@ _stores: list[object] = []  # rank 0's, which serves until its process ends
 def launch_mp_worker(main_worker: Callable[..., object], config: object, args: Any) -> None:
     """Call ``main_worker(gpu, n, config, args)``, where n is the number of this node's GPUs.
 
-    With ``args.multiprocessing_distributed``, ``args.world_size`` counts nodes and is multiplied by
-    n, and n processes are started, which initialise their own group. Without it ``main_worker`` is
-    called here, with ``args.gpu``. With no GPU, n is ``args.nprocs``, or 1.
-
-    If ``args.dist_url`` is ``"env://"``, an ``args.world_size`` of -1 is read from ``WORLD_SIZE``.
-    ``args.distributed`` is set.
+    With ``args.multiprocessing_distributed``, n new processes make the call, and
+    ``args.world_size`` is multiplied by n. Without it, this process makes the call, with
+    ``args.gpu``. With no GPU, n is ``args.nprocs``, or 1. Either way, ``args.distributed`` is set.
 
     As under ``mp.spawn``, each process first runs the script's top level, if this call is under a
     ``__main__`` guard. Tensors in shared memory, queues and the like are shared with the caller.
+
+    Args:
+        main_worker: What each process runs. It initialises its own process group.
+        config: Any value, which is passed on to ``main_worker``.
+        args: The parsed options. ``world_size`` counts nodes, and ``rank`` is this node's number.
+            If ``dist_url`` is ``"env://"``, a ``world_size`` of -1 is read from ``WORLD_SIZE``.
+
+    Examples:
+        >>> from argparse import Namespace
+        >>> def main_worker(gpu, n, config, args):
+        ...     config["seen"][gpu] = 10 + gpu
+        >>> config = {"seen": torch.zeros(2).share_memory_()}
+        >>> args = Namespace(
+        ...     multiprocessing_distributed=True, dist_url="env://", world_size=1, nprocs=2
+        ... )
+        >>> launch_mp_worker(main_worker, config, args)  # on a machine without GPUs
+        >>> config["seen"], args.world_size
+        (tensor([10., 11.]), 2)
     """
     from_env = args.dist_url == "env://"
     if from_env and args.world_size == -1:

@@ -50,6 +50,16 @@ def auto_init_rpc(
             ``dist_world.compat.get_world_info().worker_name`` reports that name.
         backend: As for ``init_rpc``.
         rpc_backend_options: As for ``init_rpc``.
+
+    Examples:
+        >>> import operator
+        >>> from torch.distributed.rpc import rpc_sync
+        >>> @auto_init_rpc()
+        ... def main():
+        ...     return rpc_sync(f"worker{1 - rank}", operator.add, (rank, 10))
+        >>> main()
+        rank 0: 10
+        rank 1: 11
     """
     if not callable(worker_name_format) or not (worker_init_fn is None or callable(worker_init_fn)):
         raise TypeError("worker_init_fn and worker_name_format are called. Pass functions.")
@@ -66,7 +76,19 @@ def auto_init_rpc(
 
 
 def get_worker_id(id: str | int | None = None) -> int:
-    """A worker's number: an int is itself, a name is looked up, and ``None`` is this worker."""
+    """The number of an RPC worker.
+
+    Args:
+        id: A worker's name, or ``None`` for this worker. An int is returned as it is.
+
+    Examples:
+        >>> @auto_init_rpc()
+        ... def main():
+        ...     return get_worker_id(), get_worker_id("worker1")
+        >>> main()
+        rank 0: (0, 1)
+        rank 1: (1, 1)
+    """
     if isinstance(id, Integral) and not isinstance(id, bool):
         return int(id)
     if id is not None and not isinstance(id, str):
@@ -75,7 +97,24 @@ def get_worker_id(id: str | int | None = None) -> int:
 
 
 def barrier(worker_names: Iterable[str] | None = None) -> None:
-    """Wait until the named workers, or all, have called this with the same names."""
+    """Wait until the named workers have called this with the same names.
+
+    Args:
+        worker_names: The workers that wait for each other, including this one. The default is all.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> note = pathlib.Path(tempfile.gettempdir(), "note.txt")
+        >>> @auto_init_rpc()
+        ... def main():
+        ...     if rank == 1:
+        ...         note.write_text("ready")
+        ...     barrier(["worker0", "worker1"])
+        ...     return note.read_text()
+        >>> main()
+        rank 0: 'ready'
+        rank 1: 'ready'
+    """
     own = _worker(None).name
     if isinstance(worker_names, str):
         raise TypeError(f"worker_names is one string. Pass a list, such as [{worker_names!r}].")

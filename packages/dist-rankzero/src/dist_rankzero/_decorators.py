@@ -121,23 +121,61 @@ def _typed(decorator: Function) -> OptionalDefault:
 
 @_typed
 def rank_zero_only(fn: object = UNSET, /, *, default: object = None) -> Any:
-    """Run the function on rank 0 only. Elsewhere it returns ``default``, or yields nothing.
+    """Run the function on rank 0 only.
 
-    Write ``@rank_zero_only`` or ``@rank_zero_only(default=...)``. Like all these decorators it
-    takes functions, methods, async functions and generators, and decides at each call.
+    Write ``@rank_zero_only`` or ``@rank_zero_only(default=...)``. Like the other decorators, it
+    checks the rank at each call.
+
+    Args:
+        fn: A function, method, async function or generator.
+        default: What a skipped call returns. A skipped generator yields nothing.
+
+    Examples:
+        >>> @rank_zero_only
+        ... def save(path):
+        ...     return f"saved {path}"
+        >>> save("model.pt")
+        rank 0: 'saved model.pt'
+        rank 1: None
     """
     return restrict(rank_zero, fn, default)
 
 
 @_typed
 def rank_non_zero_only(fn: object = UNSET, /, *, default: object = None) -> Any:
-    """Run the function on every rank but 0, where it returns ``default``."""
+    """Run the function on every rank but 0.
+
+    Args:
+        fn: A function, method, async function or generator.
+        default: What the call returns on rank 0.
+
+    Examples:
+        >>> @rank_non_zero_only(default="skipped")
+        ... def work():
+        ...     return "ran"
+        >>> work()
+        rank 0: 'skipped'
+        rank 1: 'ran'
+    """
     return restrict(excluding(frozenset({0})), fn, default)
 
 
 @_typed
 def local_rank_zero_only(fn: object = UNSET, /, *, default: object = None) -> Any:
-    """Run the function once per node, on its first rank. Elsewhere it returns ``default``."""
+    """Run the function once per node, on the node's first rank.
+
+    Args:
+        fn: A function, method, async function or generator.
+        default: What the call returns on the other ranks.
+
+    Examples:
+        >>> @local_rank_zero_only(default="skipped")
+        ... def unpack():
+        ...     return "ran"
+        >>> unpack()  # two ranks on one node
+        rank 0: 'ran'
+        rank 1: 'skipped'
+    """
     return restrict(_node_leaders, fn, default)
 
 
@@ -146,7 +184,20 @@ def on_rank(*ranks: int) -> Decorator[None]: ...
 @overload
 def on_rank(*ranks: int, default: _D) -> Decorator[_D]: ...
 def on_rank(*ranks: int, default: object = None) -> Any:
-    """Run the function on these global ranks only. Elsewhere it returns ``default``."""
+    """Run the function on these ranks only.
+
+    Args:
+        *ranks: The global ranks that run it.
+        default: What the call returns on the other ranks.
+
+    Examples:
+        >>> @on_rank(1, default="skipped")
+        ... def work():
+        ...     return "ran"
+        >>> work()
+        rank 0: 'skipped'
+        rank 1: 'ran'
+    """
     return restrict(including(checked(ranks)), default=default)
 
 
@@ -155,5 +206,18 @@ def not_on_rank(*ranks: int) -> Decorator[None]: ...
 @overload
 def not_on_rank(*ranks: int, default: _D) -> Decorator[_D]: ...
 def not_on_rank(*ranks: int, default: object = None) -> Any:
-    """Run the function on all but these global ranks, where it returns ``default``."""
+    """Run the function on all ranks but these.
+
+    Args:
+        *ranks: The global ranks that skip it.
+        default: What the call returns on those ranks.
+
+    Examples:
+        >>> @not_on_rank(1, default="skipped")
+        ... def work():
+        ...     return "ran"
+        >>> work()
+        rank 0: 'ran'
+        rank 1: 'skipped'
+    """
     return restrict(excluding(checked(ranks)), default=default)

@@ -34,6 +34,16 @@ def rank_zero_first(
         local: Let the first rank of each node go first, for disks that nodes do not share.
         timeout: How long a rank waits before it raises a `DistributedError` that is also a
             `TimeoutError`. None is no limit.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> cache = pathlib.Path(tempfile.gettempdir(), "vocabulary.txt")
+        >>> with rank_zero_first():
+        ...     was_there = cache.exists()
+        ...     cache.touch()
+        >>> was_there
+        rank 0: False
+        rank 1: True
     """
     if not isinstance(local, bool):
         raise TypeError(
@@ -69,8 +79,20 @@ def _first(local: bool, timeout: float | None, site: str) -> Iterator[None]:
 def rank_zero_broadcast(fn: _F) -> _F:
     """Run the function on rank 0 only, and give every rank its result or its exception.
 
-    Every rank must make the call; only rank 0's arguments are used. A generator's items are passed
-    on one by one. Results are pickled, and the process group's timeout does not apply.
+    Every rank must make the call, but only rank 0's arguments are used. Results are pickled. The
+    process group's timeout does not apply.
+
+    Args:
+        fn: A function, method, async function or generator. A generator's items are passed on one
+            by one.
+
+    Examples:
+        >>> @rank_zero_broadcast
+        ... def name_run(number):
+        ...     return f"run-{number}"
+        >>> name_run(100 + rank)
+        rank 0: 'run-100'
+        rank 1: 'run-100'
     """
     wrapper: _F = decorate(fn, _broadcasting)
     return wrapper

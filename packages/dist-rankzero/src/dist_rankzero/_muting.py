@@ -25,11 +25,13 @@ def mute_other_ranks(keep: Iterable[int] = (0,)) -> ExitStack:
         A context manager. The muting starts at the call, and ends with its ``with`` block or at
         its ``close()``.
 
-    Example:
-        >>> from dist_rankzero import mute_other_ranks
-        >>> with mute_other_ranks():
-        ...     print("from rank 0 only")
-        from rank 0 only
+    Examples:
+        >>> import contextlib, io
+        >>> with contextlib.redirect_stdout(io.StringIO()) as out, mute_other_ranks():
+        ...     print("starting")
+        >>> out.getvalue().splitlines()
+        rank 0: ['starting']
+        rank 1: []
     """
     ranks = checked(keep, "mute_other_ranks(keep=(0, 2))")
     block = ExitStack()

@@ -86,6 +86,18 @@ class _RankZeroOnly:
 
 
 rank_zero_only = _RankZeroOnly()
+"""Run the function on rank 0 only. ``rank_zero_only.rank`` reads or overrides the rank.
+
+Args:
+    fn (Callable): The function to decorate.
+    default (object): What the call returns on the other ranks.
+
+Examples:
+    >>> work = rank_zero_only(lambda: "ran", "skipped")
+    >>> rank_zero_only.rank, work()
+    rank 0: (0, 'ran')
+    rank 1: (1, 'skipped')
+"""
 
 
 def _selector(ranks: frozenset[int], inside: bool) -> Selector:
@@ -105,24 +117,72 @@ _on_zero = _selector(_ZERO, True)
 
 
 def on_rank(*ranks: int) -> Decorator[None]:
-    """Run the function on these ranks only."""
+    """Run the function on these ranks only. On the others, the call returns ``None``.
+
+    Args:
+        *ranks: The global ranks that run it. A negative rank matches no process.
+
+    Examples:
+        >>> @on_rank(1)
+        ... def work():
+        ...     return "ran"
+        >>> work()
+        rank 0: None
+        rank 1: 'ran'
+    """
     decorator: Decorator[None] = restrict(_selector(_ranks(ranks), True))
     return decorator
 
 
 def not_on_rank(*ranks: int) -> Decorator[None]:
-    """Run the function on all but these ranks."""
+    """Run the function on all ranks but these, where the call returns ``None``.
+
+    Args:
+        *ranks: The global ranks that skip it. A negative rank matches no process.
+
+    Examples:
+        >>> @not_on_rank(1)
+        ... def work():
+        ...     return "ran"
+        >>> work()
+        rank 0: 'ran'
+        rank 1: None
+    """
     decorator: Decorator[None] = restrict(_selector(_ranks(ranks), False))
     return decorator
 
 
 def rank_non_zero_only(func: Callable[_P, _T]) -> Callable[_P, _T | None]:
-    """Run the function on every rank but 0."""
+    """Run the function on every rank but 0.
+
+    Args:
+        func: The function to decorate.
+
+    Examples:
+        >>> @rank_non_zero_only
+        ... def work():
+        ...     return "ran"
+        >>> work()
+        rank 0: None
+        rank 1: 'ran'
+    """
     return not_on_rank(0)(func)
 
 
 def rank_all(func: _T) -> _T:
-    """Return the function, which runs on every rank."""
+    """Return the function unchanged, so that it runs on every rank.
+
+    Args:
+        func: The function to decorate.
+
+    Examples:
+        >>> @rank_all
+        ... def work():
+        ...     return 10 * rank
+        >>> work()
+        rank 0: 0
+        rank 1: 10
+    """
     return func
 
 
@@ -160,27 +220,85 @@ def _or_as_warnings_warn(warn: Callable[..., None]) -> _Warn:
 
 
 def rank_zero_debug(*args: Any, stacklevel: int = 4, **kwargs: Any) -> None:
-    """Log at the level DEBUG to the logger ``dist_rankzero``, on rank 0 only."""
+    """Log at the level DEBUG to the logger ``dist_rankzero``, on rank 0 only.
+
+    Args:
+        *args: The message, and the values for its ``%`` format.
+        stacklevel: Which line the record names. Up to 4 it is the line of this call.
+        **kwargs: As for ``Logger.debug``.
+
+    Examples:
+        >>> import io, logging
+        >>> logging.basicConfig(stream=(out := io.StringIO()), level="DEBUG", force=True)
+        >>> rank_zero_debug("step %d", 3)
+        >>> out.getvalue().splitlines()
+        rank 0: ['DEBUG:dist_rankzero:step 3']
+        rank 1: []
+    """
     if _on_zero():
         rank_zero_logger().debug(*args, stacklevel=_levels_up(stacklevel, 4), **kwargs)
 
 
 def rank_zero_info(*args: Any, stacklevel: int = 4, **kwargs: Any) -> None:
-    """Log at the level INFO to the logger ``dist_rankzero``, on rank 0 only."""
+    """Log at the level INFO to the logger ``dist_rankzero``, on rank 0 only.
+
+    Args:
+        *args: The message, and the values for its ``%`` format.
+        stacklevel: Which line the record names. Up to 4 it is the line of this call.
+        **kwargs: As for ``Logger.info``.
+
+    Examples:
+        >>> import io, logging
+        >>> logging.basicConfig(stream=(out := io.StringIO()), level="INFO", force=True)
+        >>> rank_zero_info("epoch %d", 3)
+        >>> out.getvalue().splitlines()
+        rank 0: ['INFO:dist_rankzero:epoch 3']
+        rank 1: []
+    """
     if _on_zero():
         rank_zero_logger().info(*args, stacklevel=_levels_up(stacklevel, 4), **kwargs)
 
 
 @_or_as_warnings_warn
 def rank_zero_warn(message: str | Warning, stacklevel: int = 4, **kwargs: Any) -> None:
-    """Warn on rank 0 only. It also takes the arguments of ``warnings.warn``, in that order."""
+    """Warn on rank 0 only. It also takes the arguments of ``warnings.warn``, in that order.
+
+    Args:
+        message: The text, or a warning object.
+        stacklevel: Which line the warning names. Up to 4 it is the line of this call.
+        **kwargs: As for ``warnings.warn``, such as ``category``.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("always")
+        ...     rank_zero_warn("no validation set", RuntimeWarning)
+        >>> [warning.message for warning in caught]
+        rank 0: [RuntimeWarning('no validation set')]
+        rank 1: []
+    """
     if _on_zero():
         warnings.warn(message, stacklevel=_levels_up(stacklevel, 4) + 1, **kwargs)
 
 
 @_or_as_warnings_warn
 def rank_zero_deprecation(message: str | Warning, stacklevel: int = 5, **kwargs: Any) -> None:
-    """Warn on rank 0 only, by default in the category ``rank_zero_deprecation.category``."""
+    """Warn on rank 0 only, by default in the category ``rank_zero_deprecation.category``.
+
+    Args:
+        message: The text, or a warning object.
+        stacklevel: Which line the warning names. Up to 5 it is the line of this call.
+        **kwargs: As for ``warnings.warn``, such as ``category``.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("always")
+        ...     rank_zero_deprecation("use fit()")
+        >>> [warning.message for warning in caught]
+        rank 0: [DeprecationWarning('use fit()')]
+        rank 1: []
+    """
     if _on_zero():
         kwargs.setdefault("category", vars(rank_zero_deprecation)["category"])
         warnings.warn(message, stacklevel=_levels_up(stacklevel, 5) + 1, **kwargs)

@@ -30,12 +30,10 @@ class BatchSampler:
         world: Stands in for this process's rank and size, as ``get_world_info(group)`` does for a
             subgroup. By default they are asked at each ``iter()`` and ``len()``.
 
-    Example:
-        >>> from dist_world import BatchSampler, WorldInfo
-        >>> list(BatchSampler(7, 4))
-        [[0, 1, 2, 3], [4, 5, 6]]
-        >>> [list(BatchSampler(7, 4, world=WorldInfo(rank, 2))) for rank in range(2)]
-        [[[0, 1], [4, 5]], [[2, 3], [6]]]
+    Examples:
+        >>> list(BatchSampler(7, global_batch_size=4))
+        rank 0: [[0, 1], [4, 5]]
+        rank 1: [[2, 3], [6]]
     """
 
     def __init__(
@@ -64,12 +62,12 @@ class BatchSampler:
                 ranks: the steps taken times their global batch size. The first batch starts
                 there. It holds until the next call.
 
-        Example:
-            >>> from dist_world import BatchSampler
-            >>> batches = BatchSampler(10, 4)
-            >>> batches.set_epoch(0, skip=4)
+        Examples:
+            >>> batches = BatchSampler(10, global_batch_size=4)
+            >>> batches.set_epoch(0, skip=4)  # resume after one step
             >>> list(batches)
-            [[4, 5, 6, 7], [8, 9]]
+            rank 0: [[4, 5], [8]]
+            rank 1: [[6, 7], [9]]
         """
         self._order = self._order.resumed(epoch, skip, self._batch_size)
 

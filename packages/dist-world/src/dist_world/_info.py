@@ -49,10 +49,20 @@ _ALONE = WorldInfo(0, 1, local_rank=0, local_world_size=1, node_rank=0, num_node
 
 
 def detect(env: Mapping[str, str]) -> WorldInfo:
-    """The world that these variables describe, whatever process group is live.
+    """The `WorldInfo` that these variables describe. It ignores any live process group.
 
-    With no launcher's variables it is a world of one. Raises `WorldError` if a variable is
-    unusable, or if the launcher gives no rank or no world size.
+    Without a launcher's variables, the result is a world of one.
+
+    Args:
+        env: Environment variables, such as ``os.environ``.
+
+    Raises:
+        WorldError: A variable is unusable, or the launcher gives no rank or no world size.
+
+    Examples:
+        >>> world = detect({"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "8"})
+        >>> world.launcher, world.rank, world.world_size, world.num_nodes
+        ('openmpi', 3, 8, None)
     """
     if not isinstance(env, Mapping):
         raise TypeError(f"env={env!r} is not a mapping. Pass os.environ or a dict of strings.")
@@ -63,9 +73,18 @@ def detect(env: Mapping[str, str]) -> WorldInfo:
 def get_world_info(group: Group | None = None) -> WorldInfo:
     """Everything that is known about this process's place, as a picklable `WorldInfo`.
 
-    A live group's rank and size win over the environment, and the variables of a launcher that
-    contradicts them are ignored. With ``group``, ``rank`` and ``world_size`` are that group's; the
-    other fields still describe the whole job.
+    The rank and size of a live group win over the environment. The variables of a launcher that
+    contradicts the group are ignored.
+
+    Args:
+        group: A ``ProcessGroup`` or a one-dimensional ``DeviceMesh`` to take ``rank`` and
+            ``world_size`` from. The other fields still describe the whole job.
+
+    Examples:
+        >>> world = get_world_info()
+        >>> world.rank, world.world_size, world.num_nodes
+        rank 0: (0, 2, 1)
+        rank 1: (1, 2, 1)
     """
     if is_standalone():
         return _ALONE

@@ -218,6 +218,11 @@ def launcher_variables() -> frozenset[str]:
     A program that starts ranks of its own removes these from their environment, so that they do
     not take an outer launcher's variables for theirs. ``SUBMITIT_EXECUTOR`` is left out, since it
     gives no rank and submitit needs it in those processes.
+
+    Examples:
+        >>> env = {"RANK": "3", "SLURM_PROCID": "3", "LANG": "C"}
+        >>> env.keys() - launcher_variables()
+        {'LANG'}
     """
     names = {FORCE, "MASTER_ADDR", "MASTER_PORT", "SLURM_PTY_PORT", "SLURM_TASK_PID", *SIGNATURES}
     for launcher in LAUNCHERS:

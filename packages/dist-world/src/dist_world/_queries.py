@@ -22,12 +22,29 @@ class Group(Protocol):
 
 
 def is_initialized() -> bool:
-    """Whether a torch process group is live. It is ``False`` inside `standalone`."""
+    """Whether a torch process group is live. It is ``False`` inside `standalone`.
+
+    Examples:
+        >>> is_initialized()
+        True
+        >>> with standalone():
+        ...     print(is_initialized())
+        False
+    """
     return not is_standalone() and live() is not None
 
 
 def get_rank(group: Group | None = None) -> int:
-    """This process's rank in the job, or in ``group``. A process on its own is rank 0."""
+    """This process's rank in the job, or in ``group``. A process on its own is rank 0.
+
+    Args:
+        group: A ``ProcessGroup`` or a one-dimensional ``DeviceMesh`` that this rank belongs to.
+
+    Examples:
+        >>> get_rank()
+        rank 0: 0
+        rank 1: 1
+    """
     if is_standalone():
         return 0
     dist = live()
@@ -40,7 +57,15 @@ def get_rank(group: Group | None = None) -> int:
 
 
 def get_world_size(group: Group | None = None) -> int:
-    """The number of ranks in the job, or in ``group``. A process on its own is a world of 1."""
+    """The number of ranks in the job, or in ``group``. A process on its own is a world of 1.
+
+    Args:
+        group: A ``ProcessGroup`` or a one-dimensional ``DeviceMesh`` that this rank belongs to.
+
+    Examples:
+        >>> get_world_size()
+        2
+    """
     if is_standalone():
         return 1
     dist = live()
@@ -53,17 +78,34 @@ def get_world_size(group: Group | None = None) -> int:
 
 
 def get_local_rank() -> int:
-    """This process's rank on its node. Raises `WorldError` if no launcher gives it."""
+    """This process's rank on its node. Raises `WorldError` if no launcher gives it.
+
+    Examples:
+        >>> get_local_rank()  # two ranks on one node
+        rank 0: 0
+        rank 1: 1
+    """
     return _node_fact("local_rank")
 
 
 def get_local_world_size() -> int:
-    """The number of ranks on this node. Raises `WorldError` if no launcher gives it."""
+    """The number of ranks on this node. Raises `WorldError` if no launcher gives it.
+
+    Examples:
+        >>> get_local_world_size()  # two ranks on one node
+        2
+    """
     return _node_fact("local_world_size")
 
 
 def is_rank_zero() -> bool:
-    """Whether this is the job's first process: true once per job, not once per node."""
+    """Whether this is the job's first process: true once per job, not once per node.
+
+    Examples:
+        >>> is_rank_zero()
+        rank 0: True
+        rank 1: False
+    """
     if is_standalone():
         return True
     dist = live()
@@ -80,7 +122,13 @@ def is_rank_zero() -> bool:
 
 
 def is_local_rank_zero() -> bool:
-    """Whether this is its node's first process. Raises `WorldError` if no launcher says."""
+    """Whether this is its node's first process. Raises `WorldError` if no launcher says.
+
+    Examples:
+        >>> is_local_rank_zero()  # two ranks on one node
+        rank 0: True
+        rank 1: False
+    """
     return get_local_rank() == 0
 
 

@@ -29,10 +29,10 @@ class Sampler:
         world: Stands in for this process's rank and size, as ``get_world_info(group)`` does for a
             subgroup. By default they are asked at each ``iter()`` and ``len()``.
 
-    Example:
-        >>> from dist_world import Sampler, WorldInfo
-        >>> [list(Sampler(5, world=WorldInfo(rank, 2))) for rank in range(2)]
-        [[0, 2, 4], [1, 3]]
+    Examples:
+        >>> list(Sampler(5))
+        rank 0: [0, 2, 4]
+        rank 1: [1, 3]
     """
 
     def __init__(
@@ -58,15 +58,16 @@ class Sampler:
             skip: How many items of this epoch all ranks together have used, on any number of
                 ranks. It holds until the next call.
 
-        Example:
-            >>> from dist_world import Sampler
+        Examples:
             >>> sampler = Sampler(5, shuffle=True)
             >>> sampler.set_epoch(1)
             >>> list(sampler)
-            [2, 1, 0, 3, 4]
+            rank 0: [2, 0, 4]
+            rank 1: [1, 3]
             >>> sampler.set_epoch(1, skip=2)
             >>> list(sampler)
-            [0, 3, 4]
+            rank 0: [0, 4]
+            rank 1: [3]
         """
         self._order = self._order.resumed(epoch, skip)
 

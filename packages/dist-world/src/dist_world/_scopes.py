@@ -19,12 +19,26 @@ _state = threading.local()
 
 
 def is_standalone() -> bool:
-    """Whether this thread is inside `standalone`."""
+    """Whether this thread is inside `standalone`.
+
+    Examples:
+        >>> with standalone():
+        ...     inside = is_standalone()
+        >>> inside, is_standalone()
+        (True, False)
+    """
     return getattr(_state, "standalone", False)
 
 
 def active_ranks() -> frozenset[int] | None:
-    """The global ranks that run the current code, or ``None`` if `only_ranks` sets no limit."""
+    """The global ranks that run the current code, or ``None`` if `only_ranks` sets no limit.
+
+    Examples:
+        >>> with only_ranks([0, 1]):
+        ...     inside = active_ranks()
+        >>> inside, active_ranks()
+        (frozenset({0, 1}), None)
+    """
     return getattr(_state, "ranks", None)
 
 
@@ -32,7 +46,18 @@ def standalone(enabled: bool = True) -> Scope:
     """Make this thread rank 0 of a world of one, in a ``with`` block or a decorated function.
 
     All the dist-* packages follow it, so their collectives involve no other rank. torch's own
-    functions do not. ``standalone(False)`` suspends an enclosing ``standalone()``.
+    functions do not.
+
+    Args:
+        enabled: ``False`` suspends an enclosing ``standalone()``.
+
+    Examples:
+        >>> get_rank(), get_world_size()
+        rank 0: (0, 2)
+        rank 1: (1, 2)
+        >>> with standalone():
+        ...     print((get_rank(), get_world_size()))
+        (0, 1)
     """
     if not isinstance(enabled, bool):
         raise TypeError(
@@ -47,6 +72,15 @@ def only_ranks(ranks: Iterable[int]) -> Scope:
 
     It skips nothing: it lets a collective that needs another rank raise instead of hanging.
     Nested marks intersect, and `active_ranks` reads the result.
+
+    Args:
+        ranks: The global ranks that run the code.
+
+    Examples:
+        >>> with only_ranks([0, 1]), only_ranks([rank]):
+        ...     print(active_ranks())
+        rank 0: frozenset({0})
+        rank 1: frozenset({1})
     """
     fix = "Pass a collection of global ranks, such as [0]."
     try:

@@ -36,13 +36,12 @@ def seed_everything(seed: SupportsIndex, *, per_rank: bool = False) -> int:
     Returns:
         The seed that this process now uses.
 
-    Example:
-        >>> import random
-        >>> from dist_world import seed_everything
-        >>> seed_everything(42, per_rank=True)  # 2489925668 on rank 1
+    Examples:
+        >>> seed_everything(42)
         42
-        >>> random.randrange(100)
-        81
+        >>> seed_everything(42, per_rank=True)
+        rank 0: 42
+        rank 1: 2489925668
     """
     seed, per_rank = integer("seed", seed), flag("per_rank", per_rank)
     worker = torch_worker()

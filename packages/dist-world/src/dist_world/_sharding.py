@@ -16,21 +16,36 @@ _T = TypeVar("_T")
 
 
 class WorkerInfo(NamedTuple):
-    """A DataLoader worker's number, and how many workers its loader has."""
+    """A DataLoader worker's place among its loader's workers.
+
+    Attributes:
+        id: The worker's number, from 0.
+        num_workers: How many workers the loader has.
+    """
 
     id: int
     num_workers: int
 
 
 class Shard(NamedTuple):
-    """A reader's number among all the ranks' workers, and how many readers there are."""
+    """A reader's place among all readers. A reader is a DataLoader worker, or a rank without any.
+
+    Attributes:
+        id: The reader's number, from 0.
+        num_shards: How many readers all ranks have together.
+    """
 
     id: int
     num_shards: int
 
 
 def get_worker_info() -> WorkerInfo:
-    """This DataLoader worker's ``(id, num_workers)``, or ``(0, 1)`` outside a worker."""
+    """This DataLoader worker's ``(id, num_workers)``, or ``(0, 1)`` outside a worker.
+
+    Examples:
+        >>> get_worker_info()
+        WorkerInfo(id=0, num_workers=1)
+    """
     worker = torch_worker()
     return WorkerInfo(0, 1) if worker is None else WorkerInfo(worker.id, worker.num_workers)
 
@@ -44,8 +59,15 @@ def torch_worker() -> Any:
 def get_shard(world: WorldInfo | None = None) -> Shard:
     """This reader's ``(id, num_shards)`` over ranks and DataLoader workers.
 
-    Ranks come first, ``id = worker * world_size + rank``, so that leftover items spread over the
-    ranks. ``world`` stands in for this process's own rank and size.
+    The id is ``worker * world_size + rank``, so that leftover items spread over the ranks.
+
+    Args:
+        world: Stands in for this process's rank and size, as in `shard`.
+
+    Examples:
+        >>> get_shard()
+        rank 0: Shard(id=0, num_shards=2)
+        rank 1: Shard(id=1, num_shards=2)
     """
     return _with_workers(*place(world))
 
@@ -55,10 +77,20 @@ def shard(
 ) -> Iterator[_T]:
     """Yield this reader's share of ``items``: every ``num_shards``-th one, starting at its id.
 
-    Every reader must be given the same items in the same order. They are read lazily, and may be
-    endless. ``drop_last`` leaves out a last round that would not reach every reader.
+    Args:
+        items: The same items in the same order on every reader. They are read lazily, and may be
+            endless.
+        drop_last: Leave out the last items, so that every reader gets as many.
+        world: Stands in for this process's rank and size. Pass ``get_world_info(group)`` for a
+            subgroup, or the rank's own ``get_world_info()`` to a worker that was not forked.
 
-    Example, on two ranks: ``shard(range(5))`` gives ``0, 2, 4`` and ``1, 3``.
+    Examples:
+        >>> list(shard("abcde"))
+        rank 0: ['a', 'c', 'e']
+        rank 1: ['b', 'd']
+        >>> list(shard("abcde", drop_last=True))
+        rank 0: ['a', 'c']
+        rank 1: ['b', 'd']
     """
     if isinstance(items, (set, frozenset)):
         raise TypeError(

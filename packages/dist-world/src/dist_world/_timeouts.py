@@ -11,8 +11,17 @@ if TYPE_CHECKING:
 def timeout_seconds(timeout: float | timedelta | None) -> float | None:
     """Check a ``timeout`` argument and return it in seconds; ``None`` stays ``None``.
 
-    Zero and infinity are allowed. A negative value or NaN raises ``ValueError``, and anything but
-    a number or a ``timedelta`` raises ``TypeError``.
+    Args:
+        timeout: Seconds, a ``timedelta`` or ``None``. Zero and infinity are allowed.
+
+    Raises:
+        ValueError: The timeout is negative or NaN.
+        TypeError: The timeout has another type.
+
+    Examples:
+        >>> from datetime import timedelta
+        >>> timeout_seconds(timedelta(minutes=2))
+        120.0
     """
     if timeout is None:
         return None

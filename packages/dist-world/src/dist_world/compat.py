@@ -29,12 +29,23 @@ __all__ = [
 
 
 def is_dist_avail_and_initialized() -> bool:
-    """Whether a process group is live."""
+    """Whether a process group is live.
+
+    Examples:
+        >>> is_dist_avail_and_initialized()  # after init_process_group
+        True
+    """
     return _queries.is_initialized()
 
 
 def get_rank_and_num_replicas() -> tuple[int, int]:
-    """The process group's ``(rank, size)``; without one, ``(0, 1)`` and a ``UserWarning``."""
+    """The process group's ``(rank, size)``; without one, ``(0, 1)`` and a ``UserWarning``.
+
+    Examples:
+        >>> get_rank_and_num_replicas()
+        rank 0: (0, 2)
+        rank 1: (1, 2)
+    """
     if _queries.is_initialized() or is_standalone():
         return _queries.get_rank(), _queries.get_world_size()
     warnings.warn(
@@ -52,7 +63,18 @@ def default_worker_name_format(
     local_rank: int | None = None,
     local_world_size: int | None = None,
 ) -> str:
-    """``worker`` and the rank, padded to the digits of the size: ``worker03`` of 12."""
+    """``worker`` and the rank, padded with zeros to as many digits as the world size has.
+
+    Args:
+        world_rank: The worker's global rank.
+        world_size: The number of workers.
+        local_rank: Not used.
+        local_world_size: Not used.
+
+    Examples:
+        >>> default_worker_name_format(3, 12)
+        'worker03'
+    """
     return f"worker{world_rank:0{len(str(world_size))}}"
 
 
@@ -60,7 +82,18 @@ _worker_name_format: Callable[..., str] = default_worker_name_format
 
 
 def set_worker_name_format(fn: Callable[..., str]) -> None:
-    """Choose the function behind `WorldInfo.worker_name`. It gets the four fields by keyword."""
+    """Choose the function that makes `WorldInfo.worker_name`.
+
+    Args:
+        fn: Gets the four fields of `WorldInfo` by keyword, and returns the name.
+
+    Examples:
+        >>> set_worker_name_format("w{world_rank}of{world_size}".format)
+        >>> get_world_info().worker_name
+        rank 0: 'w0of2'
+        rank 1: 'w1of2'
+        >>> set_worker_name_format(default_worker_name_format)
+    """
     if not callable(fn):
         raise TypeError(
             f"{fn!r} is not callable. Pass a function, such as 'w{{world_rank}}'.format."
@@ -70,7 +103,14 @@ def set_worker_name_format(fn: Callable[..., str]) -> None:
 
 
 class WorldInfo(NamedTuple):
-    """TorchOpt's record of a process's place."""
+    """TorchOpt's record of a process's place.
+
+    Attributes:
+        world_rank: This process's number, from 0.
+        world_size: The number of processes.
+        local_rank: This process's number on its node.
+        local_world_size: The number of processes on this node.
+    """
 
     world_rank: int
     world_size: int
@@ -89,7 +129,13 @@ class WorldInfo(NamedTuple):
 
 
 def get_world_info() -> WorldInfo:
-    """This process's place. A rank that nothing gives is 0, and such a size is 1."""
+    """This process's place. An unknown rank is given as 0, and an unknown size as 1.
+
+    Examples:
+        >>> get_world_info()
+        rank 0: WorldInfo(world_rank=0, world_size=2, local_rank=0, local_world_size=2)
+        rank 1: WorldInfo(world_rank=1, world_size=2, local_rank=1, local_world_size=2)
+    """
     if _queries.is_initialized() or is_standalone():
         fields = vars(_info.get_world_info())
     else:
@@ -106,7 +152,13 @@ def get_world_info() -> WorldInfo:
 
 
 def get_world_rank() -> int:
-    """This process's global rank."""
+    """This process's global rank. ``get_rank`` is another name for this function.
+
+    Examples:
+        >>> get_world_rank()
+        rank 0: 0
+        rank 1: 1
+    """
     return get_world_info().world_rank
 
 
@@ -114,15 +166,31 @@ get_rank = get_world_rank
 
 
 def get_world_size() -> int:
-    """The number of processes."""
+    """The number of processes.
+
+    Examples:
+        >>> get_world_size()
+        2
+    """
     return get_world_info().world_size
 
 
 def get_local_rank() -> int:
-    """This process's rank on its node, or 0 if that is unknown."""
+    """This process's rank on its node, or 0 if that is unknown.
+
+    Examples:
+        >>> get_local_rank()  # two ranks on one node
+        rank 0: 0
+        rank 1: 1
+    """
     return get_world_info().local_rank
 
 
 def get_local_world_size() -> int:
-    """The number of processes on this node, or 1 if that is unknown."""
+    """The number of processes on this node, or 1 if that is unknown.
+
+    Examples:
+        >>> get_local_world_size()  # two ranks on one node
+        2
+    """
     return get_world_info().local_world_size

@@ -43,7 +43,7 @@ def init(
     Initialises the default process group and selects this rank's GPU, under plain ``python``,
     torchrun, ``dist-launch``, ``mpirun`` or ``srun``. If a group is live already, it is described
     and left alone. A group made here ends with the ``with`` block, or else with the process.
-    Under SLURM and MPI, torchrun's variables such as ``LOCAL_RANK`` are set for as long.
+    Under SLURM and MPI, torchrun's variables such as ``LOCAL_RANK`` are set until the group ends.
 
     Args:
         backend: A backend of torch's. The default is the device's own, such as NCCL, with Gloo for
@@ -51,13 +51,15 @@ def init(
             ``"gloo"`` keeps the job on the CPU.
         timeout: How long to wait for the other ranks, here and in each collective. The default is
             torch's.
-        device: A type such as ``"cuda"``, ``"xpu"``, ``"mps"`` or ``"cpu"``, of which each rank
-            gets that of its local rank, or one device, such as ``"cuda:1"``. The default is this
-            machine's accelerator if torch has a backend for it, which rules out MPS.
+        device: One device, such as ``"cuda:1"``, or a type such as ``"cuda"``, ``"xpu"``, ``"mps"``
+            or ``"cpu"``. With a type, each rank picks a device by its local rank. The default is
+            this machine's accelerator if torch has a backend for it, which rules out MPS.
 
-    Example:
-        >>> with init() as job:
-        ...     model = torch.nn.Linear(8, 2).to(job.device)
+    Examples:
+        >>> with init(device="cpu") as job:
+        ...     print(job.world.rank, "of", job.world.world_size, "on", job.device)
+        rank 0: 0 of 2 on cpu
+        rank 1: 1 of 2 on cpu
     """
     import torch.distributed as dist
 

@@ -60,6 +60,15 @@ def rank_fixture(
         autouse: As for ``pytest.fixture``.
         ids: As for ``pytest.fixture``.
         name: As for ``pytest.fixture``.
+
+    Examples:
+        >>> import pytest
+        >>> @rank_fixture
+        ... def offset():
+        ...     return 10 * torch.distributed.get_rank()
+        >>> @pytest.mark.ranks(2)
+        ... def test_offset(offset):  # 0 on rank 0, and 10 on rank 1
+        ...     assert offset == [0, 10][torch.distributed.get_rank()]
     """
     if scope != "function":
         raise ValueError(f"scope={scope!r} would outlast a test's ranks. Leave out the scope.")

@@ -55,24 +55,26 @@ def spawn(
         kwargs: Its keyword arguments.
         nprocs: The ranks on this node. The default is one per GPU, or 1.
         backend: As for `init`.
-        timeout: For the whole call, but for the fork server's start. The default is no limit.
+        timeout: A limit on the whole call, not counting the fork server's start. By default there
+            is none.
         env: Variables to add to the ranks' environment.
         nnodes: The number of nodes, each of which calls `spawn`.
         node_rank: Which of them this is.
         master_addr: The name or address of node 0; needed with several nodes.
         master_port: A port on node 0. The default is a free one, or 29500 with several nodes.
         start_method: ``"spawn"`` starts fresh interpreters instead of using the fork server.
-        shutdown_timeout: What the ranks get to save and exit when the caller is told to stop, as by
-            SIGTERM or Ctrl-C. The signal takes its effect on the caller after that.
+        shutdown_timeout: How long the ranks may take to save and exit when the caller is told to
+            stop, as by SIGTERM or Ctrl-C. The signal affects the caller only after that.
 
     Raises:
         BaseException: The first exception of any rank, with a `RankFailed` as its cause.
         RankDied: A rank exited or was killed.
         LaunchTimeout: The time ran out. The message has every rank's stack.
 
-    Example:
-        >>> spawn(lambda base: base + dist_world.get_rank(), (10,), nprocs=3)
-        [10, 11, 12]
+    Examples:
+        >>> import dist_world
+        >>> spawn(lambda base: base + dist_world.get_rank(), (10,), nprocs=2)
+        [10, 11]
     """
     __tracebackhide__ = True
     if not callable(fn):

@@ -32,10 +32,29 @@ class Stop(Protocol):
 
         It turns true at the same call on every rank, and stays so. Until a rank is asked to stop,
         it only counts. After the block it says whether it had turned true.
+
+        Examples:
+            >>> with stop_on_signal() as stop:
+            ...     before = stop.requested()
+            ...     torch.distributed.barrier()
+            ...     stop.request()
+            ...     print(before, stop.requested())
+            False True
         """
 
     def request(self) -> None:
-        """Ask all ranks to stop, as a signal to this one would. Any thread may call it."""
+        """Ask all ranks to stop, as a signal to this one would. Any thread may call it.
+
+        Examples:
+            >>> with stop_on_signal() as stop:
+            ...     steps = 0
+            ...     while not stop.requested():
+            ...         steps += 1
+            ...         if steps == 3:  # the budget is used up
+            ...             stop.request()
+            >>> steps
+            3
+        """
 
 
 def stop_on_signal(
@@ -49,15 +68,21 @@ def stop_on_signal(
     Leaving it restores the previous handlers.
 
     Args:
-        signals: The signals to handle. The default is SIGTERM and SIGUSR1.
+        *signals: The signals to handle. The default is SIGTERM and SIGUSR1.
         group: The ranks that stop together. The default is all.
         timeout: How long to wait for the other ranks, on entering and when agreeing on the step.
             The default is 30 minutes.
 
-    Example:
+    Examples:
+        >>> import signal
         >>> with stop_on_signal() as stop:
+        ...     if rank == 1:
+        ...         signal.raise_signal(signal.SIGTERM)  # only this rank gets the signal
         ...     while not stop.requested():
-        ...         stop.request()  # as a signal would
+        ...         torch.distributed.all_reduce(torch.ones(1))
+        ...     print("saving")
+        rank 0: saving
+        rank 1: saving
     """
     for number in signals:
         if not isinstance(number, int) or isinstance(number, bool):

@@ -29,9 +29,12 @@ def watch(seconds: float | timedelta | None = None) -> AbstractContextManager[ob
         seconds: How long a wait may last in silence; 0 turns the report off. The default is
             ``DIST_LAUNCH_WATCH``, or else 60 or half the group's timeout, whichever is less.
 
-    Example:
-        >>> with watch(120):
-        ...     trainer.fit(model)
+    Examples:
+        >>> total = torch.tensor(rank + 1)
+        >>> with watch(1800):  # no report unless this takes half an hour
+        ...     torch.distributed.all_reduce(total)
+        >>> total
+        tensor(3)
     """
     given = _from_variable() if seconds is None else timeout_seconds(seconds)
 
