@@ -45,8 +45,8 @@ def active_ranks() -> frozenset[int] | None:
 def standalone(enabled: bool = True) -> Scope:
     """Make this thread rank 0 of a world of one, in a ``with`` block or a decorated function.
 
-    All the dist-* packages follow it, so their collectives involve no other rank. torch's own
-    functions do not.
+    Our queries, decorators and collectives follow it, and so involve no other rank. torch's own
+    functions and ``dist_launch.init`` do not.
 
     Args:
         enabled: ``False`` suspends an enclosing ``standalone()``.
