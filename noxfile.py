@@ -126,6 +126,13 @@ def tests_launchers(session: nox.Session) -> None:
     session.run("pytest", "-m", "launchers", "tests/launchers", *session.posargs)
 
 
+@nox.session(name="tests-trainers")
+def tests_trainers(session: nox.Session) -> None:
+    """Lightning, Accelerate, Hugging Face's Trainer and Hydra, against one process."""
+    install(session, "torch-default", "runtime", "test-core", "trainers")
+    session.run("pytest", "-m", "trainers", "tests/trainers", *session.posargs)
+
+
 @nox.session(name="tests-cuda-simulated")
 def tests_cuda_simulated(session: nox.Session) -> None:
     """The CUDA tests and the demo on three simulated GPUs. Needs g++."""

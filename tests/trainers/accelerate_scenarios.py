@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from one_process import make_sentences, make_tagger
 from torch.utils.data import DataLoader, IterableDataset
 from toy import evaluate, make_model, make_pairs, token_loss
-from trainer_runs import Recorded, run_scenarios
+from trainer_runs import Recorded, refusal, run_scenarios
 from with_accelerate import train
 
 import dist_collectives
@@ -86,10 +86,19 @@ run_scenarios(
         "tokens, accumulated": partial(train_tagger, 2),
         "tokens, one left over": partial(train_tagger, 3),
         "Sampler": partial(
-            read_prepared, INDICES, batch_size=2, sampler=dist_world.Sampler(INDICES)
+            refusal,
+            ValueError,
+            read_prepared,
+            INDICES,
+            batch_size=2,
+            sampler=dist_world.Sampler(INDICES),
         ),
         "BatchSampler": partial(
-            read_prepared, INDICES, batch_sampler=dist_world.BatchSampler(INDICES, 6)
+            refusal,
+            ValueError,
+            read_prepared,
+            INDICES,
+            batch_sampler=dist_world.BatchSampler(INDICES, 6),
         ),
         "shard": partial(read_prepared, Stream(), batch_size=2),
         "their sampler": partial(read_prepared, INDICES, batch_size=4),

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from one_process import make_sentences, make_tagger
 from torch.utils.data import DataLoader
 from toy import make_model, make_pairs, token_loss
-from trainer_runs import Recorded, run_scenarios
+from trainer_runs import Recorded, refusal, run_scenarios
 from with_lightning import Clip, make_trainer
 
 import dist_collectives
@@ -90,14 +90,6 @@ def validate(our_sampler, **options):
     return metrics | {"read": data.read}
 
 
-def refusal():
-    try:
-        fit_only(use_distributed_sampler=True)
-    except TypeError as error:
-        return str(error)
-    return "no error"
-
-
 run_scenarios(
     "with_lightning.py",
     {
@@ -112,7 +104,7 @@ run_scenarios(
         "resumed, hook": partial(resumed, SetEpochInAHook, reload_dataloaders_every_n_epochs=0),
         "our validation": partial(validate, True),
         "their validation": partial(validate, False, use_distributed_sampler=True),
-        "both shard": partial(validate, True, use_distributed_sampler=True),
-        "both shard batches": refusal,
+        "both shard": partial(refusal, ValueError, validate, True, use_distributed_sampler=True),
+        "both shard batches": partial(refusal, TypeError, fit_only, use_distributed_sampler=True),
     },
 )

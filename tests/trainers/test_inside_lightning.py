@@ -97,8 +97,8 @@ def test_the_sampler_of_lightning_repeats_samples(runs):
     assert runs["their validation"][0]["synced"] == pytest.approx(sum(read) / len(read))
 
 
-def test_by_default_lightning_shards_a_sampler_again(runs):
-    assert len(set(all_read(runs["both shard"]))) == 13  # a third
+def test_a_sampler_refuses_to_be_sharded_again(runs):
+    assert all("use_distributed_sampler=False" in text for text in runs["both shard"])
 
 
 def test_by_default_lightning_refuses_a_batch_sampler(runs):

@@ -83,8 +83,8 @@ def test_the_trainer_does_not_set_the_epoch_through_a_plain_loader(runs):
     assert_matches(runs["plain loader"], train_towers(steps(epochs=(0, 0))))
 
 
-def test_the_default_loader_shards_our_sampler_again(runs):
-    assert len(set(all_read(runs["sampler hook"]))) == SIZE // RANKS
+def test_our_sampler_refuses_the_default_loader(runs):
+    assert all("return it from get_train_dataloader" in text for text in runs["sampler hook"])
 
 
 def test_predict_returns_the_features_of_each_sample_once(runs):

@@ -61,6 +61,15 @@ def run_scenarios(example, scenarios):
     os._exit(0)
 
 
+def refusal(kind, scenario, *args, **options):
+    """The text of the error that the scenario raises."""
+    try:
+        scenario(*args, **options)
+    except kind as error:
+        return str(error)
+    return "no error"
+
+
 class Recorded(torch.utils.data.Dataset):
     """A dataset that notes which indices this rank reads."""
 

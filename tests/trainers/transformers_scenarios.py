@@ -6,7 +6,7 @@ import torch
 from one_process import make_sentences, make_tagger
 from torch.utils.data import DataLoader
 from toy import Towers, evaluate, make_model, make_pairs, token_loss
-from trainer_runs import Recorded, run_scenarios
+from trainer_runs import Recorded, refusal, run_scenarios
 from transformers import Trainer
 from with_transformers import ClipTrainer, make_arguments
 
@@ -128,7 +128,9 @@ run_scenarios(
         "tokens, no averaging": partial(train_tagger, token_loss, **ACCUMULATED, **NO_AVERAGING),
         "tokens, own count": partial(train_tagger, micro_batch_token_loss),
         "plain loader": partial(train, PlainLoader),
-        "sampler hook": partial(train, SamplerHook, per_device_train_batch_size=3),
+        "sampler hook": partial(
+            refusal, ValueError, train, SamplerHook, per_device_train_batch_size=3
+        ),
         "resumed": resumed,
         "predict": predicted_similarity,
         "own evaluation": own_evaluation,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 from ._arguments import flag, integer
 from ._order import Order
 from ._sharding import place
+from ._trainers import refuse_second_sharding
 
 if TYPE_CHECKING:
     from ._info import WorldInfo
@@ -73,6 +74,8 @@ class BatchSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         rank, world_size = place(self._world)
+        if self._world is None and world_size > 1:
+            refuse_second_sharding()
         length = self._order.length()
         starts, end = self._batches(length, world_size)
         index_at = self._order.index_at(length)

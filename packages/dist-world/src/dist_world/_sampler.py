@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 from ._arguments import flag
 from ._order import Order
 from ._sharding import place
+from ._trainers import refuse_second_sharding
 
 if TYPE_CHECKING:
     from ._info import WorldInfo
@@ -72,6 +73,8 @@ class Sampler:
         self._order = self._order.resumed(epoch, skip)
 
     def __iter__(self) -> Iterator[int]:
+        if self._world is None and place(None)[1] > 1:
+            refuse_second_sharding()
         length = self._order.length()
         return map(self._order.index_at(length), self._positions(length))
 
