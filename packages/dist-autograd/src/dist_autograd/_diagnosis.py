@@ -1,127 +1,337 @@
-"""Compare the gradients of several ranks with those of one process, and say why they differ."""
+"""Find out by experiment why the ranks differ from one process.
 
+Each method of `Diagnosis` tests one cause. It gives that cause with its evidence and its fix, or
+None. Every rank makes the same experiments, since each decides by what all of them know.
+"""
+
+import contextlib
+import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import warnings
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
 
-_MOST_ROWS = 20
-# A gradient that is zero in theory is rounding noise, so each is allowed this much of the total.
-_NOISE_SHARE = 0.01
+import dist_collectives
+from dist_collectives import CollectiveTimeout, GroupError
 
+from ._check_calls import global_batch_norm, global_counts, shifted_columns, without_dropout
+from ._check_comparison import Comparison, name_ranks
+from ._check_runs import Run, Runner, Vectors, norm
 
-class Run(NamedTuple):
-    loss: float
-    grads: dict[str, Tensor]
-
-
-class _Finding(NamedTuple):
-    """The multiple of the right gradient that fits best, and if nothing is left over."""
-
-    name: str
-    factor: float
-    is_multiple: bool
-
-
-def _vector(grad: Tensor) -> Tensor:
-    real = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
-    return real.flatten().cpu().double()  # not every device has float64
+_UNKNOWN = (
+    "The checker cannot tell the cause: none of its experiments explains this. "
+    "Check the terms of the loss one at a time."
+)
+_GLOBAL_MEAN = "Use dist_autograd.global_mean(total, count)."
+_GATHER = "Use dist_autograd.all_gather, whose backward sums."
+_MOST_FITTED = 2**16
 
 
-def _tolerance(dtype: torch.dtype) -> float:
-    bits = torch.finfo(dtype).bits
-    return 1e-6 if bits == 64 else 1e-3 if bits == 32 else 5e-2
+class Diagnosis:
+    def __init__(self, runner: Runner, compare: Comparison, spread: Run, alone: Run) -> None:
+        self.runner, self.compare, self.spread, self.alone = runner, compare, spread, alone
+        self.lengths, self.size = runner.batches.lengths, runner.size
+        self.wrong = compare.gradients(spread.grads, alone.grads)
+        self.same_loss = compare.same_loss(spread.loss, alone.losses[0])
 
+    def cause(self) -> str:
+        """The last line of the report. Causes that would spoil later experiments come first."""
+        tests = [self.randomness, self.no_repeat, self.batch_norm, self.padding, self.no_one_batch]
+        tests += [self.unsynchronised, self.label_offset, self.ragged_counts]
+        if self.wrong:
+            tests += [self.factor, self.ragged_weights, self.local_rows, self.lost_gradient]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for test in tests:
+                try:
+                    if found := test():
+                        return f"Cause: {found}"
+                except (CollectiveTimeout, GroupError):
+                    raise
+                except Exception:  # the loss does not allow this experiment, and all ranks know
+                    continue
+        if self.wrong and self.same_loss:
+            return f"The loss agrees, but its gradient does not. {_UNKNOWN}"
+        return _UNKNOWN
 
-def diagnose(spread: Run, alone: Run, lengths: Sequence[int], rtol: float | None) -> str | None:
-    """A report, or None if the gradients agree."""
-    total = math.hypot(*(float(_vector(grad).norm()) for grad in alone.grads.values()))
-    if total == 0:
+    def randomness(self) -> str | None:
+        seen = [*self.spread.seen, self.alone.seen[0]]
+        if all((s.draws, s.generators) == (seen[0].draws, seen[0].generators) for s in seen):
+            return None
+        calls = sorted({name for s in seen for name, _ in s.draws})
+        with contextlib.suppress(CheckpointError):  # its backward repeats the calls unrepaired
+            calm = self.runner.on_one_process(without_dropout)
+            if not self.compare.agree(calm, self.alone):
+                rest = self._rest(self.runner.on_ranks(without_dropout), calm)
+                return (
+                    "dropout, whose random masks differ between the ranks and one process. "
+                    f"Without it {rest}. Turn it off for the check, as model.eval() does."
+                )
+        if self.compare.agree(self.runner.on_one_process(redraw=True), self.alone):
+            return None
         return (
-            "No parameter gets a gradient even on one process, so there is nothing to compare.\n"
-            "Likely cause: a detached gather, which gives a factor of 0. "
-            "Use dist_autograd.all_gather, and a loss that depends on the model."
+            f"randomness{' in ' * bool(calls)}{', '.join(calls)}: other random numbers give one "
+            "process another result, and the ranks do not draw the ones that it does. "
+            "Turn it off for the check, or draw the numbers first and put them in the batch."
         )
-    findings, loosest = [], 0.0
-    for name, grad in alone.grads.items():
-        right, got = _vector(grad), _vector(spread.grads[name])
-        relative = _tolerance(grad.dtype) if rtol is None else rtol
-        loosest = max(loosest, relative)
-        allowed = relative * (float(right.norm()) + _NOISE_SHARE * total)
-        if not (got - right).norm() <= allowed:  # also true of NaN
-            factor = float(got @ right / (right @ right))
-            findings.append(_Finding(name, factor, bool((got - factor * right).norm() <= allowed)))
-    if not findings:
+
+    def no_repeat(self) -> str | None:
+        if self.compare.agree(self.runner.on_one_process(), self.alone):
+            return None
+        return (
+            "the loss does not repeat. Two runs on one process differ, from the same model, batch "
+            "and seeds, so it has a random generator or other state of its own. "
+            "Turn that off for the check, or move it into the model."
+        )
+
+    def batch_norm(self) -> str | None:
+        calls = {seen.batch_norms for seen in self.spread.seen}
+        if len(calls) > 1 or calls == {0}:
+            return None
+        shared = self.runner.on_ranks(global_batch_norm(self.runner.group))
+        if self.compare.agree(shared, self.spread):
+            return None
+        return (
+            "batch norm takes its statistics from each rank's own rows. With those of all ranks "
+            f"{self._rest(shared, self.alone)}. Use dist_autograd.nn.convert_sync_batchnorm(model)."
+        )
+
+    def padding(self) -> str | None:
+        batches = self.runner.batches
+        if not batches.padded:
+            return None
+        padded = self.runner.on_ranks(batch=batches.own_padded())
+        if not math.isfinite(norm(self.spread.grads)) or self.compare.agree(padded, self.spread):
+            return None
+        return (
+            f"the loss depends on the padding of {', '.join(batches.padded)}. With every rank "
+            f"padded to one length {self._rest(padded, self.alone)}. Pass the values that the "
+            'loss ignores, such as pad={"tokens": 1, "labels": -100}, or mask the padding.'
+        )
+
+    def no_one_batch(self) -> str | None:
+        first, *others = self.alone.losses
+        if not all(self.compare.same_loss(first, other) for other in others):
+            if len({seen.generators for seen in self.alone.seen}) > 1:
+                return None
+            return (
+                "the loss uses something outside the model and the batch: acting as one process, "
+                "each rank gets another value. Move it into one of them, and ask for the rank "
+                "inside the loss."
+            )
+        if unequal := self.runner.batches.unequal:
+            alike = self.runner.on_ranks(batch=self.runner.batches.own_with_first_constants())
+            if not self.compare.agree(alike, self.spread):
+                return (
+                    f"the loss uses {', '.join(unequal)}, which differs between the ranks and has "
+                    "no rows to join. Give it one value for each row, or compute it in the loss."
+                )
         return None
-    width = max(len(finding.name) for finding in findings[:_MOST_ROWS])
-    lines = [
-        f"Gradients on {len(lengths)} ranks, averaged as DDP does, differ from one process's "
-        f"for {len(findings)} of {len(alone.grads)} parameters:"
-    ]
-    for name, factor, is_multiple in findings[:_MOST_ROWS]:
-        remark = "" if is_multiple else ", and in another direction"
-        lines.append(f"  {name:{width}}  factor {factor:.4g}{remark}")
-    if len(findings) > _MOST_ROWS:
-        lines.append(f"  and {len(findings) - _MOST_ROWS} more")
-    lines.append(
-        f"Loss: {spread.loss:.6g} averaged over the ranks, {alone.loss:.6g} on one process."
-    )
-    same_loss = math.isclose(
-        spread.loss, alone.loss, rel_tol=max(loosest, 1e-6) / 10, abs_tol=1e-12
-    )
-    lines.append(f"Likely cause: {_cause(findings, same_loss, lengths, spread, alone)}")
-    return "\n".join(lines)
 
-
-def _cause(
-    findings: Sequence[_Finding], same_loss: bool, lengths: Sequence[int], spread: Run, alone: Run
-) -> str:
-    size = len(lengths)
-
-    def scaled_by(factor: float) -> bool:
-        return all(
-            f.is_multiple and math.isclose(f.factor, factor, rel_tol=0.02, abs_tol=1e-9)
-            for f in findings
+    def unsynchronised(self) -> str | None:
+        wrong = {name for name, _ in self.compare.buffers(self.spread, self.alone)}
+        if not wrong:
+            return None
+        own = None if self.runner.rank else self.spread.buffers
+        first = self.spread._replace(
+            buffers=dist_collectives.broadcast(own, group=self.runner.group)
+        )
+        names = wrong & {name for name, _ in self.compare.buffers(self.spread, first)}
+        evidence = "The ranks end with different values"
+        if not names:
+            names = wrong - {name for name, _ in self.compare.buffers(self.spread, self.apart)}
+            evidence = "Each rank ends with the value that it would get by itself"
+        if not names:
+            return None
+        return (
+            f"an unsynchronised buffer: {', '.join(sorted(names))}. {evidence}. Update it from "
+            "all ranks' rows, through dist_autograd.all_gather or dist_autograd.all_reduce."
         )
 
-    if not all(bool(g.isfinite().all()) for run in (spread, alone) for g in run.grads.values()):
+    def label_offset(self) -> str | None:
+        rank, total = self.runner.rank, sum(self.lengths)
+        rows, start = self.lengths[rank], sum(self.lengths[:rank])
+        if not any(width % total == 0 for s in self.spread.seen for _, width in s.matrices):
+            return None
+        guesses = {"start at 0": 0, "start at rank * len(batch)": rank * rows}
+        for (habit, assumed), views in itertools.product(guesses.items(), (1, 2)):
+            shift = shifted_columns(rows, total, start - assumed, views)
+            run = self.runner.on_ranks(shift)
+            if self.compare.agree(run, self.spread):
+                continue
+            if self._explains(run) or self._explains(
+                self.runner.on_ranks(shift, global_counts(self._counts))
+            ):
+                return (
+                    f"a wrong label offset. The loss takes a rank's own rows to {habit} among the "
+                    f"gathered ones. With them moved there {self._rest(run, self.alone)}. "
+                    "Offset the labels by dist_autograd.batch_span(len(batch)).start."
+                )
+        return None
+
+    def ragged_counts(self) -> str | None:
+        unequal = [each for each in zip(*self._counts, strict=True) if len(set(each)) > 1]
+        if not unequal:
+            return None
+        run = self.runner.on_ranks(global_counts(self._counts))
+        empty = sorted({rank for each in unequal for rank, n in enumerate(each) if n == 0})
+        if empty and math.isfinite(norm(run.grads)) and not math.isfinite(norm(self.spread.grads)):
+            return (
+                f"a mean over nothing on {name_ranks(empty)}, so the gradient is not finite. With "
+                f"the count of all ranks {self._rest(run, self.alone)}. {_GLOBAL_MEAN}"
+            )
+        if not self._explains(run):
+            return None
+        return self._ragged_means("With each mean divided by the count of all ranks")
+
+    def ragged_weights(self) -> str | None:
+        """This finds the means that `ragged_counts` does not see, if no rank needs another."""
+        usual = [[1 / self.size] * self.size, [1.0] * self.size, self._row_shares]
+        if not any(self._is_mix(self.spread, weights) for weights in usual):
+            return None
+        for weights in (self._row_shares, self._fitted_weights(self.alone)):
+            is_mean = math.isclose(sum(weights), 1, rel_tol=self.compare.rtol)
+            is_ragged = max(weights) - min(weights) > self.compare.rtol / self.size
+            if is_mean and is_ragged and self._is_mix(self.alone, weights):
+                shares = ", ".join(f"{abs(weight):.3g}" for weight in weights)
+                return self._ragged_means(f"With their losses weighted {shares}")
+        return None
+
+    def factor(self) -> str | None:
+        size, loss, right = self.size, self.spread.loss, self.alone.losses[0]
+
+        def scaled_by(factor: float) -> bool:
+            close = functools.partial(math.isclose, rel_tol=self.compare.rtol * 2, abs_tol=1e-9)
+            return all(g.is_multiple and close(g.factor, factor) for g in self.wrong)
+
+        if scaled_by(0) and self.same_loss:
+            return f"a detached gather: the loss is right, but passes no gradient. {_GATHER}"
+        if scaled_by(1 / size) and self.same_loss:
+            return self.lost_gradient() or (
+                f"the loss is right, but the gradient is 1/{size} of the right one, so a backward "
+                f"averages over the ranks, which DDP then does again. {_GATHER}"
+            )
+        if scaled_by(1 / size) and self.compare.same_loss(loss * size, right):
+            return (
+                f"the loss and its gradient are 1/{size} of the right ones: each rank has only its "
+                "share of a sum, and DDP averages those. Add them with dist_autograd.all_reduce, "
+                "and do not divide by the world size."
+            )
+        if size > 1 and scaled_by(size):
+            return (
+                f"the gradient is {size} times the right one, so the ranks are summed where they "
+                'should be averaged. Use op="mean", and do not multiply by the world size.'
+            )
+        return None
+
+    def local_rows(self) -> str | None:
+        if self.same_loss and self.compare.rtol < 1e-2:
+            return None
+        if not (self._has_local_matrix() or (self._ignores_other_ranks() and self._rows_interact())):
+            return None
         return (
-            "a gradient is not finite, as after a mean over a rank without rows. Use "
-            'dist_autograd.all_reduce(loss, "mean", weight=len(batch)), which skips such a rank.'
+            "a forgotten gather. On one process the ranks' rows affect one another, but here each "
+            "rank uses only local rows. Pass them through dist_autograd.all_gather."
         )
-    if scaled_by(0):
-        return "a detached gather: no gradient passes through it. Use dist_autograd.all_gather."
-    if scaled_by(1 / size) and same_loss:
+
+    def lost_gradient(self) -> str | None:
+        if not self.same_loss:
+            return None
+        if any(seen.sends_gradients for seen in self.spread.seen):
+            # Run backward from one rank's loss only, and see if any other rank hears of it.
+            is_source = self.runner.rank == self.lengths.index(max(self.lengths))
+            heard = norm(self.runner.on_own_rank(weight=float(is_source)).grads) != 0
+            if any(self.runner.share(heard and not is_source)):
+                return None
+        if self._ignores_other_ranks():
+            return None
         return (
-            f"the gradient is 1/{size} of the right one: a gather's backward averages, or keeps "
-            'only its own part (grad="local", or a detached gather with the own rows put back). '
-            "DDP already divides by the world size. Use dist_autograd.all_gather, which sums."
+            'a detached gather, or grad="local". The loss is right and uses other ranks\' rows, '
+            f"but their gradient does not go back to them. {_GATHER}"
         )
-    if scaled_by(1 / size):
+
+    def _ragged_means(self, experiment: str) -> str:
+        least, most = min(self.lengths), max(self.lengths)
+        rows = f"have {least} to {most} rows" if least < most else "average over different counts"
         return (
-            f"the loss is 1/{size} of the right one, such as a sum over this rank's rows only, "
-            "which DDP then averages. Pass it through dist_autograd.all_reduce."
+            f"a mean of ragged means: the ranks {rows}, and are not weighted by their counts. "
+            f"{experiment} they agree with one process. {_GLOBAL_MEAN}"
         )
-    if scaled_by(size):
-        return (
-            f"the gradient is {size} times the right one, as when ranks' means are summed or the "
-            'loss is multiplied by the world size. Use op="mean", and drop any such factor.'
+
+    def _rest(self, run: Run, right: Run) -> str:
+        if self.compare.agree(run, right):
+            return "the ranks agree with one process"
+        return "a difference remains, so check again after this fix"
+
+    def _explains(self, run: Run) -> bool:
+        """It must remove the error, and not just bring it under a loose tolerance."""
+        before, after = (_distance(each.grads, self.alone.grads) for each in (self.spread, run))
+        is_closer = self.runner.share(not (self.wrong and after > before / 2))[0]
+        return is_closer and self.compare.agree(run, self.alone)
+
+    @property
+    def _counts(self) -> list[list[float]]:
+        """Each rank's, if their means can be paired."""
+        counts = [seen.counts for seen in self.spread.seen]
+        return counts if len(set(map(len, counts))) == 1 else []
+
+    @property
+    def _row_shares(self) -> list[float]:
+        return [length / sum(self.lengths) for length in self.lengths]
+
+    @functools.cached_property
+    def apart(self) -> Run:
+        run = self.runner.apart()
+        return run._replace(grads={name: x.nan_to_num(0, 0, 0) for name, x in run.grads.items()})
+
+    def _is_mix(self, run: Run, weights: list[float]) -> bool:
+        """Whether its gradient is this weighted sum of those that the ranks get by themselves."""
+        own = {name: x * weights[self.runner.rank] for name, x in self.apart.grads.items()}
+        mix = dist_collectives.all_reduce(own, group=self.runner.group)
+        return not self.compare.gradients(mix, run.grads)
+
+    def _fitted_weights(self, run: Run) -> list[float]:
+        wanted = _sample(run.grads).nan_to_num(0, 0, 0)
+        if wanted.count_nonzero() < 2 * self.size:  # so few numbers fit any weights
+            return self._row_shares
+        parts = torch.stack(self.runner.share(_sample(self.apart.grads)))
+        weights: list[float] = self.runner.share((wanted @ parts.pinverse()).tolist())[0]
+        return weights
+
+    def _ignores_other_ranks(self) -> bool:
+        pairs = zip(self.spread.losses, self.apart.losses, self.lengths, strict=True)
+        if all(self.compare.same_loss(a, b) or not n or math.isnan(a + b) for a, b, n in pairs):
+            return any(map(math.isfinite, self.spread.losses))
+        return self._is_mix(self.spread, self._fitted_weights(self.spread))
+
+    def _rows_interact(self) -> bool:
+        """Whether the effect of changing one rank's rows depends on the rows of the others."""
+        one = {self.lengths.index(max(self.lengths))}
+        others = set(range(self.size)) - one
+        a, b, both = (
+            self.runner.on_one_process(batch=self.runner.batches.whole(scrambled)).grads
+            for scrambled in (one, others, one | others)
         )
-    if same_loss:
-        return (
-            "the loss is right, but part of its gradient is lost, as with a detached gather or "
-            'grad="local". Use dist_autograd for everything that crosses ranks.'
+        error = _distance({name: a[name] + b[name] - both[name] for name in a}, self.alone.grads)
+        return bool(self.runner.share(error > self.compare.rtol * norm(self.alone.grads))[0])
+
+    def _has_local_matrix(self) -> bool:
+        """Whether a product of all rows with all rows has only a rank's own on both sides."""
+        total, rank = sum(self.lengths), self.lengths.index(max(self.lengths))
+        rows, whole, own = self.lengths[rank], self.alone.seen[0], self.spread.seen[rank]
+        return (rows < total and len(whole.matrices) == len(own.matrices)) and any(
+            all(x * rows == y * total for x, y in zip(large, small, strict=True))
+            for large, small in zip(whole.matrices, own.matrices, strict=True)
         )
-    if len(set(lengths)) > 1:
-        return (
-            f"a mean of ragged means: the ranks have {min(lengths)} to {max(lengths)} rows, but "
-            "count equally. If the loss compares rows, gather them with dist_autograd.all_gather; "
-            'otherwise use dist_autograd.all_reduce(loss, "mean", weight=len(batch)).'
-        )
-    return (
-        "the ranks do not compute the loss of the global batch: it sees only local rows, or the "
-        "model uses dropout or batch statistics. Gather with dist_autograd.all_gather, and call "
-        "model.eval()."
-    )
+
+
+def _distance(a: Vectors, b: Vectors) -> float:
+    return norm({name: a[name] - b[name] for name in a})
+
+
+def _sample(grads: Vectors) -> Tensor:
+    flat = torch.cat([grads[name] for name in sorted(grads)])
+    return flat[:: 1 + len(flat) // _MOST_FITTED].clone()

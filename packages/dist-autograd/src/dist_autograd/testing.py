@@ -1,18 +1,17 @@
-"""Check that a distributed loss has the gradients of one process."""
+"""Check that a distributed loss has the gradients and buffers of one process."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-import dist_collectives
-import dist_world
-from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Group, flatten, unflatten
+from dist_collectives.lowlevel import Group
 
-from ._diagnosis import Run, diagnose
+from ._check_batch import Batches
+from ._check_comparison import Comparison
+from ._check_runs import Run, Runner, norm
+from ._diagnosis import Diagnosis
 
 __all__ = ["assert_same_as_one_process"]
 
@@ -28,16 +27,30 @@ def assert_same_as_one_process(
     reference: Callable[[Model, Batch], Tensor] | None = None,
     rtol: float | None = None,
     group: Group = None,
+    dim: int | Mapping[Any, int] = 0,
+    pad: float | Mapping[Any, float] | None = None,
 ) -> None:
-    """Raise AssertionError on every rank unless DDP would get the gradients of one process.
+    """Raise AssertionError on every rank unless DDP would train as one process does.
 
     It runs `loss_fn(model, batch)` on each rank's own batch and averages the gradients, as DDP
-    does. Then it runs `reference`, or else `loss_fn`, under `standalone()` on all ranks' batches,
-    concatenated on dim 0. A `loss_fn` that calls torch.distributed itself needs a `reference`.
+    does. Then it runs the loss under `standalone()` on all ranks' batches, joined, and compares
+    the gradients and every rank's buffers. If they differ, it runs the loss again in experiments,
+    and names a cause only if one of them shows it.
 
-    All ranks use the first rank's parameters, and the model is left as it was. `rtol` bounds each
-    parameter's error relative to its gradient's norm: by default 1e-6 in float64, 1e-3 in float32
-    and 5e-2 below that. Turn dropout and batch statistics off with `model.eval()`.
+    Args:
+        model: All ranks use the first rank's parameters and buffers. It is left as it was.
+        loss_fn: Gives this rank's loss, a single number.
+        batch: This rank's rows, as a nesting of tensors and lists, such as of strings. A single
+            number or string is a setting, which the ranks share.
+        reference: The loss for one process, if that is not `loss_fn`. A `loss_fn` that calls
+            torch.distributed itself needs one.
+        rtol: Bounds each parameter's error relative to its gradient's norm. By default it follows
+            the lowest precision that the loss uses: 1e-6 for float64, 1e-3 for float32, 1e-2 for
+            TF32 and float16 autocast, and 5e-2 for bfloat16 and for float16 parameters.
+        group: The ranks that DDP averages over.
+        dim: The dim of the rows, or a dict with one for each named field. A vector has only one.
+        pad: What fills the ends of the other dims where the ranks' shapes differ, or a dict with a
+            value for each named field. By default it is 0, or -100 for integers that hold a -100.
 
     Examples:
         >>> from dist_autograd import all_gather
@@ -45,74 +58,26 @@ def assert_same_as_one_process(
         ...     return all_gather(model(batch)).var()
         >>> assert_same_as_one_process(nn.Linear(3, 1), loss_fn, torch.randn(2 + rank, 3))
     """
-    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    whole, lengths = _gather_batch(batch, group)
-    with _first_ranks_state(model, group):
-        mine = _run(model, loss_fn, batch, parameters)
-    spread = Run(*dist_collectives.all_reduce(tuple(mine), "mean", group=group))
-    with _first_ranks_state(model, group), dist_world.standalone():
-        alone = _run(model, reference or loss_fn, whole, parameters)
-    problem = diagnose(spread, alone, lengths, rtol)
-    for report in dist_collectives.all_gather_object(problem, group=group):
-        if report:
-            raise AssertionError(report)
+    runner = Runner(model, loss_fn, reference or loss_fn, Batches(batch, dim, pad, group), group)
+    spread, alone = runner.on_ranks(), runner.on_one_process()
+    if report := _nothing_to_compare(alone):
+        raise AssertionError(report)
+    compare = Comparison(runner, spread, alone, rtol)
+    if not compare.agree(spread, alone):
+        lines = [*compare.table(spread, alone), Diagnosis(runner, compare, spread, alone).cause()]
+        raise AssertionError(runner.share("\n".join(lines))[0])
 
 
-def _gather_batch(batch: Any, group: Group) -> tuple[Any, list[int]]:
-    """All ranks' rows, and how many each has. Single numbers are taken to be settings."""
-    leaves = flatten(batch)
-    if any(isinstance(leaf, (str, bytes, bytearray)) for leaf in leaves):
-        raise ArgumentError("batch holds text, which has no rows to join. Tokenise it first.")
-    rows = [
-        None if isinstance(x, (int, float)) or getattr(x, "ndim", 1) == 0 else x for x in leaves
-    ]
-    with torch.no_grad():
-        gathered = iter(flatten(dist_collectives.all_gather(unflatten(batch, rows), group=group)))
-    whole = [
-        leaf if row is None else next(gathered) for leaf, row in zip(leaves, rows, strict=True)
-    ]
-    length = next((len(row) for row in rows if row is not None), 0)
-    return unflatten(batch, whole), dist_collectives.all_gather(length, group=group)
-
-
-@contextlib.contextmanager
-def _first_ranks_state(model: nn.Module, group: Group) -> Iterator[None]:
-    """Lend the model the first rank's state, as DDP would, and undo whatever a run changes."""
-    state = [*model.parameters(), *model.buffers()]
-    saved = [(tensor.detach().clone(), tensor.grad) for tensor in state]
-    devices = {tensor.device for tensor in state if not tensor.is_cpu}
-    kind = next((device.type for device in devices), "cpu")
-    try:
-        for tensor, first in zip(
-            state, dist_collectives.broadcast(state, group=group), strict=True
-        ):
-            tensor.data.copy_(first)
-            tensor.grad = None
-        with (
-            torch.random.fork_rng(devices, device_type=kind),
-            getattr(model, "no_sync", contextlib.nullcontext)(),
-        ):
-            yield
-    finally:
-        for tensor, (data, grad) in zip(state, saved, strict=True):
-            tensor.data.copy_(data)
-            tensor.grad = grad
-
-
-def _run(
-    model: Model,
-    loss_fn: Callable[[Model, Batch], Tensor],
-    batch: Batch,
-    parameters: dict[str, nn.Parameter],
-) -> Run:
-    with torch.enable_grad():
-        loss = loss_fn(model, batch)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise ArgumentError("The loss is not a single number. Return a 0-d tensor.")
-        if loss.requires_grad:
-            loss.backward()  # type: ignore[no-untyped-call]
-    grads = {
-        name: torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
-        for name, p in parameters.items()
-    }
-    return Run(float(loss.detach()), grads)
+def _nothing_to_compare(alone: Run) -> str | None:
+    if not alone.has_graph:
+        return (
+            "No parameter gets a gradient even on one process, so there is nothing to compare.\n"
+            "Cause: the loss is detached from the model. Compute it from parameters that require "
+            "gradients, and use dist_autograd for whatever crosses ranks."
+        )
+    if 0 < (total := norm(alone.grads)) < math.inf:
+        return None
+    return (
+        f"The gradient is {'zero' if total == 0 else 'not finite'} even on one process, so there "
+        "is nothing to compare. Make the loss work there first."
+    )

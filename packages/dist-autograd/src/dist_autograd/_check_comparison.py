@@ -1,0 +1,150 @@
+"""Compare two runs to the precision that they used, and list what differs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._check_runs import Run, Runner, Vectors, norm, vector
+
+_TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
+_LOOSEST = max(_TOLERANCES.values())
+# A value that is zero in theory is rounding noise, so each is allowed a share of the total.
+_GRADIENT_SHARE, _BUFFER_SHARE = 0.01, 0.1
+# Scaling a loss by these changes nothing but how its backward rounds.
+_ODD_WEIGHTS = (0.7, 1.3)
+_NOISE_MARGIN = 4
+_MOST_ROWS = 20
+
+
+class Gradient(NamedTuple):
+    """The multiple of the right gradient that fits best, and if nothing is left over."""
+
+    name: str
+    factor: float
+    is_multiple: bool
+
+
+class Buffer(NamedTuple):
+    name: str
+    ranks: list[int]  # where it is wrong
+
+
+class Comparison:
+    """Each method gives the same answer on every rank."""
+
+    def __init__(self, runner: Runner, spread: Run, alone: Run, rtol: float | None) -> None:
+        self._runner, self._noise = runner, dict.fromkeys(alone.grads, 0.0)
+        used = {name for seen in spread.seen + alone.seen for name in seen.precisions}
+        tolerances = {name: _TOLERANCES.get(name, _LOOSEST) for name in sorted(used)}
+        for parameter in runner.parameters.values():
+            if (info := torch.finfo(parameter.dtype)).bits < 32:  # its gradient is summed in that
+                tolerances[str(info.dtype)] = _LOOSEST
+        precision = max(tolerances, key=tolerances.__getitem__, default="float32")
+        self.rtol = tolerances.get(precision, _TOLERANCES["float32"]) if rtol is None else rtol
+        self._origin = f"for {precision}" if rtol is None else "as given"
+        if rtol is None and self.gradients(spread.grads, alone.grads):
+            self._measure_noise(spread, alone)
+
+    def _measure_noise(self, spread: Run, alone: Run) -> None:
+        """A gradient that is a small sum of large terms needs more than a relative tolerance."""
+        total = norm(alone.grads)
+        for first, again in ((spread, self._runner.on_ranks), (alone, self._runner.on_one_process)):
+            for weight in _ODD_WEIGHTS:
+                grads = again(weight=weight).grads
+                noise = {name: grads[name] / weight - first.grads[name] for name in grads}
+                # More is not rounding: the loss does not repeat, or has run its own backward.
+                if norm(noise) <= self.rtol * total:
+                    for name, x in noise.items():
+                        self._noise[name] = max(self._noise[name], float(x.norm()))
+
+    def agree(self, got: Run, right: Run) -> bool:
+        return not (self.gradients(got.grads, right.grads) or self.buffers(got, right))
+
+    def same_loss(self, got: float, right: float) -> bool:
+        return math.isclose(got, right, rel_tol=max(self.rtol, 1e-6) / 5, abs_tol=1e-12)
+
+    def gradients(self, got: Vectors, right: Vectors) -> list[Gradient]:
+        found, total = [], norm(right)
+        for name, wanted in right.items():
+            allowed = self.rtol * (float(wanted.norm()) + _GRADIENT_SHARE * total)
+            allowed += min(_NOISE_MARGIN * self._noise[name], self.rtol * total)
+            if not (got[name] - wanted).norm() <= allowed < math.inf:  # also true of NaN
+                factor = float(got[name] @ wanted / (wanted @ wanted))
+                rest = (got[name] - factor * wanted).norm()
+                found.append(Gradient(name, factor, bool(rest <= allowed * max(abs(factor), 1))))
+        first: list[Gradient] = self._runner.share(found)[0]
+        return first
+
+    def buffers(self, got: Run, right: Run) -> list[Buffer]:
+        wrong = self._runner.share(list(self._wrong_buffers(got.buffers, right.buffers)))
+        names = sorted({name for names in wrong for name in names})
+        return [Buffer(name, [r for r, own in enumerate(wrong) if name in own]) for name in names]
+
+    def _wrong_buffers(self, got: Vectors, right: Vectors) -> Iterator[str]:
+        start = self._runner.start
+        changes = {name: _change(x, start.get(name)) for name, x in right.items()}
+        for name in {*got, *right}:
+            a, b = got.get(name, start.get(name)), right.get(name, start.get(name))
+            if a is None or b is None or a.shape != b.shape:
+                # One that is resized but not saved is a cache, such as a table of positions.
+                if name in self._runner.model.state_dict() or name not in start:
+                    yield name
+            elif b.is_floating_point() or b.is_complex():
+                # The error counts against the update, which a high momentum makes small.
+                module = name.rpartition(".")[0]
+                beside = [x for other, x in changes.items() if other.rpartition(".")[0] == module]
+                allowed = self.rtol * (changes.get(name, 0) + _BUFFER_SHARE * math.hypot(*beside))
+                allowed += 2 * torch.finfo(b.dtype).eps * _change(b, None)
+                x, y = vector(a), vector(b)
+                if not (x - y)[(x != y) & ~(x.isnan() & y.isnan())].norm() <= allowed:
+                    yield name
+            elif not torch.equal(a.cpu(), b.cpu()):
+                yield name
+
+    def table(self, spread: Run, alone: Run) -> list[str]:
+        """The lines that say what differs."""
+        size, lines = self._runner.size, []
+        if gradients := self.gradients(spread.grads, alone.grads):
+            lines.append(
+                f"Gradients on {size} ranks, averaged as DDP does, differ from one process's "
+                f"for {len(gradients)} of {len(alone.grads)} parameters:"
+            )
+            lines += _rows([(g.name, _remark(g, spread.grads[g.name])) for g in gradients])
+        if buffers := self.buffers(spread, alone):
+            lines.append(f"After the step, buffers on {size} ranks differ from one process's:")
+            lines += _rows([(name, f"on {name_ranks(ranks)}") for name, ranks in buffers])
+        return [
+            *lines,
+            f"Loss: {spread.loss:.6g} averaged over the ranks, {alone.losses[0]:.6g} on one "
+            f"process. Tolerance: {self.rtol:g}, {self._origin}.",
+        ]
+
+
+def _change(x: Tensor, start: Tensor | None) -> float:
+    """How far a float buffer has moved, apart from entries that are not finite."""
+    if not (x.is_floating_point() or x.is_complex()):
+        return 0.0
+    moved = vector(x) - (0 if start is None or start.shape != x.shape else vector(start))
+    return float(moved.nan_to_num(0, 0, 0).norm())
+
+
+def _remark(gradient: Gradient, got: Tensor) -> str:
+    if not math.isfinite(gradient.factor):
+        return "should be zero" if got.isfinite().all() else "not finite"
+    digits = 7 if 0 < abs(gradient.factor - 1) < 1e-3 else 4
+    rest = "" if gradient.is_multiple else ", and in another direction"
+    return f"factor {gradient.factor:.{digits}g}{rest}"
+
+
+def _rows(rows: Sequence[tuple[str, str]]) -> list[str]:
+    width = max(len(name) for name, _ in rows[:_MOST_ROWS])
+    lines = [f"  {name:{width}}  {remark}" for name, remark in rows[:_MOST_ROWS]]
+    return lines + [f"  and {len(rows) - _MOST_ROWS} more"] * (len(rows) > _MOST_ROWS)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ranks[:_MOST_ROWS])) + ", ..." * (len(ranks) > _MOST_ROWS)
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"

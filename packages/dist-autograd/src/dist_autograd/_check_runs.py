@@ -1,0 +1,224 @@
+"""Run a loss on all ranks or on one process, always from the same state, and undo the run."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parallel import DistributedDataParallel
+
+import dist_collectives
+import dist_world
+from dist_collectives import ArgumentError, MismatchError
+from dist_collectives.lowlevel import Group, pin
+
+from ._check_batch import Batches
+from ._check_calls import NEEDS_REFERENCE, Repair, Seen, Watch
+from ._check_state import Generators, Snapshot, is_equal, overwrite
+
+LossFn = Callable[[Any, Any], Tensor]
+Vectors = dict[str, Tensor]
+
+
+class Run(NamedTuple):
+    """The outcome of a run. Its tensors are on the CPU, since not every device has float64."""
+
+    losses: list[float]  # of each rank
+    seen: list[Seen]  # by each rank
+    grads: Vectors  # flat and in float64
+    buffers: dict[str, Tensor]  # this rank's, and any parameters, if the run has changed them
+    has_graph: bool
+
+    @property
+    def loss(self) -> float:
+        return sum(self.losses) / len(self.losses)
+
+
+def vector(x: Tensor) -> Tensor:
+    x = x.detach().to_dense().cpu()
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).flatten().double()
+
+
+def norm(vectors: Vectors) -> float:
+    return math.hypot(*(float(x.norm()) for x in vectors.values()))
+
+
+class Runner:
+    """Every rank calls the same methods. If the loss raises on any rank, they raise on all."""
+
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFn, reference: LossFn, batches: Batches, group: Group
+    ) -> None:
+        self.model, self.loss_fn, self.reference = model, loss_fn, reference
+        self.batches, self.group = batches, group
+        self.rank, self.size = pin(group).rank, pin(group).size
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._devices = {tensor.device for tensor in self._state().values()}
+        self._snapshot = Snapshot(model)
+        self._generators = Generators(self._devices, self._snapshot.generators)
+        state = {name: tensor.detach() for name, tensor in self._state().items()}
+        self.start = dist_collectives.broadcast(None if self.rank else state, group=group)
+
+    def on_ranks(self, *repairs: Repair, batch: Any = None, weight: float = 1.0) -> Run:
+        """The gradients that DDP gives for `weight` times the loss."""
+        run = self.on_own_rank(*repairs, batch=batch, weight=weight)
+        return run._replace(grads=dist_collectives.all_reduce(run.grads, "mean", group=self.group))
+
+    def on_own_rank(self, *repairs: Repair, batch: Any = None, weight: float = 1.0) -> Run:
+        """The same before DDP averages them."""
+        batch = self.batches.own() if batch is None else batch
+        return self._together(lambda: self._run(self.loss_fn, batch, repairs, weight, alone=False))
+
+    def on_one_process(
+        self, *repairs: Repair, batch: Any = None, weight: float = 1.0, redraw: bool = False
+    ) -> Run:
+        """The first rank's result for the joined batch. `redraw` gives it other random numbers."""
+        batch = self.batches.whole() if batch is None else batch
+        run = self._together(
+            lambda: self._run(self.reference, batch, repairs, weight, alone=True, redraw=redraw)
+        )
+        results = None if self.rank else (run.grads, run.buffers)
+        grads, buffers = dist_collectives.broadcast(results, group=self.group)
+        return run._replace(grads=grads, buffers=buffers)
+
+    def apart(self) -> Run:
+        """This rank's result for its own rows, as if there were no other rank."""
+        has_rows = self.batches.lengths[self.rank]
+        loss_fn = self.reference if has_rows else lambda *_: torch.zeros(())
+        return self._together(lambda: self._run(loss_fn, self.batches.own(), (), 1.0, alone=True))
+
+    def share(self, fact: Any) -> list[Any]:
+        return dist_collectives.all_gather_object(fact, group=self.group, tag="checker")
+
+    def _state(self) -> dict[str, Tensor]:
+        return dict([*self.model.named_parameters(), *self.model.named_buffers()])
+
+    def _together(self, attempt: Callable[[], Run]) -> Run:
+        run, error = None, None
+        try:
+            run = attempt()
+        except Exception as raised:
+            error = raised
+        text = error and f"{type(error).__name__}: {error}"
+        mine = text, isinstance(error, MismatchError), run and run._replace(grads={}, buffers={})
+        while True:
+            # This call breaks off any collective in which the others still await a rank that has
+            # raised. They then come here too.
+            with contextlib.suppress(MismatchError):
+                texts, are_echoes, runs = zip(*self.share(mine), strict=True)
+                break
+        if run and not any(texts):
+            return run._replace(
+                losses=[each.loss for each in runs],
+                seen=[each.seen[0] for each in runs],
+                has_graph=any(each.has_graph for each in runs),
+            )
+        if error and len(set(texts)) == 1:
+            raise error
+        rank = min(range(self.size), key=lambda rank: (not texts[rank], are_echoes[rank]))
+        raise MismatchError(
+            f"The loss raised on rank {rank} of the group:\n  {texts[rank]}\n"
+            "Fix that error, then check again."
+        ) from error
+
+    def _run(
+        self,
+        loss_fn: LossFn,
+        batch: Any,
+        repairs: Sequence[Repair],
+        weight: float,
+        alone: bool,
+        redraw: bool = False,
+    ) -> Run:
+        generators = self._generators
+        with self._lent_state(alone), torch.enable_grad():
+            if redraw:
+                generators.advance()
+            watch, other_generators = Watch(generators, repairs, alone), generators.other_digest()
+            with watch:
+                loss = loss_fn(self.model, batch)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                raise ArgumentError("The loss is not a single number. Return a 0-d tensor.")
+            watch.seen.sends_gradients = _sends_gradients(loss)
+            watch.seen.generators = (
+                generators.digest() if watch.seen.draws else 0,
+                0 if generators.other_digest() == other_generators else generators.other_digest(),
+            )
+            if loss.requires_grad:
+                with contextlib.ExitStack() as stack:  # a training loop has left autocast by now
+                    for kind in {device.type for device in self._devices}:
+                        if torch.amp.is_autocast_available(kind):
+                            stack.enter_context(torch.autocast(kind, enabled=False))
+                    (loss * weight).backward()  # type: ignore[no-untyped-call]
+            grads = {
+                name: vector(torch.zeros_like(p) if p.grad is None else p.grad)
+                for name, p in self.parameters.items()
+            }
+            buffers = {
+                name: tensor.detach().to_dense().to("cpu", copy=True)
+                for name, tensor in self._state().items()
+                if name not in self.start or not is_equal(tensor, self.start[name])
+            }
+            has_graph = any(p.grad is not None for p in self.parameters.values())
+        return Run([float(loss.detach())], [watch.seen], grads, buffers, has_graph)
+
+    @contextlib.contextmanager
+    def _lent_state(self, alone: bool) -> Iterator[None]:
+        """Lend the model the first rank's state, as DDP would, and undo whatever a run changes."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._generators.restore)
+            stack.callback(self._snapshot.restore)
+            # An autocast around the checker keeps its casts of the parameters.
+            stack.callback(torch.clear_autocast_cache)
+            torch.clear_autocast_cache()
+            for name, tensor in self._state().items():
+                tensor.grad = None
+                overwrite(tensor, self.start.get(name, tensor))
+            for module in self.model.modules():
+                stack.enter_context(getattr(module, "no_sync", contextlib.nullcontext)())
+                if isinstance(module, DistributedDataParallel):  # it would broadcast its buffers
+                    flag = "require_forward_param_sync"
+                    stack.callback(setattr, module, flag, getattr(module, flag))
+                    setattr(module, flag, False)
+            if "torch._dynamo" in sys.modules:  # compiled code would hide its calls from the watch
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if alone:
+                stack.enter_context(_as_one_process())
+            yield
+
+
+@contextlib.contextmanager
+def _as_one_process() -> Iterator[None]:
+    """Hide the group from torch too, or its collectives would repeat the ranks' faults here."""
+    world = dist.group.WORLD
+    try:
+        dist.group.WORLD = None
+        with dist_world.standalone():
+            yield
+    except ValueError as error:
+        if "process group has not been initialized" not in str(error):
+            raise
+        raise ArgumentError(NEEDS_REFERENCE) from error
+    finally:
+        dist.group.WORLD = world
+
+
+def _sends_gradients(loss: Tensor) -> bool:
+    """Whether its graph has a Python function, other than our collectives of single numbers."""
+    nodes: list[Any] = [loss.grad_fn]
+    visited = set()
+    while nodes:
+        if (node := nodes.pop()) is None or node in visited:
+            continue
+        visited.add(node)
+        nodes += [following for following, _ in node.next_functions]
+        if isinstance(node, BackwardCFunction):
+            outputs = getattr(getattr(node, "derivative", None), "outputs", None)
+            if outputs is None or any(len(output.shape) for output in outputs.values()):
+                return True
+    return False

@@ -1,0 +1,136 @@
+"""Save what a run of a loss can change, in the model and in the random generators."""
+
+import dataclasses
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+_SKIPPED = 1009
+
+
+class Snapshot:
+    """A model's attributes: the objects that they name, and what those hold."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.generators: list[torch.Generator] = []
+        self._undo: list[Callable[[], object]] = []
+        self._seen: set[int] = set()
+        self._save(model)
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def _save(self, x: object) -> None:
+        if id(x) in self._seen:
+            return
+        self._seen.add(id(x))
+        children: Collection[object] = ()
+        if isinstance(x, Tensor):
+            self._save_tensor(x)
+        elif isinstance(x, torch.Generator):
+            self.generators.append(x)
+        elif isinstance(x, DistributedDataParallel):  # its attributes must match its reducer
+            children = list(x.children())
+        elif isinstance(x, (nn.Module, types.SimpleNamespace)) or dataclasses.is_dataclass(x):
+            children = [getattr(x, "__dict__", None)]
+        elif isinstance(x, dict):
+            items = dict(x)
+            self._undo.append(lambda: _refill_dict(x, items))
+            children = items.values()
+        elif isinstance(x, (list, deque, set)):
+            children = list(x)
+            fill = x.update if isinstance(x, set) else x.extend
+            self._undo += [x.clear, lambda: fill(children)]
+        elif isinstance(x, tuple):
+            children = x
+        for child in children:
+            self._save(child)
+
+    def _save_tensor(self, tensor: Tensor) -> None:
+        memory, values = tensor.data, tensor.detach().clone()
+        is_leaf, requires_grad = tensor.is_leaf, tensor.requires_grad
+        grad = tensor.grad if is_leaf else None
+
+        def undo() -> None:
+            if is_leaf and not tensor.is_leaf:  # it was updated in place from a graph
+                tensor.detach_()
+            if tensor.layout is torch.strided and not tensor.is_inference():
+                tensor.data = memory
+            overwrite(tensor, values)
+            if is_leaf:
+                tensor.requires_grad_(requires_grad).grad = grad
+
+        self._undo.append(undo)
+
+
+def _refill_dict(x: dict[Any, Any], items: dict[Any, Any]) -> None:
+    # Some dicts refuse every change, so one that is as it was is left alone.
+    if list(x) != list(items) or any(x[key] is not value for key, value in items.items()):
+        x.clear()
+        for key, value in items.items():
+            x[key] = value
+
+
+def is_equal(a: Tensor, b: Tensor) -> bool:
+    return a.device == b.device and torch.equal(a.to_dense(), b.to_dense())
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """In place where that is possible, so that views of `tensor` follow."""
+    if tensor.shape != values.shape:
+        tensor.data = values.clone()
+    elif not is_equal(tensor, values):  # an expanded tensor cannot be written, nor can it change
+        tensor.data.copy_(values)
+
+
+class Generators:
+    """The random generators of torch, Python and NumPy, and any that a model holds."""
+
+    def __init__(self, devices: Collection[torch.device], own: list[torch.Generator]) -> None:
+        self._torch = [torch.default_generator, *own]
+        self._devices = [(torch.get_device_module(d), d) for d in devices if d.type != "cpu"]
+        self._numpy = sys.modules.get("numpy.random")
+        self._saved = self.torch_states(), random.getstate()
+        self._saved_numpy = self._numpy and self._numpy.get_state()
+
+    def torch_states(self) -> list[Tensor]:
+        on_devices = [module.get_rng_state(device) for module, device in self._devices]
+        return [generator.get_state() for generator in self._torch] + on_devices
+
+    def digest(self) -> int:
+        """Equal on two ranks whose generators are in one state."""
+        numbers = [tuple(state.tolist()) for state in self.torch_states()]
+        return hash(tuple(numbers))
+
+    def other_digest(self) -> int:
+        """The same for Python's and NumPy's."""
+        numpy = self._numpy.get_state() if self._numpy else None
+        return hash((random.getstate()[1], numpy and (*numpy[1].tolist(), numpy[2])))
+
+    def advance(self) -> None:
+        """Draw from each, so that a run gets other numbers."""
+        for generator in self._torch:
+            torch.rand(_SKIPPED, generator=generator, device=generator.device)
+        for _, device in self._devices:
+            torch.rand(_SKIPPED, device=device)
+        random.seed(random.random())
+        if self._numpy:
+            self._numpy.rand(_SKIPPED)
+
+    def restore(self) -> None:
+        states, python = self._saved
+        for generator, state in zip(self._torch, states, strict=False):
+            generator.set_state(state)
+        for (module, device), state in zip(self._devices, states[len(self._torch) :], strict=True):
+            module.set_rng_state(state, device)
+        random.setstate(python)
+        if self._numpy:
+            self._numpy.set_state(self._saved_numpy)
