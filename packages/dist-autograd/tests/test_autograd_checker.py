@@ -1,15 +1,21 @@
 """The checker passes right losses, and names the fault in wrong ones."""
 
 import copy
+import dataclasses
+import random
+import re
 
 import pytest
 import torch
+import torch.distributed as dist
+from checker_cases import RAGGED, Model, make_batch, named, regression, true_mean, vicreg
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import dist_autograd as da
 import dist_collectives as dc
+import dist_world
 from dist_autograd.compat import FullGatherLayer
 from dist_autograd.testing import assert_same_as_one_process
 from routes import on_ranks, place
@@ -85,3 +91,213 @@ def test_wrong_losses_are_named():
             assert_same_as_one_process(model, loss_fn, batch, reference=reference)
     with pytest.raises(AssertionError, match="detached"):
         assert_same_as_one_process(model, detached, batch)
+
+
+ROUTES = ["shm", "cuda_nccl"]
+
+
+def report_on(*args, **options):
+    with pytest.raises(AssertionError) as caught:
+        assert_same_as_one_process(*args, **options)
+    return str(caught.value)
+
+
+def meddle(model, batch):
+    """Change everything that a loss can reach."""
+    loss = regression(model, batch)
+    model.centre = model.centre[:2] + dist_world.get_rank()
+    model.queue.add_(model.scale)  # which gives the buffer a graph
+    model.seen.data = model.seen + 1
+    model.words.weight.data.mul_(2)
+    model.words.requires_grad_(False)
+    model.register_buffer("late", torch.ones(1))
+    model.calls += 1
+    model.history["losses"].append(loss)
+    model.plain.zero_()
+    model.eval()
+    batch["a"].data.zero_()
+    del batch["mask"]
+    torch.rand(1), torch.rand(1, generator=model.generator), random.random()
+    return loss
+
+
+@on_ranks(3, routes=ROUTES)
+def test_everything_is_left_as_it_was():
+    rank, _ = place()
+    torch.manual_seed(rank)
+    model, batch = Model(), make_batch(RAGGED)
+    model.calls, model.history, model.plain = 0, {"losses": []}, torch.ones(2)
+    model.generator = torch.Generator()
+    model.drop.eval()
+    model.scale.grad = torch.ones_like(model.scale)
+
+    def state():
+        tensors = model.state_dict(keep_vars=True)
+        values = [{name: x.detach() for name, x in tensors.items()}, batch, model.plain]
+        values += [model.scale.grad, torch.get_rng_state(), model.generator.get_state()]
+        facts = [(id(x), x.data_ptr(), x.requires_grad, id(x.grad)) for x in tensors.values()]
+        facts += [[module.training for module in model.modules()], list(vars(model))]
+        return copy.deepcopy((values, [*facts, model.calls, model.history, random.getstate()]))
+
+    def meddle_and_raise(model, batch):
+        raise KeyError(len(meddle(model, batch).shape))
+
+    def meddle_alike(model, batch):
+        loss = meddle(model, batch)
+        model.centre.zero_()
+        return loss
+
+    values, facts = state()
+    assert_same_as_one_process(model, meddle_alike, batch)
+    assert "centre  on ranks 1, 2\n" in report_on(model, meddle, batch)
+    with pytest.raises(KeyError):
+        assert_same_as_one_process(model, meddle_and_raise, batch)
+    assert_close(state()[0], values, rtol=0, atol=0)
+    assert state()[1] == facts
+
+
+@on_ranks(3, routes=ROUTES)
+def test_ddp_trains_as_if_there_had_been_no_check():
+    def train(check):
+        model, batch = problem(2 + place()[0])
+        model.insert(1, nn.BatchNorm1d(4))
+        ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
+        for _ in range(3):
+            if check:
+                assert named(report_on(ddp, right, batch)) == {"batch norm"}
+            optimizer.zero_grad(set_to_none=False)
+            right(ddp, batch).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    assert_close(train(check=True), train(check=False))
+
+
+@on_ranks(3, routes=ROUTES)
+def test_an_error_on_some_ranks_reaches_all():
+    rank, _ = place()
+    model, batch = problem(2 + rank)
+
+    def fail(*_):
+        if rank == 1:
+            raise OSError("no disk")
+
+    def in_backward(model, batch):
+        loss = right(model, batch)
+        loss.register_hook(fail)
+        return loss
+
+    for loss_fn, reference in [
+        (lambda *x: fail() or right(*x), right),
+        (lambda *x: (right(*x), fail())[0], right),
+        (in_backward, right),
+        (right, lambda *x: fail() or right(*x)),
+    ]:
+        with pytest.raises(dc.MismatchError, match=r"on rank 1 of the group:\n  OSError: no disk"):
+            assert_same_as_one_process(model, loss_fn, batch, reference=reference)
+
+    runs = []
+
+    def only_twice(model, batch):
+        runs.append(None)
+        if len(runs) > 2:
+            fail()
+        return spread(da.all_gather(model(batch), grad="local") * 2) + len(batch)
+
+    assert named(report_on(model, only_twice, batch)) == {"unknown"}
+    with pytest.raises(dc.ArgumentError, match="not a single number"):
+        assert_same_as_one_process(model, lambda model, batch: model(batch), batch)
+    assert dc.all_reduce(rank) == 3
+
+
+@on_ranks(3, routes=ROUTES)
+def test_what_cannot_be_compared_is_refused():
+    rank, _ = place()
+    model, batch = problem(2 + rank)
+
+    def raw(model, batch):
+        count = torch.tensor(len(batch))
+        dist.all_reduce(count)
+        return model(batch).square().sum() / (2 * count) * dist.get_world_size()
+
+    with pytest.raises(dc.ArgumentError, match="Pass reference="):
+        assert_same_as_one_process(model, raw, batch)
+    assert_same_as_one_process(model, raw, batch, reference=mean_of_means)
+    for factor, words in [(0, "is zero even"), (torch.nan, "is not finite even")]:
+        report = report_on(model, lambda *x, factor=factor: right(*x) * factor, batch)
+        assert words in report
+        assert not named(report)
+    report = report_on(model, lambda *x: right(*x) * torch.nan, batch, reference=right)
+    assert re.search(r"0\.weight +not finite", report)
+    assert named(report) == {"unknown"}
+    assert named(report_on(model, lambda *x: right(*x) * (1 + rank), batch)) == {"outside"}
+    scaled = report_on(model, lambda model, x: right(model, x[0]) * x[1], (batch, 1.0 + rank))
+    assert "uses batch[1], which differs" in scaled
+    for bad, options, words in [
+        ({"x": batch, "task": f"task {rank}"}, {}, r"batch\['task'\] is text that differs"),
+        ({"x": batch}, {"pad": {"y": 1}}, "pad names 'y'"),
+        (batch, {"dim": 2}, "has no dim 2"),
+    ]:
+        with pytest.raises(dc.ArgumentError, match=words):
+            assert_same_as_one_process(model, right, bad, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    texts: tuple
+    extra: dict
+
+
+@on_ranks(3, routes=ROUTES)
+def test_one_process_gets_the_joined_batch():
+    rank, _ = place()
+    model = nn.Linear(1, 1)
+
+    def joined(batch, **options):
+        seen = []
+
+        def loss_fn(model, batch):
+            seen.append(batch)
+            return model.bias.sum()
+
+        assert_same_as_one_process(model, loss_fn, batch, **options)
+        return seen[1]
+
+    for texts in ([["a", "b"], [], ["c"]], [["a"], ["b"], ["c"]], [["a"]] * 3):
+        own, whole = texts[rank], [text for part in texts for text in part]
+        extra = {"task": "qa", "classes": ["x", "y", "z", "w"], "size": [8, 8], "none": None}
+        batch = Record(tuple(own), {**extra, "rows": torch.full((len(own),), rank)})
+        found = joined(batch)
+        assert len(found.extra.pop("rows")) == 3
+        assert found == Record(tuple(whole), extra)
+    assert [len(x) for x in joined((torch.ones(4), torch.ones(rank)))] == [4, 3]
+    assert joined(([str(rank)], [[rank] * rank])) == (["0", "1", "2"], [[], [1], [2, 2]])
+    assert [len(x) for x in joined([torch.ones(1 + rank)] * rank)] == [2, 3, 3]
+
+    ids = torch.full((1, 1 + rank), 5)
+    batch = {"ids": ids, "labels": ids.index_fill(1, torch.tensor(0), -100)}
+    found = joined(batch)
+    assert found["ids"].tolist() == [[5, 0, 0], [5, 5, 0], [5, 5, 5]]
+    assert found["labels"][1].tolist() == [-100, 5, -100]
+    assert joined(batch, pad={"ids": 1})["ids"][0].tolist() == [5, 1, 1]
+    found = joined({"ids": ids.T, "y": torch.tensor([rank])}, dim=1, pad=9)
+    assert found["ids"].tolist() == [[5, 5, 5], [9, 5, 5], [9, 9, 5]]
+    assert found["y"].tolist() == [0, 1, 2]
+    found = joined({"ids": ids, "other": ids}, dim={"ids": -1})
+    assert (found["ids"].shape, found["other"].shape) == ((1, 6), (3, 3))
+
+
+@on_ranks(3, routes=ROUTES)
+def test_time_major_batches_and_compiled_models():
+    torch.manual_seed(place()[0])
+    model, batch = Model(), make_batch(RAGGED)
+    steps = {"tokens": batch["tokens"].T, "mask": batch["mask"].T}
+
+    def terms(model, batch):
+        return model.words(batch["tokens"]).square().sum(2)[batch["mask"]]
+
+    assert_same_as_one_process(model, lambda *x: true_mean(terms(*x)), steps, dim=1)
+    assert named(report_on(model, lambda *x: terms(*x).mean(), steps, dim=1)) == {"ragged"}
+    compiled = torch.compile(nn.Sequential(model, model.norm), backend="eager", fullgraph=True)
+    assert named(report_on(compiled, vicreg(da.all_gather), batch)) == {"batch norm"}

@@ -60,7 +60,7 @@ class Batches:
         rows = {
             path: self._join(path, values, _option(dim, path) or 0, _option(pad, path))
             for path, values in parts.items()
-            if path in self._lists or getattr(values[0], "ndim", 0)
+            if path in self._lists or _has_dims(values[0])
         }
         varying = [path for path, values in parts.items() if not _all_equal(values)]
         # The best witness of the number of rows is a tensor that differs between the ranks.
@@ -108,7 +108,7 @@ class Batches:
 
     def _find_list(self, path: Path, items: Sequence[Any]) -> bool:
         """Whether a list or tuple is one field, and not a container of fields."""
-        has_arrays = any(hasattr(leaf, "ndim") and leaf.ndim for leaf in flatten(items))
+        has_arrays = any(map(_has_dims, flatten(items)))
         # A tuple of lists is a batch of columns, and a list of lists is a column.
         is_nested = any(isinstance(item, (list, tuple, dict)) for item in items)
         is_container = has_arrays or (is_nested and isinstance(items, tuple))
@@ -176,6 +176,10 @@ def _map(
     return unflatten(x, [change((*path, *key), leaf) for key, leaf in leaves])
 
 
+def _has_dims(x: Any) -> bool:
+    return hasattr(x, "ndim") and x.ndim > 0
+
+
 def _option(option: Any, path: Path) -> Any:
     """The value for a field: the one for all, or that of its innermost name."""
     if not isinstance(option, Mapping):
@@ -205,6 +209,10 @@ def _copy(x: Any, own: Any) -> Any:
 
 def _scramble(x: Tensor) -> None:
     """Move each value on by one place, apart from the commonest, which may be padding."""
-    if x.numel() and not (x.is_complex() or x.dtype == torch.bool):
-        moves = (x != x.flatten().cpu().mode().values.item()) & (x != 0) & (x != _IGNORED_LABEL)
+    if x.numel() and x.is_signed() and not x.is_complex():
+        moves = (
+            (x != x.flatten().cpu().double().mode().values.item())
+            & (x != 0)
+            & (x != _IGNORED_LABEL)
+        )
         x[moves] = x[moves].roll(1)

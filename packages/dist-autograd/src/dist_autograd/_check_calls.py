@@ -177,19 +177,19 @@ def global_batch_norm(group: Group) -> Repair:
     def repair(call: Call) -> Call:
         if not call.normalises_batch():
             return call
-        given = inspect.signature(functional.batch_norm).bind(*call.args, **call.kwargs).arguments
+        rest = inspect.signature(functional.batch_norm).bind(*call.args, **call.kwargs).arguments
+        given: Tensor = rest.pop("input")
 
         def normalise() -> Tensor:
-            x: Tensor = given["input"].movedim(1, -1)
+            x = given.movedim(1, -1)
             rows = x.flatten(0, -2)
             lengths = all_gather_object(len(rows), group=group)
             whole = all_gather(rows, group=group)
-            first, *others = whole.split(lengths)  # type: ignore[no-untyped-call]
+            first, *others = torch.split(whole, lengths)
             if all(torch.equal(first, other) for other in others):  # they were gathered before
-                return functional.batch_norm(**given)
-            own = functional.batch_norm(**given | {"input": whole}).split(lengths)  # type: ignore[no-untyped-call]
-            result: Tensor = own[pin(group).rank].reshape(x.shape).movedim(-1, 1).contiguous()
-            return result
+                return functional.batch_norm(given, **rest)
+            own = torch.split(functional.batch_norm(whole, **rest), lengths)[pin(group).rank]
+            return own.reshape(x.shape).movedim(-1, 1).contiguous()
 
         return _replaced(call, normalise)
 
@@ -197,12 +197,12 @@ def global_batch_norm(group: Group) -> Repair:
 
 
 def global_counts(counts: Sequence[Sequence[float]]) -> Repair:
-    """Divide each mean by the average of the ranks' `counts`, which DDP turns into their sum."""
-    averages = iter([math.fsum(each) / len(each) for each in zip(*counts, strict=True)])
+    """Divide each mean by the average of its `counts` on the ranks, which DDP turns into a sum."""
+    averages = iter([math.fsum(each) / len(each) for each in counts])
 
     def repair(call: Call) -> Call:
         count = _count(call)
-        if count is None or (average := next(averages)) == count:
+        if count is None or (average := next(averages, count)) == count:
             return call
         if call.name in _DIVISIONS:
             return call._replace(args=(call.args[0], average))

@@ -45,8 +45,9 @@ class Comparison:
         precision = max(tolerances, key=tolerances.__getitem__, default="float32")
         self.rtol = tolerances.get(precision, _TOLERANCES["float32"]) if rtol is None else rtol
         self._origin = f"for {precision}" if rtol is None else "as given"
-        if rtol is None and self.gradients(spread.grads, alone.grads):
-            self._measure_noise(spread, alone)
+        if rtol is None and precision != "float64" and self.gradients(spread.grads, alone.grads):
+            with runner.experiment():
+                self._measure_noise(spread, alone)
 
     def _measure_noise(self, spread: Run, alone: Run) -> None:
         """A gradient that is a small sum of large terms needs more than a relative tolerance."""

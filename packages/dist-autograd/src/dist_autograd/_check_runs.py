@@ -3,6 +3,7 @@
 import contextlib
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +61,7 @@ class Runner:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._devices = {tensor.device for tensor in self._state().values()}
         self._snapshot = Snapshot(model)
+        self._failure: Exception | None = None  # the last one that all ranks know of
         self._generators = Generators(self._devices, self._snapshot.generators)
         state = {name: tensor.detach() for name, tensor in self._state().items()}
         self.start = dist_collectives.broadcast(None if self.rank else state, group=group)
@@ -92,6 +94,17 @@ class Runner:
         loss_fn = self.reference if has_rows else lambda *_: torch.zeros(())
         return self._together(lambda: self._run(loss_fn, self.batches.own(), (), 1.0, alone=True))
 
+    @contextlib.contextmanager
+    def experiment(self) -> Iterator[None]:
+        """A block that all ranks leave quietly if the loss does not allow one of its runs."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
+        except Exception as error:
+            if error is not self._failure:
+                raise
+
     def share(self, fact: Any) -> list[Any]:
         return dist_collectives.all_gather_object(fact, group=self.group, tag="checker")
 
@@ -119,12 +132,14 @@ class Runner:
                 has_graph=any(each.has_graph for each in runs),
             )
         if error and len(set(texts)) == 1:
+            self._failure = error
             raise error
         rank = min(range(self.size), key=lambda rank: (not texts[rank], are_echoes[rank]))
-        raise MismatchError(
+        self._failure = MismatchError(
             f"The loss raised on rank {rank} of the group:\n  {texts[rank]}\n"
             "Fix that error, then check again."
-        ) from error
+        )
+        raise self._failure from error
 
     def _run(
         self,

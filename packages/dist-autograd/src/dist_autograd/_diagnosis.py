@@ -4,18 +4,14 @@ Each method of `Diagnosis` tests one cause. It gives that cause with its evidenc
 None. Every rank makes the same experiments, since each decides by what all of them know.
 """
 
-import contextlib
 import functools
 import itertools
 import math
-import warnings
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointError
 
 import dist_collectives
-from dist_collectives import CollectiveTimeout, GroupError
 
 from ._check_calls import global_batch_norm, global_counts, shifted_columns, without_dropout
 from ._check_comparison import Comparison, name_ranks
@@ -40,19 +36,15 @@ class Diagnosis:
     def cause(self) -> str:
         """The last line of the report. Causes that would spoil later experiments come first."""
         tests = [self.randomness, self.no_repeat, self.batch_norm, self.padding, self.no_one_batch]
-        tests += [self.unsynchronised, self.label_offset, self.ragged_counts]
-        if self.wrong:
+        tests.append(self.unsynchronised)
+        if any(self.lengths):
+            tests += [self.label_offset, self.ragged_counts]
+        if any(self.lengths) and self.wrong:
             tests += [self.factor, self.ragged_weights, self.local_rows, self.lost_gradient]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for test in tests:
-                try:
-                    if found := test():
-                        return f"Cause: {found}"
-                except (CollectiveTimeout, GroupError):
-                    raise
-                except Exception:  # the loss does not allow this experiment, and all ranks know
-                    continue
+        for test in tests:
+            with self.runner.experiment():
+                if found := test():
+                    return f"Cause: {found}"
         if self.wrong and self.same_loss:
             return f"The loss agrees, but its gradient does not. {_UNKNOWN}"
         return _UNKNOWN
@@ -62,7 +54,7 @@ class Diagnosis:
         if all((s.draws, s.generators) == (seen[0].draws, seen[0].generators) for s in seen):
             return None
         calls = sorted({name for s in seen for name, _ in s.draws})
-        with contextlib.suppress(CheckpointError):  # its backward repeats the calls unrepaired
+        with self.runner.experiment():
             calm = self.runner.on_one_process(without_dropout)
             if not self.compare.agree(calm, self.alone):
                 rest = self._rest(self.runner.on_ranks(without_dropout), calm)
@@ -79,7 +71,10 @@ class Diagnosis:
         )
 
     def no_repeat(self) -> str | None:
-        if self.compare.agree(self.runner.on_one_process(), self.alone):
+        again = self.runner.on_one_process()
+        if self.compare.agree(again, self.alone) and self.compare.same_loss(
+            again.losses[0], self.alone.losses[0]
+        ):
             return None
         return (
             "the loss does not repeat. Two runs on one process differ, from the same model, batch "
@@ -173,7 +168,7 @@ class Diagnosis:
         return None
 
     def ragged_counts(self) -> str | None:
-        unequal = [each for each in zip(*self._counts, strict=True) if len(set(each)) > 1]
+        unequal = [each for each in self._counts if len(set(each)) > 1]
         if not unequal:
             return None
         run = self.runner.on_ranks(global_counts(self._counts))
@@ -209,7 +204,7 @@ class Diagnosis:
 
         if scaled_by(0) and self.same_loss:
             return f"a detached gather: the loss is right, but passes no gradient. {_GATHER}"
-        if scaled_by(1 / size) and self.same_loss:
+        if scaled_by(1 / size) and self.same_loss and max(self.lengths) < sum(self.lengths):
             return self.lost_gradient() or (
                 f"the loss is right, but the gradient is 1/{size} of the right one, so a backward "
                 f"averages over the ranks, which DDP then does again. {_GATHER}"
@@ -230,12 +225,12 @@ class Diagnosis:
     def local_rows(self) -> str | None:
         if self.same_loss and self.compare.rtol < 1e-2:
             return None
-        if not (self._has_local_matrix() or (self._ignores_other_ranks() and self._rows_interact())):
-            return None
-        return (
-            "a forgotten gather. On one process the ranks' rows affect one another, but here each "
-            "rank uses only local rows. Pass them through dist_autograd.all_gather."
-        )
+        if self._has_local_matrix() or (self._ignores_other_ranks() and self._rows_interact()):
+            return (
+                "a forgotten gather. On one process all rows affect one another, but here each "
+                "rank uses only local rows. Pass them through dist_autograd.all_gather."
+            )
+        return None
 
     def lost_gradient(self) -> str | None:
         if not self.same_loss:
@@ -274,9 +269,16 @@ class Diagnosis:
 
     @property
     def _counts(self) -> list[list[float]]:
-        """Each rank's, if their means can be paired."""
+        """For each mean, what each rank divides by. A rank without rows may have clamped its 0."""
         counts = [seen.counts for seen in self.spread.seen]
-        return counts if len(set(map(len, counts))) == 1 else []
+        means = zip(*counts, strict=True) if len(set(map(len, counts))) == 1 else ()
+        return [
+            [
+                n if rows or len(set(mean)) == 1 else 0
+                for n, rows in zip(mean, self.lengths, strict=True)
+            ]
+            for mean in means
+        ]
 
     @property
     def _row_shares(self) -> list[float]:
