@@ -7,12 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import dist_autograd as da
 import dist_collectives as dc
 import dist_world
 from dist_autograd import losses
 from dist_autograd.compat import FullGatherLayer
+from dist_autograd.nn import SyncBatchNorm
 from routes import place
 
 # How a report names each cause. It must name the planted one, and no other.
@@ -46,6 +48,7 @@ class Model(nn.Module):
         self.net = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 6))
         self.words = nn.Embedding(11, 6)
         self.norm, self.drop = nn.BatchNorm1d(6), nn.Dropout(0.3)
+        self.synced = SyncBatchNorm(6)
         self.scale = nn.Parameter(torch.tensor(3.0))
         self.register_buffer("centre", torch.randn(6))
         self.register_buffer("queue", torch.randn(17, 6))
@@ -77,7 +80,7 @@ def local_gather(x):
 
 
 def true_mean(terms):
-    return da.all_reduce(terms.sum()) / dc.all_reduce(terms.numel())
+    return da.global_mean(terms.sum(), terms.numel())
 
 
 def by_rows(terms):
@@ -104,6 +107,12 @@ def info_nce(gather=da.all_gather, start=span_start, mean=true_mean):
 def diagonal_without_offset(model, batch):
     a, b = views(model, batch)
     return -true_mean((a @ da.all_gather(b).T).log_softmax(1).diagonal())
+
+
+def distances_without_offset(model, batch):
+    a, b = views(model, batch)
+    logits = -(a[:, None] - da.all_gather(b)).square().sum(2)
+    return true_mean(F.cross_entropy(logits, torch.arange(len(a)), reduction="none"))
 
 
 def simclr(start):
@@ -231,6 +240,11 @@ def shared_projection(model, z):
     return z @ dc.broadcast(torch.randn(6, 6, dtype=z.dtype))
 
 
+def seeded_noise(model, z):
+    torch.manual_seed(0)
+    return z + torch.randn_like(z)
+
+
 def with_own_generator(model, batch, generator=random.Random(0)):  # noqa: B008
     return regression(model, batch) * generator.random()
 
@@ -255,6 +269,8 @@ CORRECT = {
     "token mean": lambda m, b: true_mean(token_terms(m, b)),
     "pooled variance": pooled_variance(da.all_gather),
     "batch norm after the gather": lambda m, b: m.norm(da.all_gather(m(b["a"]))).sin().mean(),
+    "synchronised batch norm": through(lambda m, z: m.synced(z)),
+    "reentrant checkpoint": through(lambda m, z: checkpoint(m.synced, z, use_reentrant=True)),
     "shared projection": through(shared_projection),
 }
 
@@ -266,6 +282,7 @@ FAULTS = {
     "dropout": (through(lambda m, z: m.drop(z)), "dropout", ALL),
     "dropout and a ragged mean": (lambda m, b: m.drop(m(b["a"])).square().mean(), "dropout", ALL),
     "noise": (through(lambda m, z: z + torch.randn_like(z)), "randomness", ALL),
+    "seeded noise": (through(seeded_noise), "randomness", [EQUAL]),
     "python's random": (through(lambda m, z: z * random.random()), "randomness", [RAGGED]),
     "a generator of its own": (with_own_generator, "no repeat", [RAGGED]),
     "batch norm": (through(lambda m, z: m.norm(z)), "batch norm", ALL),
@@ -273,6 +290,11 @@ FAULTS = {
         lambda m, b: losses.clip_loss(*map(m.norm, views(m, b)), m.scale),
         "batch norm",
         ALL,
+    ),
+    "checkpointed batch norm": (
+        through(lambda m, z: checkpoint(m.norm, z, use_reentrant=False)),
+        "batch norm",
+        [RAGGED],
     ),
     "info_nce, no gather": (info_nce(same, lambda n: 0, torch.mean), "gather", ALL),
     "info_nce, no gather, true mean": (info_nce(same, lambda n: 0), "gather", ALL),
@@ -283,12 +305,18 @@ FAULTS = {
     "no offset": (info_nce(start=lambda n: 0), "offset", ALL),
     "no offset, plain mean": (info_nce(start=lambda n: 0, mean=torch.mean), "offset", ALL),
     "no offset of a diagonal": (diagonal_without_offset, "offset", ALL),
+    "no offset of distances": (distances_without_offset, "offset", [RAGGED]),
     "simclr, no offset": (simclr(lambda n: 0), "offset", ALL),
     "rank * rows": (info_nce(start=lambda n: dist_world.get_rank() * n), "offset", [(5, 4, 3)]),
     "plain mean": (averaged_by(torch.mean), "ragged", UNEQUAL),
     "sum / len": (averaged_by(lambda x: x.sum() / max(len(x), 1)), "ragged", UNEQUAL),
     "mean of means": (averaged_by(lambda x: da.all_reduce(x.mean(), "mean")), "ragged", UNEQUAL),
     "info_nce, plain mean": (info_nce(mean=torch.mean), "ragged", UNEQUAL),
+    "plain mean beside harmless suspects": (
+        lambda m, b: regression(m, b, lambda z: shared_projection(m, m.synced(z)), torch.mean),
+        "ragged",
+        UNEQUAL,
+    ),
     "token mean": (token_mean, "ragged", ALL),
     "masked mean": (masked_mean, "ragged", ALL),
     "two means": (lambda m, b: token_mean(m, b) + m(b["a"]).square().mean(), "ragged", FILLED),

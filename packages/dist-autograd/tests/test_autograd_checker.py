@@ -158,10 +158,10 @@ def test_everything_is_left_as_it_was():
 
 @on_ranks(3, routes=ROUTES)
 def test_ddp_trains_as_if_there_had_been_no_check():
-    def train(check):
+    def train(check, **options):
         model, batch = problem(2 + place()[0])
         model.insert(1, nn.BatchNorm1d(4))
-        ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        ddp = DistributedDataParallel(model, **options)
         optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
         for _ in range(3):
             if check:
@@ -171,7 +171,8 @@ def test_ddp_trains_as_if_there_had_been_no_check():
             optimizer.step()
         return model.state_dict()
 
-    assert_close(train(check=True), train(check=False))
+    for option in ("gradient_as_bucket_view", "static_graph", "find_unused_parameters"):
+        assert_close(train(True, **{option: True}), train(False, **{option: True}))
 
 
 @on_ranks(3, routes=ROUTES)

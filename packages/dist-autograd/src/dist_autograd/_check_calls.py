@@ -63,7 +63,7 @@ class Seen:
     draws: list[tuple[str, list[Any]]] = dataclasses.field(default_factory=list)  # name and shapes
     generators: tuple[int, int] = (0, 0)  # digests of the states of those that it used
     counts: list[float] = dataclasses.field(default_factory=list)  # what each mean divided by
-    matrices: list[tuple[int, ...]] = dataclasses.field(default_factory=list)  # of activations
+    matrices: list[tuple[int, ...]] = dataclasses.field(default_factory=list)  # of similarities
     batch_norms: int = 0
     sends_gradients: bool = False  # backward may send more than single numbers to other ranks
 
@@ -106,6 +106,8 @@ class Watch(TorchFunctionMode):
             self.seen.counts.append(count)
         if _multiplies_activations(call) and results[0].ndim == 2:
             self.seen.matrices.append(tuple(results[0].shape))
+        elif call.name in _LABELLED and call.args[0].ndim == 2 and call.args[0].requires_grad:
+            self.seen.matrices.append(tuple(call.args[0].shape))
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
@@ -134,7 +136,7 @@ def _precision(x: Tensor, product: str | None) -> str:
 
 
 def _multiplies_activations(call: Call) -> bool:
-    if call.name not in _PRODUCTS or not torch.is_grad_enabled():
+    if call.name not in _PRODUCTS or "attention" in call.name or not torch.is_grad_enabled():
         return False
     tensors = call.tensors()
     has_weights = any(isinstance(x, nn.Parameter) for x in tensors)
@@ -211,19 +213,22 @@ def global_counts(counts: Sequence[Sequence[float]]) -> Repair:
     return repair
 
 
-def shifted_columns(rows: int, total: int, shift: int, views: int) -> Repair:
+def shifted_columns(rows: int, total: int, shift: int, views: int, is_late: bool) -> Repair:
     """Rotate each matrix of this rank's rows against all ranks', which moves any kind of label.
 
-    `views` is how many sets of rows each rank has put together before its gather.
+    `views` is how many sets of rows each rank has put together before its gather. A matrix is
+    rotated where a product makes it, or if `is_late` where a cross-entropy takes it.
     """
 
     def rotate(x: Any) -> Any:
-        if x.ndim != 2 or not x.numel() or x.shape[0] % rows or x.shape[1] % (views * total):
+        if x.ndim != 2 or not rows or x.shape[0] % rows or x.shape[1] % (views * total):
             return x
         return x.unflatten(1, (-1, views * total)).roll(-views * shift, 2).flatten(1)
 
     def repair(call: Call) -> Call:
-        is_wanted = rows and _multiplies_activations(call) and "attention" not in call.name
+        if is_late and call.name in _LABELLED:
+            return call._replace(args=(rotate(call.args[0]), *call.args[1:]))
+        is_wanted = not is_late and _multiplies_activations(call)
         return _replaced(call, lambda: rotate(call())) if is_wanted else call
 
     return repair

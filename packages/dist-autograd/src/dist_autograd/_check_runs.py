@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from dist_collectives import ArgumentError, MismatchError
 from dist_collectives.lowlevel import Group, pin
 
 from ._check_batch import Batches
-from ._check_calls import NEEDS_REFERENCE, Repair, Seen, Watch
+from ._check_calls import NEEDS_REFERENCE, Call, Repair, Seen, Watch
 from ._check_state import Generators, Snapshot, is_equal, overwrite
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -49,6 +49,10 @@ def norm(vectors: Vectors) -> float:
     return math.hypot(*(float(x.norm()) for x in vectors.values()))
 
 
+def distance(a: Vectors, b: Vectors) -> float:
+    return norm({name: a[name] - b[name] for name in a})
+
+
 class Runner:
     """Every rank calls the same methods. If the loss raises on any rank, they raise on all."""
 
@@ -76,14 +80,10 @@ class Runner:
         batch = self.batches.own() if batch is None else batch
         return self._together(lambda: self._run(self.loss_fn, batch, repairs, weight, alone=False))
 
-    def on_one_process(
-        self, *repairs: Repair, batch: Any = None, weight: float = 1.0, redraw: bool = False
-    ) -> Run:
-        """The first rank's result for the joined batch. `redraw` gives it other random numbers."""
+    def on_one_process(self, *repairs: Repair, batch: Any = None, weight: float = 1.0) -> Run:
+        """The first rank's result for the joined batch."""
         batch = self.batches.whole() if batch is None else batch
-        run = self._together(
-            lambda: self._run(self.reference, batch, repairs, weight, alone=True, redraw=redraw)
-        )
+        run = self._together(lambda: self._run(self.reference, batch, repairs, weight, alone=True))
         results = None if self.rank else (run.grads, run.buffers)
         grads, buffers = dist_collectives.broadcast(results, group=self.group)
         return run._replace(grads=grads, buffers=buffers)
@@ -93,6 +93,17 @@ class Runner:
         has_rows = self.batches.lengths[self.rank]
         loss_fn = self.reference if has_rows else lambda *_: torch.zeros(())
         return self._together(lambda: self._run(loss_fn, self.batches.own(), (), 1.0, alone=True))
+
+    def other_numbers(self, calls: Collection[str]) -> Repair:
+        """Give the next run other random numbers, and also these calls, in case it sets a seed."""
+        self._generators.advance()  # which that run undoes
+
+        def repair(call: Call) -> Call:
+            if call.name in calls:
+                self._generators.advance()
+            return call
+
+        return repair
 
     @contextlib.contextmanager
     def experiment(self) -> Iterator[None]:
@@ -142,45 +153,49 @@ class Runner:
         raise self._failure from error
 
     def _run(
-        self,
-        loss_fn: LossFn,
-        batch: Any,
-        repairs: Sequence[Repair],
-        weight: float,
-        alone: bool,
-        redraw: bool = False,
+        self, loss_fn: LossFn, batch: Any, repairs: Sequence[Repair], weight: float, alone: bool
     ) -> Run:
         generators = self._generators
         with self._lent_state(alone), torch.enable_grad():
-            if redraw:
-                generators.advance()
             watch, other_generators = Watch(generators, repairs, alone), generators.other_digest()
             with watch:
                 loss = loss_fn(self.model, batch)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise ArgumentError("The loss is not a single number. Return a 0-d tensor.")
-            watch.seen.sends_gradients = _sends_gradients(loss)
             watch.seen.generators = (
                 generators.digest() if watch.seen.draws else 0,
                 0 if generators.other_digest() == other_generators else generators.other_digest(),
             )
-            if loss.requires_grad:
-                with contextlib.ExitStack() as stack:  # a training loop has left autocast by now
-                    for kind in {device.type for device in self._devices}:
-                        if torch.amp.is_autocast_available(kind):
-                            stack.enter_context(torch.autocast(kind, enabled=False))
-                    (loss * weight).backward()  # type: ignore[no-untyped-call]
-            grads = {
-                name: vector(torch.zeros_like(p) if p.grad is None else p.grad)
-                for name, p in self.parameters.items()
-            }
+            scaled = loss * weight
+            nodes = _graph(scaled)
+            watch.seen.sends_gradients = any(map(_may_send_gradients, nodes))
+            found = self._backward(scaled, nodes) if nodes else {}
+            grads, has_graph = {}, False
+            for name, p in self.parameters.items():
+                # A loss that has run a backward of its own has left that in `.grad`.
+                parts = [vector(x) for x in (found.get(p), p.grad) if x is not None]
+                grads[name] = sum(parts, vector(torch.zeros_like(p, device="cpu")))
+                has_graph |= bool(parts)
             buffers = {
                 name: tensor.detach().to_dense().to("cpu", copy=True)
                 for name, tensor in self._state().items()
                 if name not in self.start or not is_equal(tensor, self.start[name])
             }
-            has_graph = any(p.grad is not None for p in self.parameters.values())
         return Run([float(loss.detach())], [watch.seen], grads, buffers, has_graph)
+
+    def _backward(self, loss: Tensor, nodes: list[Any]) -> dict[Tensor, Tensor | None]:
+        """It avoids `.grad` if it can: DDP counts each write, and some leaves are not ours."""
+        with contextlib.ExitStack() as stack:  # a training loop has left autocast by now
+            for kind in {device.type for device in self._devices}:
+                if torch.amp.is_autocast_available(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            if any("Checkpoint" in node.name() for node in nodes):  # the reentrant kind needs it
+                torch.autograd.backward(loss)
+                return {}
+            # With all leaves, autograd skips no collective that another rank runs.
+            leaves = [node.variable for node in nodes if node.name().endswith("AccumulateGrad")]
+            grads = torch.autograd.grad(loss, leaves, allow_unused=True)
+        return dict(zip(leaves, grads, strict=True))
 
     @contextlib.contextmanager
     def _lent_state(self, alone: bool) -> Iterator[None]:
@@ -196,10 +211,11 @@ class Runner:
                 overwrite(tensor, self.start.get(name, tensor))
             for module in self.model.modules():
                 stack.enter_context(getattr(module, "no_sync", contextlib.nullcontext)())
-                if isinstance(module, DistributedDataParallel):  # it would broadcast its buffers
-                    flag = "require_forward_param_sync"
-                    stack.callback(setattr, module, flag, getattr(module, flag))
-                    setattr(module, flag, False)
+                # DDP would broadcast its buffers, and take this for a static graph's first step.
+                if isinstance(module, DistributedDataParallel):
+                    for flag in ("require_forward_param_sync", "static_graph"):
+                        stack.callback(setattr, module, flag, getattr(module, flag))
+                        setattr(module, flag, False)
             if "torch._dynamo" in sys.modules:  # compiled code would hide its calls from the watch
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if alone:
@@ -223,17 +239,19 @@ def _as_one_process() -> Iterator[None]:
         dist.group.WORLD = world
 
 
-def _sends_gradients(loss: Tensor) -> bool:
-    """Whether its graph has a Python function, other than our collectives of single numbers."""
-    nodes: list[Any] = [loss.grad_fn]
-    visited = set()
-    while nodes:
-        if (node := nodes.pop()) is None or node in visited:
-            continue
-        visited.add(node)
-        nodes += [following for following, _ in node.next_functions]
-        if isinstance(node, BackwardCFunction):
-            outputs = getattr(getattr(node, "derivative", None), "outputs", None)
-            if outputs is None or any(len(output.shape) for output in outputs.values()):
-                return True
-    return False
+def _graph(loss: Tensor) -> list[Any]:
+    waiting: list[Any] = [loss.grad_fn]
+    nodes: dict[Any, None] = {}
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            waiting += [following for following, _ in node.next_functions]
+    return list(nodes)
+
+
+def _may_send_gradients(node: Any) -> bool:
+    """True of any custom function, apart from our collectives of single numbers."""
+    if not isinstance(node, BackwardCFunction):
+        return "c10d" in node.name()
+    outputs = getattr(getattr(node, "derivative", None), "outputs", None)
+    return outputs is None or any(len(output.shape) for output in outputs.values())

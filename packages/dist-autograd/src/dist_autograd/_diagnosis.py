@@ -8,28 +8,28 @@ import functools
 import itertools
 import math
 
-import torch
-from torch import Tensor
-
 import dist_collectives
 
+from ._check_apart import Apart
 from ._check_calls import global_batch_norm, global_counts, shifted_columns, without_dropout
 from ._check_comparison import Comparison, name_ranks
-from ._check_runs import Run, Runner, Vectors, norm
+from ._check_runs import Run, Runner, distance, norm
 
 _UNKNOWN = (
     "The checker cannot tell the cause: none of its experiments explains this. "
     "Check the terms of the loss one at a time."
 )
 _GLOBAL_MEAN = "Use dist_autograd.global_mean(total, count)."
+_BATCH_NORM = "batch norm takes its statistics from each rank's own rows"
+_SYNC = "Use dist_autograd.nn.convert_sync_batchnorm(model)."
 _GATHER = "Use dist_autograd.all_gather, whose backward sums."
-_MOST_FITTED = 2**16
 
 
 class Diagnosis:
     def __init__(self, runner: Runner, compare: Comparison, spread: Run, alone: Run) -> None:
         self.runner, self.compare, self.spread, self.alone = runner, compare, spread, alone
         self.lengths, self.size = runner.batches.lengths, runner.size
+        self.apart = Apart(runner, compare)
         self.wrong = compare.gradients(spread.grads, alone.grads)
         self.same_loss = compare.same_loss(spread.loss, alone.losses[0])
 
@@ -39,8 +39,10 @@ class Diagnosis:
         tests.append(self.unsynchronised)
         if any(self.lengths):
             tests += [self.label_offset, self.ragged_counts]
-        if any(self.lengths) and self.wrong:
-            tests += [self.factor, self.ragged_weights, self.local_rows, self.lost_gradient]
+        if self.wrong:
+            tests.append(self.factor)
+        if self.wrong and any(self.lengths):
+            tests += [self.ragged_weights, self.local_rows, self.lost_gradient]
         for test in tests:
             with self.runner.experiment():
                 if found := test():
@@ -50,10 +52,15 @@ class Diagnosis:
         return _UNKNOWN
 
     def randomness(self) -> str | None:
-        seen = [*self.spread.seen, self.alone.seen[0]]
-        if all((s.draws, s.generators) == (seen[0].draws, seen[0].generators) for s in seen):
+        runner, own = self.runner, self.alone.seen[0]
+        alike = [(s.draws, s.generators) == (own.draws, own.generators) for s in self.spread.seen]
+        if all(alike):
             return None
-        calls = sorted({name for s in seen for name, _ in s.draws})
+        calls = sorted({name for s in [own, *self.spread.seen] for name, _ in s.draws})
+        if alike[0]:  # perhaps the first rank draws for all
+            repairs = [runner.other_numbers(calls)] if runner.rank else []
+            if self.compare.agree(runner.on_ranks(*repairs), self.spread):
+                return None
         with self.runner.experiment():
             calm = self.runner.on_one_process(without_dropout)
             if not self.compare.agree(calm, self.alone):
@@ -62,7 +69,7 @@ class Diagnosis:
                     "dropout, whose random masks differ between the ranks and one process. "
                     f"Without it {rest}. Turn it off for the check, as model.eval() does."
                 )
-        if self.compare.agree(self.runner.on_one_process(redraw=True), self.alone):
+        if self.compare.agree(runner.on_one_process(runner.other_numbers(calls)), self.alone):
             return None
         return (
             f"randomness{' in ' * bool(calls)}{', '.join(calls)}: other random numbers give one "
@@ -89,10 +96,7 @@ class Diagnosis:
         shared = self.runner.on_ranks(global_batch_norm(self.runner.group))
         if self.compare.agree(shared, self.spread):
             return None
-        return (
-            "batch norm takes its statistics from each rank's own rows. With those of all ranks "
-            f"{self._rest(shared, self.alone)}. Use dist_autograd.nn.convert_sync_batchnorm(model)."
-        )
+        return f"{_BATCH_NORM}. With those of all ranks {self._rest(shared, self.alone)}. {_SYNC}"
 
     def padding(self) -> str | None:
         batches = self.runner.batches
@@ -137,10 +141,15 @@ class Diagnosis:
         names = wrong & {name for name, _ in self.compare.buffers(self.spread, first)}
         evidence = "The ranks end with different values"
         if not names:
-            names = wrong - {name for name, _ in self.compare.buffers(self.spread, self.apart)}
+            names = wrong - {name for name, _ in self.compare.buffers(self.spread, self.apart.run)}
             evidence = "Each rank ends with the value that it would get by itself"
         if not names:
             return None
+        for path, module in self.runner.model.named_modules():
+            # A checkpoint or TorchScript has kept the experiment on batch norm from working.
+            kind = getattr(module, "original_name", type(module).__name__)
+            if kind.startswith("BatchNorm") and f"{path}.running_mean".lstrip(".") in names:
+                return f"{_BATCH_NORM}, as the running means show. {_SYNC}"
         return (
             f"an unsynchronised buffer: {', '.join(sorted(names))}. {evidence}. Update it from "
             "all ranks' rows, through dist_autograd.all_gather or dist_autograd.all_reduce."
@@ -152,8 +161,8 @@ class Diagnosis:
         if not any(width % total == 0 for s in self.spread.seen for _, width in s.matrices):
             return None
         guesses = {"start at 0": 0, "start at rank * len(batch)": rank * rows}
-        for (habit, assumed), views in itertools.product(guesses.items(), (1, 2)):
-            shift = shifted_columns(rows, total, start - assumed, views)
+        for is_late, views, habit in itertools.product((False, True), (1, 2), guesses):
+            shift = shifted_columns(rows, total, start - guesses[habit], views, is_late)
             run = self.runner.on_ranks(shift)
             if self.compare.agree(run, self.spread):
                 continue
@@ -184,13 +193,13 @@ class Diagnosis:
 
     def ragged_weights(self) -> str | None:
         """This finds the means that `ragged_counts` does not see, if no rank needs another."""
-        usual = [[1 / self.size] * self.size, [1.0] * self.size, self._row_shares]
-        if not any(self._is_mix(self.spread, weights) for weights in usual):
+        usual = [[1 / self.size] * self.size, [1.0] * self.size, self.apart.row_shares]
+        if not any(self.apart.is_mix(self.spread, weights) for weights in usual):
             return None
-        for weights in (self._row_shares, self._fitted_weights(self.alone)):
+        for weights in (self.apart.row_shares, self.apart.fitted_weights(self.alone)):
             is_mean = math.isclose(sum(weights), 1, rel_tol=self.compare.rtol)
             is_ragged = max(weights) - min(weights) > self.compare.rtol / self.size
-            if is_mean and is_ragged and self._is_mix(self.alone, weights):
+            if is_mean and is_ragged and self.apart.is_mix(self.alone, weights):
                 shares = ", ".join(f"{abs(weight):.3g}" for weight in weights)
                 return self._ragged_means(f"With their losses weighted {shares}")
         return None
@@ -225,7 +234,9 @@ class Diagnosis:
     def local_rows(self) -> str | None:
         if self.same_loss and self.compare.rtol < 1e-2:
             return None
-        if self._has_local_matrix() or (self._ignores_other_ranks() and self._rows_interact()):
+        if self._has_local_matrix() or (
+            self.apart.is_all_that_happens(self.spread) and self.apart.rows_interact(self.alone)
+        ):
             return (
                 "a forgotten gather. On one process all rows affect one another, but here each "
                 "rank uses only local rows. Pass them through dist_autograd.all_gather."
@@ -241,7 +252,7 @@ class Diagnosis:
             heard = norm(self.runner.on_own_rank(weight=float(is_source)).grads) != 0
             if any(self.runner.share(heard and not is_source)):
                 return None
-        if self._ignores_other_ranks():
+        if self.apart.is_all_that_happens(self.spread):
             return None
         return (
             'a detached gather, or grad="local". The loss is right and uses other ranks\' rows, '
@@ -263,7 +274,7 @@ class Diagnosis:
 
     def _explains(self, run: Run) -> bool:
         """It must remove the error, and not just bring it under a loose tolerance."""
-        before, after = (_distance(each.grads, self.alone.grads) for each in (self.spread, run))
+        before, after = (distance(each.grads, self.alone.grads) for each in (self.spread, run))
         is_closer = self.runner.share(not (self.wrong and after > before / 2))[0]
         return is_closer and self.compare.agree(run, self.alone)
 
@@ -280,46 +291,6 @@ class Diagnosis:
             for mean in means
         ]
 
-    @property
-    def _row_shares(self) -> list[float]:
-        return [length / sum(self.lengths) for length in self.lengths]
-
-    @functools.cached_property
-    def apart(self) -> Run:
-        run = self.runner.apart()
-        return run._replace(grads={name: x.nan_to_num(0, 0, 0) for name, x in run.grads.items()})
-
-    def _is_mix(self, run: Run, weights: list[float]) -> bool:
-        """Whether its gradient is this weighted sum of those that the ranks get by themselves."""
-        own = {name: x * weights[self.runner.rank] for name, x in self.apart.grads.items()}
-        mix = dist_collectives.all_reduce(own, group=self.runner.group)
-        return not self.compare.gradients(mix, run.grads)
-
-    def _fitted_weights(self, run: Run) -> list[float]:
-        wanted = _sample(run.grads).nan_to_num(0, 0, 0)
-        if wanted.count_nonzero() < 2 * self.size:  # so few numbers fit any weights
-            return self._row_shares
-        parts = torch.stack(self.runner.share(_sample(self.apart.grads)))
-        weights: list[float] = self.runner.share((wanted @ parts.pinverse()).tolist())[0]
-        return weights
-
-    def _ignores_other_ranks(self) -> bool:
-        pairs = zip(self.spread.losses, self.apart.losses, self.lengths, strict=True)
-        if all(self.compare.same_loss(a, b) or not n or math.isnan(a + b) for a, b, n in pairs):
-            return any(map(math.isfinite, self.spread.losses))
-        return self._is_mix(self.spread, self._fitted_weights(self.spread))
-
-    def _rows_interact(self) -> bool:
-        """Whether the effect of changing one rank's rows depends on the rows of the others."""
-        one = {self.lengths.index(max(self.lengths))}
-        others = set(range(self.size)) - one
-        a, b, both = (
-            self.runner.on_one_process(batch=self.runner.batches.whole(scrambled)).grads
-            for scrambled in (one, others, one | others)
-        )
-        error = _distance({name: a[name] + b[name] - both[name] for name in a}, self.alone.grads)
-        return bool(self.runner.share(error > self.compare.rtol * norm(self.alone.grads))[0])
-
     def _has_local_matrix(self) -> bool:
         """Whether a product of all rows with all rows has only a rank's own on both sides."""
         total, rank = sum(self.lengths), self.lengths.index(max(self.lengths))
@@ -328,12 +299,3 @@ class Diagnosis:
             all(x * rows == y * total for x, y in zip(large, small, strict=True))
             for large, small in zip(whole.matrices, own.matrices, strict=True)
         )
-
-
-def _distance(a: Vectors, b: Vectors) -> float:
-    return norm({name: a[name] - b[name] for name in a})
-
-
-def _sample(grads: Vectors) -> Tensor:
-    flat = torch.cat([grads[name] for name in sorted(grads)])
-    return flat[:: 1 + len(flat) // _MOST_FITTED].clone()
