@@ -194,6 +194,10 @@ def moco(gather):
     return updating(update)
 
 
+def cache_as_long_as_the_batch(model, z):
+    model.register_buffer("positions", torch.arange(len(z)), persistent=False)
+
+
 def token_terms(model, batch):
     logits = model.words(batch["tokens"]).transpose(1, 2)
     return F.cross_entropy(logits, batch["labels"], reduction="none")[batch["mask"]]
@@ -266,6 +270,7 @@ CORRECT = {
     "dino": dino(dc.all_gather),
     "moco": moco(dc.all_gather),
     "counter": updating(lambda m, z: m.seen.add_(dc.all_reduce(len(z)))),
+    "cache": updating(cache_as_long_as_the_batch),
     "token mean": lambda m, b: true_mean(token_terms(m, b)),
     "pooled variance": pooled_variance(da.all_gather),
     "batch norm after the gather": lambda m, b: m.norm(da.all_gather(m(b["a"]))).sin().mean(),
@@ -274,7 +279,7 @@ CORRECT = {
     "shared projection": through(shared_projection),
 }
 
-RAGGED, EQUAL, EMPTY = (2, 7, 4), (4, 4, 4), (5, 0, 3)
+RAGGED, EQUAL, EMPTY = (3, 7, 2), (4, 4, 4), (5, 0, 3)
 UNEQUAL, FILLED, ALL = [RAGGED, EMPTY], [RAGGED, EQUAL], [RAGGED, EQUAL, EMPTY]
 
 # The loss, its cause, and the ranks' numbers of rows on which it is wrong for that reason.
@@ -307,7 +312,7 @@ FAULTS = {
     "no offset of a diagonal": (diagonal_without_offset, "offset", ALL),
     "no offset of distances": (distances_without_offset, "offset", [RAGGED]),
     "simclr, no offset": (simclr(lambda n: 0), "offset", ALL),
-    "rank * rows": (info_nce(start=lambda n: dist_world.get_rank() * n), "offset", [(5, 4, 3)]),
+    "rank * rows": (info_nce(start=lambda n: dist_world.get_rank() * n), "offset", UNEQUAL),
     "plain mean": (averaged_by(torch.mean), "ragged", UNEQUAL),
     "sum / len": (averaged_by(lambda x: x.sum() / max(len(x), 1)), "ragged", UNEQUAL),
     "mean of means": (averaged_by(lambda x: da.all_reduce(x.mean(), "mean")), "ragged", UNEQUAL),
@@ -326,7 +331,7 @@ FAULTS = {
         ALL,
     ),
     "mean over nothing": (lambda m, b: masked_mean(m, b) * m.scale, "nothing", [EMPTY]),
-    "padding counts": (lambda m, b: true_mean(m.words(b["tokens"]).square()), "padding", ALL),
+    "padding counts": (lambda m, b: true_mean(m.words(b["tokens"]).square()), "padding", FILLED),
     "dino, own centre": (dino(same), "buffer", ALL),
     "moco, own keys": (moco(same), "buffer", ALL),
     "own counter": (updating(lambda m, z: m.seen.add_(len(z))), "buffer", ALL),

@@ -200,7 +200,7 @@ def test_an_error_on_some_ranks_reaches_all():
 
     runs = []
 
-    def only_twice(model, batch):
+    def only_twice(model, batch):  # so every experiment fails
         runs.append(None)
         if len(runs) > 2:
             fail()
@@ -274,7 +274,8 @@ def test_one_process_gets_the_joined_batch():
         assert found == Record(tuple(whole), extra)
     assert [len(x) for x in joined((torch.ones(4), torch.ones(rank)))] == [4, 3]
     assert joined(([str(rank)], [[rank] * rank])) == (["0", "1", "2"], [[], [1], [2, 2]])
-    assert [len(x) for x in joined([torch.ones(1 + rank)] * rank)] == [2, 3, 3]
+    images = joined([torch.ones(1 + rank)] * rank)
+    assert [(len(x), x.device) for x in images] == [(n, model.bias.device) for n in (2, 3, 3)]
 
     ids = torch.full((1, 1 + rank), 5)
     batch = {"ids": ids, "labels": ids.index_fill(1, torch.tensor(0), -100)}

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from checker_cases import (
     ALL,
@@ -36,20 +37,16 @@ def report_on(loss_fn, lengths, dtype=torch.float64, **options):
     return report
 
 
+@pytest.mark.parametrize("lengths", ALL, ids=["ragged", "equal", "empty"])
 @on_ranks(3, routes=ROUTES)
-def test_correct_losses_pass():
-    reports = {(name, rows): report_on(CORRECT[name], rows) for name in CORRECT for rows in ALL}
-    assert not {case: report for case, report in reports.items() if report}
-
-
-@on_ranks(3, routes=ROUTES)
-def test_each_fault_is_named_and_no_other():
+def test_correct_losses_pass_and_each_fault_is_named_and_no_other(lengths):
     wrong = []
+    for name, loss_fn in CORRECT.items():
+        if report := report_on(loss_fn, lengths):
+            wrong.append(f"{name}: {report}")
     for name, (loss_fn, cause, layouts) in FAULTS.items():
-        for lengths in layouts:
-            report = report_on(loss_fn, lengths)
-            if named(report) != {cause}:
-                wrong.append(f"{name} on {lengths}: {report or 'it passed'}")
+        if lengths in layouts and named(report := report_on(loss_fn, lengths)) != {cause}:
+            wrong.append(f"{name}: {report or 'it passed'}")
     assert not wrong, "\n\n".join(wrong)
 
 
@@ -61,7 +58,7 @@ def clip_in(dtype):
     return lambda m, b: losses.clip_loss(*views(m, b), 5 * m.scale, dtype=dtype)
 
 
-@on_ranks(3, routes=["shm"])
+@on_ranks(3, routes=ROUTES)
 def test_the_tolerance_follows_the_precision():
     correct = ["clip", "siglip", "info_nce", "barlow twins", "dino", "moco"]
     faults = ["batch norm in clip", "no offset", "vicreg, no gather", "info_nce, plain mean"]

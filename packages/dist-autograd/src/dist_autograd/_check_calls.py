@@ -1,6 +1,5 @@
 """Watch the torch calls of a loss, and repair one kind of call as an experiment."""
 
-import contextlib
 import dataclasses
 import inspect
 import math
@@ -104,7 +103,7 @@ class Watch(TorchFunctionMode):
         self.seen.batch_norms += call.normalises_batch()
         if (count := _count(call)) is not None:
             self.seen.counts.append(count)
-        if _multiplies_activations(call) and results[0].ndim == 2:
+        if _multiplies_activations(call) and results and results[0].ndim == 2:
             self.seen.matrices.append(tuple(results[0].shape))
         elif call.name in _LABELLED and call.args[0].ndim == 2 and call.args[0].requires_grad:
             self.seen.matrices.append(tuple(call.args[0].shape))
@@ -145,6 +144,13 @@ def _multiplies_activations(call: Call) -> bool:
 
 def _count(call: Call) -> float | None:
     """What a call divides by, if it may be a mean over rows."""
+    try:
+        return _divisor(call)
+    except (RuntimeError, TypeError, ValueError):  # it is not one real number, as under vmap
+        return None
+
+
+def _divisor(call: Call) -> float | None:
     name, args, kwargs = call.name, call.args, call.kwargs
     if not args or not isinstance(x := args[0], Tensor):
         return None
@@ -155,8 +161,7 @@ def _count(call: Call) -> float | None:
         return None
     if name in _DIVISIONS and x.numel() == 1 and len(args) == 2:
         is_constant = not isinstance(args[1], Tensor) or not args[1].requires_grad
-        with contextlib.suppress(RuntimeError, TypeError, ValueError):  # it is not one real number
-            return float(args[1]) if is_constant else None
+        return float(args[1]) if is_constant else None
     if kwargs.get("reduction") != "mean":
         return None
     if name in _LABELLED and not args[1].is_floating_point():
@@ -221,7 +226,12 @@ def shifted_columns(rows: int, total: int, shift: int, views: int, is_late: bool
     """
 
     def rotate(x: Any) -> Any:
-        if x.ndim != 2 or not rows or x.shape[0] % rows or x.shape[1] % (views * total):
+        if (
+            getattr(x, "ndim", 0) != 2
+            or not rows
+            or x.shape[0] % rows
+            or x.shape[1] % (views * total)
+        ):
             return x
         return x.unflatten(1, (-1, views * total)).roll(-views * shift, 2).flatten(1)
 

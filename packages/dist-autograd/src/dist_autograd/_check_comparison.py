@@ -90,9 +90,7 @@ class Comparison:
         for name in {*got, *right}:
             a, b = got.get(name, start.get(name)), right.get(name, start.get(name))
             if a is None or b is None or a.shape != b.shape:
-                # One that is resized but not saved is a cache, such as a table of positions.
-                if name in self._runner.model.state_dict() or name not in start:
-                    yield name
+                yield name
             elif b.is_floating_point() or b.is_complex():
                 # The error counts against the update, which a high momentum makes small.
                 module = name.rpartition(".")[0]

@@ -179,9 +179,15 @@ class Runner:
             buffers = {
                 name: tensor.detach().to_dense().to("cpu", copy=True)
                 for name, tensor in self._state().items()
-                if name not in self.start or not is_equal(tensor, self.start[name])
+                if self._is_updated(tensor, self.start.get(name))
             }
         return Run([float(loss.detach())], [watch.seen], grads, buffers, has_graph)
+
+    def _is_updated(self, tensor: Tensor, start: Tensor | None) -> bool:
+        if start is not None and start.shape == tensor.shape:
+            return not is_equal(tensor, start)
+        # One that is resized but not saved is a cache, such as a table of positions.
+        return any(tensor is saved for saved in self.model.state_dict(keep_vars=True).values())
 
     def _backward(self, loss: Tensor, nodes: list[Any]) -> dict[Tensor, Tensor | None]:
         """It avoids `.grad` if it can: DDP counts each write, and some leaves are not ours."""

@@ -79,9 +79,8 @@ class Diagnosis:
 
     def no_repeat(self) -> str | None:
         again = self.runner.on_one_process()
-        if self.compare.agree(again, self.alone) and self.compare.same_loss(
-            again.losses[0], self.alone.losses[0]
-        ):
+        same_loss = self.compare.same_loss(again.losses[0], self.alone.losses[0])
+        if (same_loss or math.isnan(again.losses[0])) and self.compare.agree(again, self.alone):
             return None
         return (
             "the loss does not repeat. Two runs on one process differ, from the same model, batch "
@@ -108,14 +107,14 @@ class Diagnosis:
         return (
             f"the loss depends on the padding of {', '.join(batches.padded)}. With every rank "
             f"padded to one length {self._rest(padded, self.alone)}. Pass the values that the "
-            'loss ignores, such as pad={"tokens": 1, "labels": -100}, or mask the padding.'
+            'loss ignores, such as pad={"tokens": 1}, or mask the padding.'
         )
 
     def no_one_batch(self) -> str | None:
         first, *others = self.alone.losses
-        if not all(self.compare.same_loss(first, other) for other in others):
-            if len({seen.generators for seen in self.alone.seen}) > 1:
-                return None
+        draw_alike = len({seen.generators for seen in self.alone.seen}) == 1
+        agree = all(self.compare.same_loss(first, other) for other in others)
+        if draw_alike and math.isfinite(first) and not agree:
             return (
                 "the loss uses something outside the model and the batch: acting as one process, "
                 "each rank gets another value. Move it into one of them, and ask for the rank "
@@ -170,8 +169,8 @@ class Diagnosis:
                 self.runner.on_ranks(shift, global_counts(self._counts))
             ):
                 return (
-                    f"a wrong label offset. The loss takes a rank's own rows to {habit} among the "
-                    f"gathered ones. With them moved there {self._rest(run, self.alone)}. "
+                    f"a wrong label offset. The loss takes a rank's own rows to {habit} among "
+                    f"all rows. With them moved there {self._rest(run, self.alone)}. "
                     "Offset the labels by dist_autograd.batch_span(len(batch)).start."
                 )
         return None
@@ -232,7 +231,7 @@ class Diagnosis:
         return None
 
     def local_rows(self) -> str | None:
-        if self.same_loss and self.compare.rtol < 1e-2:
+        if self.same_loss and self.compare.rtol < 1e-2:  # in low precision, that may be chance
             return None
         if self._has_local_matrix() or (
             self.apart.is_all_that_happens(self.spread) and self.apart.rows_interact(self.alone)
@@ -264,12 +263,12 @@ class Diagnosis:
         rows = f"have {least} to {most} rows" if least < most else "average over different counts"
         return (
             f"a mean of ragged means: the ranks {rows}, and are not weighted by their counts. "
-            f"{experiment} they agree with one process. {_GLOBAL_MEAN}"
+            f"{experiment} the difference is gone. {_GLOBAL_MEAN}"
         )
 
     def _rest(self, run: Run, right: Run) -> str:
         if self.compare.agree(run, right):
-            return "the ranks agree with one process"
+            return "the difference is gone"
         return "a difference remains, so check again after this fix"
 
     def _explains(self, run: Run) -> bool:
