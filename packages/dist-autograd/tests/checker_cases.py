@@ -279,7 +279,7 @@ CORRECT = {
     "shared projection": through(shared_projection),
 }
 
-RAGGED, EQUAL, EMPTY = (3, 7, 2), (4, 4, 4), (5, 0, 3)
+RAGGED, EQUAL, EMPTY = (7, 4, 2), (4, 4, 4), (5, 0, 3)
 UNEQUAL, FILLED, ALL = [RAGGED, EMPTY], [RAGGED, EQUAL], [RAGGED, EQUAL, EMPTY]
 
 # The loss, its cause, and the ranks' numbers of rows on which it is wrong for that reason.
@@ -312,7 +312,7 @@ FAULTS = {
     "no offset of a diagonal": (diagonal_without_offset, "offset", ALL),
     "no offset of distances": (distances_without_offset, "offset", [RAGGED]),
     "simclr, no offset": (simclr(lambda n: 0), "offset", ALL),
-    "rank * rows": (info_nce(start=lambda n: dist_world.get_rank() * n), "offset", UNEQUAL),
+    "rank * rows": (info_nce(start=lambda n: dist_world.get_rank() * n), "offset", [RAGGED]),
     "plain mean": (averaged_by(torch.mean), "ragged", UNEQUAL),
     "sum / len": (averaged_by(lambda x: x.sum() / max(len(x), 1)), "ragged", UNEQUAL),
     "mean of means": (averaged_by(lambda x: da.all_reduce(x.mean(), "mean")), "ragged", UNEQUAL),

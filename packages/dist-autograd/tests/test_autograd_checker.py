@@ -157,7 +157,7 @@ def test_everything_is_left_as_it_was():
 
 
 @on_ranks(3, routes=ROUTES)
-def test_ddp_trains_as_if_there_had_been_no_check():
+def test_ddp_trains_as_if_there_had_been_no_check(route):
     def train(check, **options):
         model, batch = problem(2 + place()[0])
         model.insert(1, nn.BatchNorm1d(4))
@@ -171,7 +171,8 @@ def test_ddp_trains_as_if_there_had_been_no_check():
             optimizer.step()
         return model.state_dict()
 
-    for option in ("gradient_as_bucket_view", "static_graph", "find_unused_parameters"):
+    options = ["gradient_as_bucket_view", "static_graph", "find_unused_parameters"]
+    for option in options if route == "shm" else options[:1]:  # simulated GPUs cannot pin memory
         assert_close(train(True, **{option: True}), train(False, **{option: True}))
 
 
