@@ -230,7 +230,12 @@ def test_what_cannot_be_compared_is_refused():
         report = report_on(model, lambda *x, factor=factor: right(*x) * factor, batch)
         assert words in report
         assert not named(report)
-    report = report_on(model, lambda *x: right(*x) * torch.nan, batch, reference=right)
+
+    def normalised(model, batch):
+        rows = da.all_gather(model(batch))
+        return nn.functional.batch_norm(rows, None, None, training=True)[0, 0]
+
+    report = report_on(model, lambda *x: normalised(*x) * torch.nan, batch, reference=normalised)
     assert re.search(r"0\.weight +not finite", report)
     assert named(report) == {"unknown"}
     assert named(report_on(model, lambda *x: right(*x) * (1 + rank), batch)) == {"outside"}

@@ -59,7 +59,7 @@ class Diagnosis:
         calls = sorted({name for s in [own, *self.spread.seen] for name, _ in s.draws})
         if alike[0]:  # perhaps the first rank draws for all
             repairs = [runner.other_numbers(calls)] if runner.rank else []
-            if self.compare.agree(runner.on_ranks(*repairs), self.spread):
+            if not self._changes(runner.on_ranks(*repairs)):
                 return None
         with self.runner.experiment():
             calm = self.runner.on_one_process(without_dropout)
@@ -93,7 +93,7 @@ class Diagnosis:
         if len(calls) > 1 or calls == {0}:
             return None
         shared = self.runner.on_ranks(global_batch_norm(self.runner.group))
-        if self.compare.agree(shared, self.spread):
+        if not self._changes(shared):
             return None
         return f"{_BATCH_NORM}. With those of all ranks {self._rest(shared, self.alone)}. {_SYNC}"
 
@@ -102,7 +102,7 @@ class Diagnosis:
         if not batches.padded:
             return None
         padded = self.runner.on_ranks(batch=batches.own_padded())
-        if not math.isfinite(norm(self.spread.grads)) or self.compare.agree(padded, self.spread):
+        if not self._changes(padded):
             return None
         return (
             f"the loss depends on the padding of {', '.join(batches.padded)}. With every rank "
@@ -122,7 +122,7 @@ class Diagnosis:
             )
         if unequal := self.runner.batches.unequal:
             alike = self.runner.on_ranks(batch=self.runner.batches.own_with_first_constants())
-            if not self.compare.agree(alike, self.spread):
+            if self._changes(alike):
                 return (
                     f"the loss uses {', '.join(unequal)}, which differs between the ranks and has "
                     "no rows to join. Give it one value for each row, or compute it in the loss."
@@ -163,7 +163,7 @@ class Diagnosis:
         for is_late, views, habit in itertools.product((False, True), (1, 2), guesses):
             shift = shifted_columns(rows, total, start - guesses[habit], views, is_late)
             run = self.runner.on_ranks(shift)
-            if self.compare.agree(run, self.spread):
+            if not self._changes(run):
                 continue
             if self._explains(run) or self._explains(
                 self.runner.on_ranks(shift, global_counts(self._counts))
@@ -270,6 +270,10 @@ class Diagnosis:
         if self.compare.agree(run, right):
             return "the difference is gone"
         return "a difference remains, so check again after this fix"
+
+    def _changes(self, run: Run) -> bool:
+        """Whether an experiment has had an effect on the ranks. One NaN for another is none."""
+        return math.isfinite(norm(run.grads)) and not self.compare.agree(run, self.spread)
 
     def _explains(self, run: Run) -> bool:
         """It must remove the error, and not just bring it under a loose tolerance."""
