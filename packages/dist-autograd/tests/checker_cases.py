@@ -172,8 +172,8 @@ def averaged_by(mean):
 
 def updating(update):
     def loss_fn(model, batch):
-        with torch.no_grad():
-            update(model, model(batch["b"]))
+        # Under no_grad, the autocast of torch 2.6 would cache the weights without their graph.
+        update(model, model(batch["b"]).detach())
         return regression(model, batch)
 
     return loss_fn
