@@ -83,10 +83,6 @@ def true_mean(terms):
     return da.global_mean(terms.sum(), terms.numel())
 
 
-def by_rows(terms):
-    return da.all_reduce(terms.mean(), "mean", weight=len(terms))
-
-
 def views(model, batch, gather=same):
     return gather(model(batch["a"])), gather(model(batch["b"]))
 
@@ -229,10 +225,6 @@ def own_rows_put_back(x):
     return torch.cat(parts)
 
 
-def averaging_gather(x):
-    return FullGatherLayer.apply(x).flatten(0, 1)
-
-
 def reversed_backward(x):
     gathered = da.all_gather(x)
     if dist_world.get_world_size() > 1:
@@ -262,7 +254,7 @@ CORRECT = {
     "siglip": lambda m, b: losses.siglip_loss(*views(m, b), m.scale, -1.0),
     "nt_xent": lambda m, b: losses.nt_xent_loss(*views(m, b), 0.5),
     "info_nce": info_nce(),
-    "info_nce, weighted by rows": info_nce(mean=by_rows),
+    "info_nce by rows": info_nce(mean=lambda x: da.all_reduce(x.mean(), "mean", weight=len(x))),
     "simclr": simclr(span_start),
     "vicreg": vicreg(da.all_gather),
     "barlow twins": barlow_twins(da.all_gather),
@@ -343,7 +335,7 @@ FAULTS = {
     "vicreg, local gradient": (vicreg(local_gather), "detached", ALL),
     "info_nce, local gradient": (info_nce(local_gather), "detached", ALL),
     "own rows put back": (barlow_twins(own_rows_put_back), "detached", [EQUAL]),
-    "averaging gather": (vicreg(averaging_gather), "averages", [EQUAL]),
+    "averaging": (vicreg(lambda z: FullGatherLayer.apply(z).flatten(0, 1)), "averages", [EQUAL]),
     "local sum": (averaged_by(torch.sum), "share", ALL),
     "sum of means": (averaged_by(lambda x: da.all_reduce(x.mean())), "summed", [EQUAL]),
     "times the world": (lambda *x: regression(*x) * dist_world.get_world_size(), "summed", ALL),
