@@ -57,6 +57,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "ranks"),
     [
@@ -68,7 +69,7 @@ TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 def test_the_demo(launcher, ranks, tmp_path):
     output = run(*launcher, EXAMPLES / "train_digits.py", "--steps=60", cwd=tmp_path)
     assert output.count("ranks share batches") == output.count(f"{ranks} ranks share") == 1
-    before, after = map(float, re.findall(r"training: ([\d.]+)%", output))
+    before, after = map(float, re.findall(r"accuracy \w+ training: ([\d.]+)%", output))
     assert before < 30
     assert after > 85
     assert output.count(" 0/60 ") == 1
@@ -77,11 +78,13 @@ def test_the_demo(launcher, ranks, tmp_path):
     assert (tmp_path / "outputs/loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_evaluating_text(tmp_path):
     output = run(EXAMPLES / "evaluate_text.py", cwd=tmp_path)
     assert "5 of 10 outputs equal their prompt\n49 tokens in 10 outputs" in output
 
 
+@pytest.mark.slow
 def test_streaming_in_lockstep(tmp_path):
     output = run(EXAMPLES / "stream_lockstep.py", cwd=tmp_path)
     assert float(re.search(r"slope (\S+) from 1149 readings", output)[1]) == pytest.approx(
@@ -89,6 +92,7 @@ def test_streaming_in_lockstep(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_preempted_job_resumes_on_fewer_ranks_to_the_same_result(tmp_path):
     output = run(EXAMPLES / "preempt_and_resume.py", cwd=tmp_path)
     runs = re.findall(r"world of (\d): from step (\d+) to step (\d+)", output)

@@ -104,6 +104,7 @@ def assert_right_or_raised(outcomes, expected, where):
         assert isinstance(outcome, BaseException) or outcome == right, f"wrong after {where}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "hosts"),
     [*((name, None) for name in CALLS), ("metrics", [[0, 2], [1]]), ("gather", [[0], [1], [2]])],
@@ -131,6 +132,7 @@ def test_at_each_line(name, hosts):
     assert recovered > 10 or name == "unchecked"  # which has no handshake to carry an error
 
 
+@pytest.mark.slow
 @on_ranks(3, routes=HOST)
 def test_at_some_lines_on_real_processes():
     """These take in the transports, and a group's first call, which chooses among them."""

@@ -37,7 +37,11 @@ def blocks(page):
 
 
 SCRIPTS = [
-    pytest.param(block, id=f"{page.relative_to(ROOT)}-{number}")
+    pytest.param(
+        block,
+        id=f"{page.relative_to(ROOT)}-{number}",
+        marks=[pytest.mark.slow] * ("spawn(" in block.text and page.parent != ROOT),
+    )
     for page in sorted(PAGES)
     for number, block in enumerate(block for block in blocks(page) if block.language == "python")
 ]

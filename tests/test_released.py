@@ -82,6 +82,7 @@ destroy_all_groups()
 """
 
 
+@pytest.mark.slow
 def test_a_rank_with_the_released_dist_collectives_is_told_so(released, tmp_path):
     old = f"{released / 'packages/dist-collectives/src'}:{os.environ.get('PYTHONPATH', '')}"
     for output in run_in_a_group(PROGRAM, [{}, {"PYTHONPATH": old}], tmp_path):

@@ -58,6 +58,7 @@ def clip_in(dtype):
     return lambda m, b: losses.clip_loss(*views(m, b), 5 * m.scale, dtype=dtype)
 
 
+@pytest.mark.slow
 @on_ranks(3, routes=ROUTES)
 def test_the_tolerance_follows_the_precision():
     correct = ["clip", "siglip", "info_nce", "barlow twins", "dino", "moco"]

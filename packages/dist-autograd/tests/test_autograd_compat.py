@@ -103,6 +103,7 @@ def test_a_smaller_group():
         AllGatherGrad.apply(x, group)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
 @on_ranks(3, routes=("shm",))
 def test_the_layers_are_functions_that_can_be_subclassed_and_compiled():

@@ -91,6 +91,7 @@ def test_compiled_code_follows_the_world(tmp_path):
     assert_compiles(compiled, small_loss)
 
 
+@pytest.mark.slow
 @quiet_compiler
 @on_ranks(2, routes=["shm", "cuda_nccl"])
 def test_checked_calls_break_the_graph():

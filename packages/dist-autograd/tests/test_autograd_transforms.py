@@ -118,6 +118,7 @@ def test_backward_mode_and_vmap():
     compare_all([name for name in TRANSFORMS if name not in FORWARD])
 
 
+@pytest.mark.slow
 @on_ranks(3, routes=["shm", "cuda_nccl"], lacking="forward mode")
 def test_forward_mode():
     compare_all(FORWARD)

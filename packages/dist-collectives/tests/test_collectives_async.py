@@ -126,6 +126,7 @@ del pending
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "dist.destroy_process_group()"])
 def test_a_rank_may_exit_without_waiting(ending, tmp_path):
     envs = [{"DIST_COLLECTIVES_SHM": "0"}] * 2

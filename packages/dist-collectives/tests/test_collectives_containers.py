@@ -212,6 +212,7 @@ def test_keys_that_print_alike_are_refused():
     assert in_memory(2, body) == [{one: 2}] * 2
 
 
+@pytest.mark.slow
 def test_set_keys_match_whatever_the_hash_seed(tmp_path):
     program = """
 import dist_collectives as dc
@@ -247,6 +248,7 @@ def test_the_depth_has_a_limit(wrap):
     assert in_memory(2, body) == [[[1], [1]]] * 2
 
 
+@pytest.mark.slow
 def test_caches_are_bounded_by_size():
     def blocks_after(steps):
         def body(group):

@@ -29,6 +29,7 @@ def test_a_small_reduce_is_one_round():
     assert len(backend_calls(dc.barrier)) == 1
 
 
+@pytest.mark.slow
 @on_ranks(3, routes=["unlinked"])
 def test_many_leaves_take_the_transfers_of_one():
     dc.barrier()

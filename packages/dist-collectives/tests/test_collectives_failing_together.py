@@ -157,6 +157,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_child_that_was_forked_before_our_import_is_refused(tmp_path):
     assert run_in_a_group(LATE_IMPORT, [{}, {}], tmp_path) == ["2\n"] * 2
 

@@ -5,11 +5,14 @@ import os
 import re
 import time
 
+import pytest
+
 import dist_collectives as dc
 import dist_launch
 from routes import on_ranks, place
 
 
+@pytest.mark.slow
 @on_ranks(3, routes=["hosts"])
 def test_one_rank_names_the_absent_once_per_line(tmp_path):
     log, rank = tmp_path / "log", place()[0]

@@ -180,6 +180,7 @@ def test_in_memory(body, size, hosts):
     in_memory(size, lambda group: [body(rng, group) for rng in cases(40)], hosts=hosts)
 
 
+@pytest.mark.slow
 @on_ranks(3, routes=["nccl_rules", "unlinked"])
 def test_the_backends_without_a_link():
     for body in BODIES:
@@ -187,6 +188,7 @@ def test_the_backends_without_a_link():
             body(rng, None)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(5, backend="gloo")
 @pytest.mark.parametrize("hosts", ["aabbc", "abcab"])
 def test_a_private_link_carries_all_cpu_data(hosts):

@@ -49,6 +49,7 @@ def test_hops_and_bytes_for_1024_ranks_on_128_hosts():
         print(f"{name}: {max(hops)} hops, bytes {max(sent)} at most, {sum(sent) // SIZE} mean")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ragged", [False, True])
 def test_all_to_all_sends_no_table_of_every_pair(ragged):
     size = 96
@@ -117,6 +118,7 @@ class CountingStore:
         return getattr(self._store, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hosts", "late"), [(UNEVEN, [0, 17]), (UNEVEN, [2]), (BLOCKS, [16, 1023])]
 )

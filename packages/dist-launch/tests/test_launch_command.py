@@ -132,6 +132,7 @@ CHECKPOINTS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reaction", "status"), [("0", 0), ("5", 5), ("stay", 1)])
 def test_signals_are_forwarded_so_that_every_rank_can_save(reaction, status, tmp_path):
     script = write(tmp_path, "saves.py", CHECKPOINTS)
@@ -147,6 +148,7 @@ def test_signals_are_forwarded_so_that_every_rank_can_save(reaction, status, tmp
     assert alive(noted_pids(tmp_path)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_no_rank_outlives_the_command(number, status, tmp_path):
     script = write(tmp_path, "saves.py", CHECKPOINTS)

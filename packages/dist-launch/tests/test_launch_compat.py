@@ -173,6 +173,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [["train.py"], ["-m", "train"]])
 def test_workers_run_the_top_level_of_a_script_like_the_example(how, tmp_path):
     write(tmp_path, "train.py", HEADER + EXAMPLE)
@@ -230,6 +231,7 @@ if "__main__" == __name__ and sys.argv:
 """
 
 
+@pytest.mark.slow
 def test_workers_see_what_the_caller_did_under_the_guard(tmp_path):
     out, _ = run([sys.executable, write(tmp_path, "train.py", HEADER + CHANGED)])
     assert out.splitlines() == ["1 True", "2", "3", "4", "5", "True"]
@@ -250,6 +252,7 @@ launch_mp_worker(main_worker, None, parser.parse_args())
 """
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_runs_once(tmp_path):
     out, _ = run([sys.executable, write(tmp_path, "train.py", HEADER + UNGUARDED)], cwd=tmp_path)
     assert sorted(out.splitlines()) == ["worker 0", "worker 1", "worker 2"]
@@ -273,6 +276,7 @@ def use_what_is_shared(gpu, n, config, args):
         config.pipe.send(config.inbox.get(timeout=DEADLINE).tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
 def test_what_is_made_to_be_shared_is_shared(start_method, monkeypatch):
     monkeypatch.setenv("DIST_LAUNCH_START_METHOD", start_method)

@@ -157,6 +157,7 @@ def test_a_node_reports_its_own_error_after_another_has_reported_the_echo(tmp_pa
         assert isinstance(nodes[1].exception(), KeyError)
 
 
+@pytest.mark.slow
 def test_the_command_waits_for_a_long_cleanup(tmp_path):
     source = """
         import os, pathlib, time, dist_collectives, dist_launch

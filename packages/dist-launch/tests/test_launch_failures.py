@@ -246,6 +246,7 @@ def server_pid():
     return spawn(lambda: psutil.Process().parent().ppid(), nprocs=1)[0]
 
 
+@pytest.mark.slow
 def test_a_server_that_was_killed_is_replaced():
     first = server_pid()
     assert server_pid() == first

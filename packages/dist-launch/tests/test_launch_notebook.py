@@ -64,6 +64,7 @@ def fail():
 """
 
 
+@pytest.mark.slow
 def test_cells_define_the_work_and_show_the_output(kernel):
     _, client, _ = kernel
     assert run_cell(client, DEFINITIONS)["error"] == ""

@@ -302,6 +302,7 @@ COVERED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["pytest-cov", "coverage"])
 def test_coverage_counts_the_lines_of_every_rank(tool, tmp_path):
     write(tmp_path, "pytest.ini", "[pytest]\nfilterwarnings = error")

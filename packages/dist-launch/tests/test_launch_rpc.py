@@ -91,6 +91,7 @@ def test_an_error_is_the_one_reported_even_while_a_call_is_being_served():
         spawn(main, nprocs=3, timeout=60)
 
 
+@pytest.mark.slow
 def test_without_a_group_a_failing_worker_exits_at_once_and_records_why(tmp_path):
     source = """
         import time, torch
@@ -118,6 +119,7 @@ def test_without_a_group_a_failing_worker_exits_at_once_and_records_why(tmp_path
     assert json.loads(record.read_text())["message"]["message"] == "KeyError: 4"
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_barrier_that_times_out_raises_a_timeout_error():
     options = torch_rpc.TensorPipeRpcBackendOptions(num_worker_threads=1, rpc_timeout=3)

@@ -99,6 +99,7 @@ def test_the_temporary_directory_may_be_replaced(monkeypatch, tmp_path):
         shutil.rmtree(folder)
 
 
+@pytest.mark.slow
 def test_a_rank_holds_one_copy_of_a_large_argument():
     def memory(_):
         return psutil.Process().memory_info().rss
@@ -109,6 +110,7 @@ def test_a_rank_holds_one_copy_of_a_large_argument():
         assert spawn(memory, (data,), nprocs=1)[0] - without < 1.5 * size
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_stopped_within_its_result_times_out(tmp_path):
     def body():
         note_pid(tmp_path)

@@ -32,6 +32,7 @@ IN_A_THREAD = "threading.Thread(target=launch).start()"
 OWN_HANDLER = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7)); launch()"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "number", "status", "out", "saved"),
     [
@@ -55,6 +56,7 @@ def test_the_ranks_get_the_signal_and_time_to_save(code, number, status, out, sa
     assert len(list(tmp_path.glob("saved.*"))) == saved if saved else "in time were killed" in err
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_ends_the_wait(tmp_path):
     code = "launch(600, shutdown_timeout=None)"
     with started([sys.executable, "-c", CALLER, code], cwd=tmp_path) as caller:

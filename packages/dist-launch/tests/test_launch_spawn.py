@@ -130,6 +130,7 @@ def test_threads_are_shared_out(monkeypatch):
     assert spawn(torch.get_num_threads, nprocs=2) == [share, share]
 
 
+@pytest.mark.slow
 def test_what_is_read_at_start_up_follows_the_caller_too():
     def state():
         return torch.get_num_threads(), hash("text"), os.umask(0)
@@ -143,6 +144,7 @@ def test_what_is_read_at_start_up_follows_the_caller_too():
     assert results == [(3, int(out), 0o027)] * 2
 
 
+@pytest.mark.slow
 def test_output_goes_where_the_callers_goes_now(capfd):
     def speak(word):
         print(word, dist.get_rank())
@@ -235,6 +237,7 @@ def test_two_launches_at_once(tmp_path):
     assert list(results) == [[3, 3], [6, 6, 6]]
 
 
+@pytest.mark.slow
 def test_fresh_interpreters_on_request(capfd):
     def body():
         print("from", dist.get_rank())
@@ -245,6 +248,7 @@ def test_fresh_interpreters_on_request(capfd):
     assert spawn(body, nprocs=1) == [(1, False)]
 
 
+@pytest.mark.slow
 def test_fresh_interpreters_where_there_is_no_fork(monkeypatch):
     monkeypatch.delattr(os, "fork")
     assert spawn(lambda: "dist-launch:run_rank" in psutil.Process().cmdline(), nprocs=1) == [True]
@@ -264,6 +268,7 @@ def test_a_rank_finishes_its_threads_and_exit_handlers(tmp_path):
     assert (tmp_path / "file").read_text() == "buffered"
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard():
     source = """
 import pickle, torch, dist_launch
@@ -301,6 +306,7 @@ print(before == os.environ, threading.active_count(), {"torch", "dist_launch.rpc
     assert run([sys.executable, "-c", source])[0] == "True 1 set()\n"
 
 
+@pytest.mark.slow
 def test_the_default_count_of_ranks_is_taken_with_the_added_variables():
     assert spawn(dist.get_world_size, env={"CUDA_VISIBLE_DEVICES": ""}) == [1]
 

@@ -38,6 +38,7 @@ def test_the_command(tmp_path):
     stopping.assert_stopped_together(tmp_path, 3)
 
 
+@pytest.mark.slow
 def test_torchrun_which_signals_the_loaders_workers_too(tmp_path):
     flags = ["--nproc-per-node=2", f"--master-port={free_port()}"]
     with started([*TORCHRUN, *flags, stopping.__file__, tmp_path], LOOPBACK) as job:
@@ -75,6 +76,7 @@ RESTARTED = """
 """
 
 
+@pytest.mark.slow
 def test_a_restarted_job_does_not_see_the_earlier_stop(tmp_path):
     flags = ["--nproc-per-node=2", f"--master-port={free_port()}", "--max-restarts=1"]
     out, _ = run([*TORCHRUN, *flags, write(tmp_path, "job.py", RESTARTED)], LOOPBACK)

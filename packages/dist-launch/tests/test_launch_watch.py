@@ -106,6 +106,7 @@ def reading(command, seconds="2", **env):
         assert "and goes on waiting" not in "".join(lines)  # which dist-collectives says alone
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_common_bugs_under_torchrun(tmp_path):
     with reading([*TORCHRUN, write(tmp_path, "train.py", PRELUDE + BUGS)]) as expect:
@@ -133,6 +134,7 @@ def test_common_bugs_under_torchrun(tmp_path):
         (tmp_path / "group").touch()
 
 
+@pytest.mark.slow
 def test_a_rank_that_skips_a_step_and_finishes_is_named(tmp_path):
     program = """
 with dist_launch.init() as job:
@@ -144,6 +146,7 @@ with dist_launch.init() as job:
     assert re.search("rank 1 had finished while rank [02] was still in a collective", err)
 
 
+@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_on_a_frameworks_group(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     program = """
@@ -164,6 +167,7 @@ destroy_all_groups()
         (tmp_path / "pipe").write_bytes(b"")
 
 
+@pytest.mark.slow
 def test_the_stores_host_is_stopped(tmp_path):
     program = """
 with dist_launch.init() as job:
@@ -181,6 +185,7 @@ with dist_launch.init() as job:
         finish(host)
 
 
+@pytest.mark.slow
 def test_it_is_quiet_while_ranks_are_busy_or_take_turns(capfd):
     def body():
         rank = dist.get_rank()
@@ -196,6 +201,7 @@ def test_it_is_quiet_while_ranks_are_busy_or_take_turns(capfd):
     assert "dist-launch: " not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_it_speaks_once_per_place_and_not_when_it_is_off(tmp_path):
     log = tmp_path / "log"
 
@@ -234,6 +240,7 @@ def test_it_keeps_nothing_alive_that_it_has_seen():
     dist_launch.spawn(body, nprocs=2, timeout=DEADLINE, env={"DIST_LAUNCH_WATCH": "0.6"})
 
 
+@pytest.mark.slow
 def test_the_report_comes_before_a_short_timeout(tmp_path):
     program = """
 with dist_launch.init(timeout=10) as job:
@@ -247,6 +254,7 @@ with dist_launch.init(timeout=10) as job:
     assert re.search(r"At the timeout, rank 1 had this stack:(\n.*)+in hang", err)
 
 
+@pytest.mark.slow
 def test_a_launch_that_fails_by_our_timeout_shows_the_absent_ranks(tmp_path):
     def stuck_in_the_loader():
         (tmp_path / str(dist.get_rank())).touch()

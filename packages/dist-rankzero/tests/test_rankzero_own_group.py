@@ -110,6 +110,7 @@ def run_rank(scenario, rank, listener):
     os._exit(0)  # at once, and without waiting for the other rank
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [

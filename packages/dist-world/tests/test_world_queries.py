@@ -179,6 +179,7 @@ expect(1, 3, 0, False, False)
 """
 
 
+@pytest.mark.slow
 def test_compiled_code_follows_the_world():
     pytest.importorskip("torch")
     subprocess.run([sys.executable, "-c", COMPILED], check=True, timeout=110)

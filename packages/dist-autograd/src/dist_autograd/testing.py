@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from dist_collectives.lowlevel import Group
 
-from ._check_batch import Batches
-from ._check_comparison import Comparison
-from ._check_runs import Run, Runner, norm
-from ._diagnosis import Diagnosis
+from ._checker.batch import Batches
+from ._checker.comparison import Comparison
+from ._checker.diagnosis import Diagnosis
+from ._checker.runs import Run, Runner, norm
 
 __all__ = ["assert_same_as_one_process"]
 

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from dist_collectives import ArgumentError, all_gather_object
 from dist_collectives.lowlevel import Group, pin
 
-from ._check_state import Generators
-from ._collectives import all_gather
+from .._collectives import all_gather
+from .state import Generators
 
 NEEDS_REFERENCE = (
     "The loss uses torch.distributed even when it runs as one process, which has no group. "

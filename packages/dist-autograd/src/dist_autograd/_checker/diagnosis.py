@@ -10,10 +10,10 @@ import math
 
 import dist_collectives
 
-from ._check_apart import Apart
-from ._check_calls import global_batch_norm, global_counts, shifted_columns, without_dropout
-from ._check_comparison import Comparison, name_ranks
-from ._check_runs import Run, Runner, distance, norm
+from .apart import Apart
+from .calls import global_batch_norm, global_counts, shifted_columns, without_dropout
+from .comparison import Comparison, name_ranks
+from .runs import Run, Runner, distance, norm
 
 _UNKNOWN = (
     "The checker cannot tell the cause: none of its experiments explains this. "

@@ -8,8 +8,8 @@ from torch import Tensor
 
 import dist_collectives
 
-from ._check_comparison import Comparison
-from ._check_runs import Run, Runner, Vectors, distance, norm
+from .comparison import Comparison
+from .runs import Run, Runner, Vectors, distance, norm
 
 _MOST_FITTED = 2**16
 

@@ -18,9 +18,9 @@ import dist_world
 from dist_collectives import ArgumentError, MismatchError
 from dist_collectives.lowlevel import Group, pin
 
-from ._check_batch import Batches
-from ._check_calls import NEEDS_REFERENCE, Call, Repair, Seen, Watch
-from ._check_state import Generators, Snapshot, is_equal, overwrite
+from .batch import Batches
+from .calls import NEEDS_REFERENCE, Call, Repair, Seen, Watch
+from .state import Generators, Snapshot, is_equal, overwrite
 
 LossFn = Callable[[Any, Any], Tensor]
 Vectors = dict[str, Tensor]

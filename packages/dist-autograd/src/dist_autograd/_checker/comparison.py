@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._check_runs import Run, Runner, Vectors, norm, vector
+from .runs import Run, Runner, Vectors, norm, vector
 
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 _LOOSEST = max(_TOLERANCES.values())
