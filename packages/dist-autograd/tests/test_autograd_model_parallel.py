@@ -56,10 +56,15 @@ def test_a_tensor_parallel_mlp():
         hidden = mp.all_gather(mp.replicate(x) @ up, -1).tanh()
         return mp.all_reduce(mp.split(hidden, -1) @ down) + bias
 
+    def sharded_rows(x, up, down, bias):
+        rows = da.reduce_scatter((da.all_gather(mp.split(x, 0)) @ up).tanh() @ down)
+        return mp.all_gather(rows + mp.replicate(bias), 0)
+
     for hidden in (5, 2):  # the shards are ragged, and then one is empty
         tensors, dims = draw((4, 3), (3, hidden), (hidden, 3), 3), [None, 1, 0, None]
         compare(mlp, parallel_mlp, tensors, dims)
         compare(mlp, split_and_gather, tensors, dims)
+        compare(mlp, sharded_rows, tensors, dims)
     compare(mlp, lambda *args: parallel_mlp(*args, check=False), tensors, dims)
     compare(mlp, lambda *args: checkpoint(parallel_mlp, *args, use_reentrant=False), tensors, dims)
 
@@ -133,6 +138,9 @@ def test_torch_func():
     )
     found = torch.func.grad(lambda *args: parallel_mlp(*args).sum())(*shards)
     assert_close(found, torch.func.grad(lambda *args: mlp(*args).sum())(*tensors))
+    (x,) = draw((2, 4, 5))
+    turned = torch.func.vmap(lambda x: mp.reshard(x, split_dim=1, gather_dim=0))(shard(x, 1))
+    assert_close(turned, shard(x, 2))
 
 
 @on_ranks(3, routes=["shm"])
