@@ -24,6 +24,8 @@ from routes import on_ranks, place
 
 ROUTES = ["shm", "cuda_nccl"]
 
+pytestmark = pytest.mark.timeout(480)  # a whole table takes over a minute on simulated GPUs
+
 
 def report_on(loss_fn, lengths, dtype=torch.float64, **options):
     torch.manual_seed(place()[0])
