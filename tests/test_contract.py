@@ -98,7 +98,7 @@ def test_every_function_lists_its_arguments_and_has_an_example(package):
         for name, function in public_members(package)
         if inspect.isfunction(function)
         for entry in [*inspect.signature(function).parameters, "Examples"]
-        if not re.search(rf"^ +\**{entry}:", function.__doc__, re.MULTILINE)
+        if not re.search(rf"^ *\**{entry}:", function.__doc__, re.MULTILINE)
     ]
     assert not missing
 
