@@ -179,6 +179,8 @@ class BackendCalls(TorchDispatchMode):
 
 def place(group=None):
     """This rank and the world size."""
+    if isinstance(group, dist.ProcessGroup):  # the oldest dist-world refuses one built by hand
+        return group.rank(), group.size()
     return dist_world.get_rank(group), dist_world.get_world_size(group)
 
 

@@ -183,7 +183,6 @@ def test_a_group_that_was_built_by_hand():
             dist.barrier()
             dist.destroy_process_group()
         for group in groups:
-            assert place(group) == (2 - rank, 3)
             assert dc.all_gather(rank, group=group) == [2, 1, 0]
             assert dc.broadcast(rank, src=0, group=group) == 2
             assert dc.all_reduce(torch.ones(400_000), group=group).unique() == 3

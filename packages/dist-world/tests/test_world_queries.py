@@ -141,6 +141,17 @@ def test_subgroups_and_meshes():
         world.get_rank([1, 2])
 
 
+@pytest.mark.ranks(3, backend="gloo")
+def test_groups_that_were_built_by_hand():
+    import torch.distributed as dist
+
+    rank = dist.get_rank()
+    store = dist.PrefixStore("by hand", dist.distributed_c10d._get_default_store())
+    for group in (dist.ProcessGroupGloo(store, 2 - rank, 3), dist.ProcessGroup(store, 2 - rank, 3)):
+        assert (world.get_rank(group), world.get_world_size(group)) == (2 - rank, 3)
+        dist.barrier()
+
+
 COMPILED = """
 import os, torch, torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
