@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from one_process import make_sentences, make_tagger
 from torch.utils.data import DataLoader, IterableDataset
 from toy import evaluate, make_model, make_pairs, token_loss
@@ -51,8 +51,24 @@ class Stream(IterableDataset):
         return dist_world.shard(INDICES)
 
 
-def read_prepared(data, **options):
-    loader = Accelerator(cpu=True).prepare(DataLoader(data, **options))
+class GeneratedStream(IterableDataset):
+    def __init__(self):
+        self.world = dist_world.get_world_info()
+
+    def __iter__(self):
+        yield from dist_world.shard(INDICES, world=self.world)
+
+
+def read_beside_prepared():
+    """A stream of our own, inside a loop over a loader that the trainer shards."""
+    for _ in Accelerator(cpu=True).prepare(DataLoader(INDICES, batch_size=37)):
+        read = torch.cat(list(DataLoader(Stream(), batch_size=2, num_workers=1))).tolist()
+    return {"read": read}
+
+
+def read_prepared(data, dispatch=None, **options):
+    config = DataLoaderConfiguration(dispatch_batches=dispatch)
+    loader = Accelerator(cpu=True, dataloader_config=config).prepare(DataLoader(data, **options))
     return {"read": torch.cat(list(loader)).tolist()}
 
 
@@ -100,7 +116,11 @@ run_scenarios(
             INDICES,
             batch_sampler=dist_world.BatchSampler(INDICES, 6),
         ),
-        "shard": partial(read_prepared, Stream(), batch_size=2),
+        "shard": partial(refusal, ValueError, read_prepared, Stream(), batch_size=2),
+        "shard in a worker": lambda: refusal(
+            ValueError, read_prepared, GeneratedStream(), False, batch_size=2, num_workers=1
+        ),
+        "shard, not prepared": read_beside_prepared,
         "their sampler": partial(read_prepared, INDICES, batch_size=4),
         "their sampler, gathered": gather_padded,
         "prepared scheduler": partial(scheduler_steps, True),

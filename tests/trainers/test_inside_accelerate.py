@@ -56,13 +56,13 @@ def test_each_index_comes_once_in_each_epoch(runs):
     assert all_read(runs["clip"]) == sorted([*range(SIZE)] * 2)
 
 
-@pytest.mark.parametrize("ours", ["Sampler", "BatchSampler"])
-def test_our_samplers_refuse_a_prepared_loader(runs, ours):
+@pytest.mark.parametrize("ours", ["Sampler", "BatchSampler", "shard", "shard in a worker"])
+def test_our_samplers_and_streams_refuse_a_prepared_loader(runs, ours):
     assert all("out of Accelerate's prepare" in text for text in runs[ours])
 
 
-def test_prepare_shards_a_stream_again(runs):
-    assert SIZE / 4 < len(set(all_read(runs["shard"]))) < SIZE / 2
+def test_a_stream_that_is_not_prepared_gives_each_item_once(runs):
+    assert all_read(runs["shard, not prepared"]) == list(range(SIZE))
 
 
 def test_a_prepared_loader_repeats_samples_to_fill_the_last_batches(runs):

@@ -97,7 +97,12 @@ def shard(
             "A set's order differs between processes, so its shards would overlap. "
             "Pass sorted(items)."
         )
-    return _deal(iter(items), *place(world), drop_last)
+    rank, world_size = place(world)
+    if world_size > 1 and "accelerate" in sys.modules:
+        from ._trainers import refuse_second_sharding  # most programs need not load it
+
+        refuse_second_sharding(is_stream=True)
+    return _deal(iter(items), rank, world_size, drop_last)
 
 
 def _deal(items: Iterator[_T], rank: int, world_size: int, drop_last: bool) -> Iterator[_T]:
