@@ -153,20 +153,24 @@ class BackendCalls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
-        meet = Gloo.meet
+        meet, all_to_all = Gloo.meet, Gloo._all_to_all  # these go past the dispatcher
 
-        def counted(transport, packet, timeout):  # it goes past the dispatcher
+        def handshake(transport, packet, timeout):
             self.calls.append(("handshake", []))
             return meet(transport, packet, timeout)
 
-        self._handshakes = mock.patch.object(Gloo, "meet", counted)
+        def transfer(transport, send, send_counts, recv, *rest):
+            self.calls.append(("alltoall_base_", [recv.nbytes, send.nbytes]))
+            return all_to_all(transport, send, send_counts, recv, *rest)
+
+        self._direct = mock.patch.multiple(Gloo, meet=handshake, _all_to_all=transfer)
 
     def __enter__(self):
-        self._handshakes.start()
+        self._direct.start()
         return super().__enter__()
 
     def __exit__(self, *error):
-        self._handshakes.stop()
+        self._direct.stop()
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):

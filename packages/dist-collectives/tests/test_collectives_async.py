@@ -60,7 +60,7 @@ def large_calls(x, size, **mode):
     yield dc.all_to_all(x.tensor_split(size), **mode)
 
 
-@on_ranks(3)
+@on_ranks(2, 3)
 def test_the_input_may_change_at_once():
     rank, size = place()
     original = torch.arange(400_000.0) * (rank + 1)
@@ -88,6 +88,20 @@ def test_one_rank_drops_its_calls_and_another_waits_after_the_group_is_gone():
     dist.destroy_process_group()
     if rank == 2:
         torch.testing.assert_close([one.wait() for one in pending], expected)
+
+
+@on_ranks(2, routes=["gloo_only"])
+def test_two_ranks_may_differ_in_strides_and_in_waiting():
+    rank, _ = place()
+    for length in (1000, (1 << 20) + 1):  # on both sides of the size up to which they swap
+        whole = torch.arange(2.0 * length)
+        x = whole[1::2] if rank else whole[::2].contiguous()
+        expected = whole.view(-1, 2).sum(1)
+        got = dc.all_reduce(x, async_op=rank == 0)
+        assert torch.equal(got if rank else got.wait(), expected)
+        got = dc.reduce_scatter(x, sizes=[0, length], async_op=rank == 1)
+        assert torch.equal(got.wait() if rank else got, expected[: rank * length])
+        assert torch.equal(dc.all_reduce_(x), expected)
 
 
 def test_a_mismatch_is_raised_by_the_call_and_blocking_calls_pair_with_async_ones():

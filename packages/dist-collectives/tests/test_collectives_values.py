@@ -84,7 +84,24 @@ def test_a_few_floats_reduce_as_many_do():
             for count in (1, 60):
                 got = dc.all_reduce(x.unbind()[:count], op)
                 assert_close(got, expected[:count], rtol=0, atol=0, equal_nan=True)
+            # The second of two equal calls follows a plan, which must not serve another shape.
+            for part in 2 * [slice(4, 5), 4, slice(16), slice(17), slice(0, 8, 2), slice(0)]:
+                got = dc.all_reduce(x[part], op)
+                assert_close(got, torch.stack(expected)[part], rtol=0, atol=0, equal_nan=True)
     assert dc.all_reduce(x.tolist(), "mean")[1:] == dc.all_reduce(x, "mean").tolist()[1:]
+
+
+@on_ranks(3, routes=HOST)
+def test_short_vectors_with_a_plan_are_still_compared():
+    rank, _ = place()
+    for length in (2, 3, 2):
+        total = dc.all_reduce(torch.full((length,), rank + 1.0))
+        assert total.tolist() == [6] * length
+        total.resize_(100)  # it owns its memory
+    with pytest.raises(dc.MismatchError, match=r"float32\[3\]"):
+        dc.all_reduce(torch.ones(2 + (rank == 1)))
+    others = [None, torch.ones(2, requires_grad=True), torch.full((2,), 4.0)]
+    assert dc.all_reduce(others[rank], "mean").tolist() == [2.5, 2.5]
 
 
 @on_ranks(2, 3)

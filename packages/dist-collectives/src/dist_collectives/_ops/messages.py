@@ -147,17 +147,18 @@ def send(
         mine += b"".join([read(piece) for each in messages.values() for piece in each.host])
     notes = call.agree(mine)
     parsed = {note: _parse(note, call.rank) for note in set(notes)}
-    fits, on_device, refused, _ = zip(*parsed.values(), strict=True)
+    each_fits, on_device, refused, _ = zip(*parsed.values(), strict=True)
+    fits = min(each_fits)
     if call.unlike and any(refused):
         raise ArgumentError(max(call.share(refusal.encode())).decode())
     ours = [parsed[note][3] if rank in senders else None for rank, note in enumerate(notes)]
     counts, labels, in_notes = zip(*[part or _NO_MESSAGE for part in ours], strict=True)
-    if min(fits) == _NOTHING:
+    if fits == _NOTHING:
         counts = _exchange_sizes(call, dict(zip(messages, sizes, strict=True)), ours, pattern)
     _, host_counts, device_counts = zip(*counts, strict=True)
-    if min(fits) == _EVERYTHING:
+    if fits == _EVERYTHING:
         host = wrap(b"".join(in_notes))
-    elif min(fits) == _LABELS:
+    elif fits == _LABELS:
         data = {rank: message.host for rank, message in messages.items()}
         host = transfer(call, True, data, host_counts, pattern)
     else:
@@ -171,7 +172,7 @@ def send(
         device = empty_bytes(0, call.transport("device").device)
 
     def received() -> Received:
-        if min(fits) >= _LABELS:
+        if fits >= _LABELS:
             return Received(labels, move(host, CPU), host_counts, device, device_counts)
         pieces = move(host, CPU).split_with_sizes([n for count in counts for n in count[:2]])
         sent_labels = list(map(read, pieces[0::2]))

@@ -216,13 +216,13 @@ def _fold_bucket(
     conversion, packed = bucket.conversion, _pack(bucket, value.tensors)
     leaf, where, _ = bucket.pieces[0]
     source, target = value.tensors[leaf], targets[leaf] if len(bucket.pieces) == 1 else None
-    address = source[where].data_ptr()
+    address = (source[where] if where else source).data_ptr()
     operands = conversion.load(packed, factor, target is source or packed.data_ptr() != address)
-    out: Tensor | None = operands.detach()  # a packed or converted copy is ours to overwrite
+    out: Tensor | None = None
     if target is not None and target.dtype == operands.dtype and target[where].is_contiguous():
         out = flat(target[where])
-    elif operands.data_ptr() == address:
-        out = None
+    elif operands.data_ptr() != address:  # a packed or converted copy is ours to overwrite
+        out = operands.detach()
     return _all_reduce(call, bucket.place, operands, conversion.fold, out, call.completion)
 
 

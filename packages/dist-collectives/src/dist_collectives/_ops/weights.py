@@ -26,6 +26,9 @@ class Share(NamedTuple):
     divisor: float | Tensor = 1.0
 
 
+_UNSCALED = Share()
+
+
 def headroom(size: int) -> float:
     """A power of two that is at most 1 / size."""
     return 0.5 ** (size - 1).bit_length()
@@ -33,7 +36,7 @@ def headroom(size: int) -> float:
 
 def equal_share(call: Call, op: str) -> Share:
     if op != "mean":
-        return Share()
+        return _UNSCALED
     factor = headroom(call.size)
     return Share(factor, factor * (call.size - len(call.idle)))
 

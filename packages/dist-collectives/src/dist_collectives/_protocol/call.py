@@ -17,7 +17,16 @@ from .._values.value import Value
 from . import capture, handshake, mismatch, sites
 from .group import Scope, name_ranks, seconds
 from .handshake import ANY_VALUE, INVALID
-from .signature import HEADER, Options, Signature, Term, call_digest, plain_tag, value_digest
+from .signature import (
+    HEADER,
+    Options,
+    Signature,
+    Term,
+    call_digest,
+    plain_tag,
+    value_digest,
+    with_tag,
+)
 from .state import GroupState, SharedState, state_for
 
 T = TypeVar("T")
@@ -164,7 +173,9 @@ class Call:
             return []
         options = self.options if self.compared is None else self.compared
         terms = tuple([term[:2] for term in self.terms]) if self.terms else ()
-        digest = call_digest(Signature(self.function, tuple(options.items()), terms, tag))
+        digest = call_digest(Signature(self.function, tuple(options.items()), terms))
+        if tag is not None:
+            digest = with_tag(digest, tag)
         self.opening = handshake.opening(digest + self._value_digest, len(note), fold)
         return self.shake_hands(state, self.opening, note) or self.resolve(note)
 

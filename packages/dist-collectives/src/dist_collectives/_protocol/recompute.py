@@ -25,7 +25,7 @@ _alone: "weakref.WeakKeyDictionary[object, set[Path]]" = weakref.WeakKeyDictiona
 
 def require_same_world(alone: bool) -> None:
     """`alone` says whether the call that is being made is under `standalone()`."""
-    if not (alone or (_alone and in_backward())):
+    if not (alone or (in_backward() and _alone)):
         return
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return

@@ -35,12 +35,11 @@ class Term(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A call, apart from its value."""
+    """A call, apart from its value and its tag."""
 
     function: str
     options: tuple[tuple[str, Hashable], ...]
     terms: tuple[tuple[str, Hashable], ...]
-    tag: Hashable
 
 
 def version_of(packet: bytes) -> int:
@@ -61,6 +60,11 @@ def call_digest(signature: Signature) -> bytes:
 @size_bounded_cache
 def value_digest(form: Hashable, specs: Hashable, shapes: Sequence[Hashable] | None) -> bytes:
     return _hash((form, specs, [tuple(s) if isinstance(s, tuple) else s for s in shapes or ()]))
+
+
+def with_tag(digest: bytes, tag: Hashable) -> bytes:
+    """Not cached, since a backward's tag is new in every step."""
+    return _hash((digest, plain_key(tag)))
 
 
 def nesting_digest(form: Hashable) -> str:

@@ -1,5 +1,6 @@
 """What the transports over torch's backends share, and what all those backends get wrong."""
 
+import struct
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from .base import FEW_RANKS, PACKET_BYTES, Completion, Transport, fold
 
 _NATIVE = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "min": ReduceOp.MIN, "max": ReduceOp.MAX}
 _GATHERED_BYTES = 8 << 20
+_PACKET = f"{PACKET_BYTES}s"
 
 
 class Backend(Transport):
@@ -61,14 +63,27 @@ class Backend(Transport):
         recv_counts: Sequence[int],
         done: Completion,
     ) -> None:
+        self._all_to_all(done.snapshot(send), send_counts, recv, recv_counts, done)
+
+    def _all_to_all(
+        self,
+        send: Tensor,
+        send_counts: Sequence[int],
+        recv: Tensor,
+        recv_counts: Sequence[int],
+        done: Completion,
+    ) -> None:
+        """`exchange`, of bytes that stay as they are until the call completes."""
         options = self._options(dist.AllToAllOptions, done.timeout)
-        send = done.snapshot(send)
         work = self._group().alltoall_base(recv, send, recv_counts, send_counts, options)
         self._await(work, done)
 
     def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         if send.is_complex() and how == "prod":  # no backend multiplies complex numbers
-            self._gather_and_fold(send, recv, how, done)
+            step = max(_GATHERED_BYTES // (self.size * send.itemsize), 1)
+            for start in range(0, send.numel(), step):
+                part = slice(start, start + step)
+                self._gather_and_fold(send[part], recv[part], how, done)
             return
         if not recv.is_set_to(send):
             recv.copy_(send)
@@ -89,12 +104,9 @@ class Backend(Transport):
         self._await(self._group().allreduce([as_real(tensor)], options), done)
 
     def _gather_and_fold(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
-        step = max(_GATHERED_BYTES // (self.size * send.itemsize), 1)
-        for start in range(0, len(send), step):
-            mine = send[start : start + step]
-            parts = send.new_empty((self.size, len(mine)))
-            self.gather(as_bytes(mine), as_bytes(parts), [mine.nbytes] * self.size, done)
-            done.then(fold, parts.unbind(), how, recv[start : start + step])
+        parts = send.new_empty((self.size, send.numel()))
+        self.gather(as_bytes(send), as_bytes(parts), [send.nbytes] * self.size, done)
+        done.then(fold, parts.unbind(), how, recv)
 
 
 def _mirror_negatives(bits: Tensor) -> Tensor:
@@ -107,5 +119,5 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
 
 
-def split_packets(data: bytes) -> list[bytes]:
-    return [data[start : start + PACKET_BYTES] for start in range(0, len(data), PACKET_BYTES)]
+def split_packets(data: bytes | bytearray) -> list[bytes]:
+    return list(struct.unpack(_PACKET * (len(data) // PACKET_BYTES), data))

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from .._internals import held_backend
-from .._values.raw import CPU, empty_bytes
+from .._values.raw import CPU, as_bytes, empty_bytes
 from .backend import Backend, split_packets
 from .base import (
     FEW_RANKS,
@@ -25,10 +25,11 @@ from .base import (
     Completion,
     Disconnected,
     Stalled,
+    fold,
     slow_slice,
 )
 
-# A gather sends each peer its own copy while the copies fit in this many bytes.
+# A gather sends each peer its own copy, and two ranks swap their operands, up to this many bytes.
 _COPIES_BYTES = 4 << 20
 _SMALL_BYTES = 64 << 10
 # Up to this many bytes in all, one gather is sooner done than the many steps of Gloo's ring.
@@ -74,7 +75,7 @@ class Gloo(Backend):
         self, group: ProcessGroup, on_slow: Callable[[], None], device_type: str = "cpu"
     ) -> None:
         super().__init__(group, on_slow)
-        # A handshake goes straight to the backend, which saves a tenth of its time.
+        # An all-to-all goes straight to the backend, which saves a tenth of a small one's time.
         self._backend = backend = held_backend(group, device_type)
         if device_type != "cpu":  # a "cuda:gloo" group refuses CPU tensors, but its Gloo does not
             self._group = lambda: backend
@@ -87,33 +88,66 @@ class Gloo(Backend):
         self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
         options = _exchange_options(timeout)
         self._wait(self._backend.alltoall_base(self._recv, self._send, (), (), options), timeout)
-        return split_packets(bytes(self._inbox))
+        return split_packets(self._inbox)
 
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         senders = self.size - counts.count(0)
-        if senders == self.size == 2 and len(recv) > _SMALL_BYTES:  # one peer needs no copy
-            pieces, peer = recv.split_with_sizes(counts), 1 - self.rank
-            outgoing, incoming = [0, 0], [0, 0]
-            outgoing[peer], incoming[peer] = counts[self.rank], counts[peer]
-            self.exchange(send, outgoing, pieces[peer], incoming, done)
+        if senders == self.size == 2:
+            pieces = recv.split_with_sizes(counts)
+            self._swap(done.snapshot(send), pieces[1 - self.rank], done)
             pieces[self.rank].copy_(send)
         elif senders > 1 and max(counts) * self.size <= max(
             _COPIES_BYTES, self.size * _SMALL_BYTES
         ):
             copies = send.expand(self.size, -1).contiguous().view(-1)
-            self.exchange(copies, [send.numel()] * self.size, recv, counts, done)
+            self._all_to_all(copies, [send.numel()] * self.size, recv, counts, done)
         else:
             super().gather(send, recv, counts, done)
 
+    def reduce_scatter(
+        self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
+    ) -> None:
+        if self.size == 2:
+            parts = done.snapshot(send).split_with_sizes(counts)
+            self._swap_and_fold(parts[self.rank], parts[1 - self.rank], recv, how, done)
+        else:
+            super().reduce_scatter(send, recv, counts, how, done)
+
     def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
-        if self.size <= FEW_RANKS and send.nbytes * self.size <= _FOLD_EVERYWHERE_BYTES:
+        if self.size == 2 and send.nbytes <= _COPIES_BYTES:
+            send = done.snapshot(send)
+            self._swap_and_fold(send, send, recv, how, done)
+        elif self.size <= FEW_RANKS and send.nbytes * self.size <= _FOLD_EVERYWHERE_BYTES:
             self._gather_and_fold(send, recv, how, done)
         else:
             super().all_reduce(send, recv, how, done)
 
+    def _swap(self, send: Tensor, recv: Tensor, done: Completion) -> None:
+        """An exchange between two ranks, without the copy that each would send to itself."""
+        outgoing, incoming, peer = [0, 0], [0, 0], 1 - self.rank
+        outgoing[peer], incoming[peer] = send.numel(), recv.numel()
+        self._all_to_all(send, outgoing, recv, incoming, done)
+
+    def _swap_and_fold(
+        self, kept: Tensor, sent: Tensor, out: Tensor, how: str, done: Completion
+    ) -> None:
+        theirs = torch.empty_like(out) if out.data_ptr() == kept.data_ptr() else out
+        self._swap(as_bytes(sent), as_bytes(theirs), done)
+        done.then(fold, (theirs, kept) if self.rank else (kept, theirs), how, out)
+
+    def _all_to_all(
+        self,
+        send: Tensor,
+        send_counts: Sequence[int],
+        recv: Tensor,
+        recv_counts: Sequence[int],
+        done: Completion,
+    ) -> None:
+        options = _exchange_options(done.timeout)
+        work = self._backend.alltoall_base(recv, send, recv_counts, send_counts, options)
+        self._await(work, done)
+
     def _options(self, kind: Any, timeout: float) -> Any:
-        if kind is dist.AllToAllOptions:
-            return _exchange_options(timeout)
         options = kind()
         options.timeout = _durations(timeout)[1]
         return options
@@ -123,15 +157,19 @@ class Gloo(Backend):
             _forget_finished()
         if done.is_deferred:
             _running[work] = os.getpid()
-        super()._await(work, done)
+        done.then(self._wait, work, done.timeout)
 
     def _wait(self, work: Work, timeout: float) -> None:
         started = time.monotonic()
-        while not work.is_completed() and time.monotonic() - started < SPIN:
-            os.sched_yield()
         while not work.is_completed():
-            with contextlib.suppress(RuntimeError):  # a slice that ends and a failure look alike
+            if time.monotonic() - started < SPIN:
+                os.sched_yield()
+                continue
+            try:
                 work.wait(_durations(timeout)[0])
+                return
+            except RuntimeError:  # a slice that ends and a failure look alike
+                pass
             if work.is_completed():
                 break
             waited = time.monotonic() - started

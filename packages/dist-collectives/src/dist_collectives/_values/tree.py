@@ -78,7 +78,7 @@ def unflatten(like: Any, leaves: Sequence[Any]) -> Any:
         rank 0: {'b': [0, None], 'a': 7}
         rank 1: {'b': [1, None], 'a': 7}
     """
-    return _fill(like, iter(leaves))
+    return leaves[0] if isinstance(like, Tensor) else _fill(like, iter(leaves))
 
 
 def _fill(like: Any, leaves: Iterator[Any]) -> Any:
