@@ -4,6 +4,7 @@ Only the transport is replaced. Each rank gets a `group` that it must pass to ev
 global in a process is shared by these ranks: the seed, forward-mode levels and compiled code.
 """
 
+import collections
 import functools
 import itertools
 import queue
@@ -14,6 +15,7 @@ import time
 import torch
 import torch.distributed as dist
 
+from dist_collectives import _clock
 from dist_collectives._protocol.blame import Blame
 from dist_collectives._protocol.routes import Routes
 from dist_collectives._protocol.state import SharedState, states
@@ -23,6 +25,7 @@ from dist_collectives._transport.base import (
     Stalled,
     Transport,
     fold,
+    slow_slice,
 )
 from dist_collectives._transport.spanning_tree import SpanningTree, Wire
 
@@ -70,15 +73,19 @@ class _Hub:
 class InMemory(Transport):
     """A transfer is complete as late as the interface allows, so an early use of it shows."""
 
-    def __init__(self, hub, rank):
+    def __init__(self, hub, rank, on_slow):
         super().__init__(rank, hub.size)
-        self._hub, self._numbers = hub, itertools.count()
+        self._hub, self._numbers, self._on_slow = hub, itertools.count(), on_slow
 
     def _post(self, method, item):
         return self._hub.post(next(self._numbers), method, self.rank, item)
 
     def _await(self, current, timeout):
-        in_time = current.is_over.wait(timeout)
+        deadline = _clock.now() + timeout
+        while not (in_time := current.is_over.wait(slow_slice(timeout))):
+            self._on_slow()
+            if _clock.now() >= deadline:
+                break
         if len(current.items) == self.size:
             return [current.items[rank] for rank in range(self.size)]
         if in_time:
@@ -178,7 +185,8 @@ def in_memory(size, body, timeout=60, hosts=None, store=None):
             blame, counts = Blame(lambda: store, rank, ranks), Traffic()
             wire_to = functools.partial(_Wire, hub, rank, traffic=counts)
             tree = hosts and SpanningTree(rank, hosts, wire_to, blame.on_slow)
-            state = SharedState(rank, ranks, Routes(InMemory(hub, rank), tree), blame, "the group")
+            routes = Routes(InMemory(hub, rank, blame.on_slow), tree)
+            state = SharedState(rank, ranks, routes, blame, "the group")
             state.timeout, state.traffic, states[group] = timeout, counts, state
         try:
             results[rank] = body(group)
@@ -187,7 +195,7 @@ def in_memory(size, body, timeout=60, hosts=None, store=None):
             hub.leave(rank)
 
     threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(size)]
-    interval, deadline = sys.getswitchinterval(), time.monotonic() + timeout + 30
+    interval, deadline = sys.getswitchinterval(), time.monotonic() + min(timeout, 300) + 30
     sys.setswitchinterval(1)  # each thread that wants the GIL wakes this often to ask for it
     try:
         for thread in threads:
@@ -201,3 +209,14 @@ def in_memory(size, body, timeout=60, hosts=None, store=None):
     hanging = [rank for rank, thread in enumerate(threads) if thread.is_alive()]
     assert not hanging, f"ranks {hanging} hang"
     return results
+
+
+class CountingStore:
+    def __init__(self):
+        self.calls, self._lock = collections.Counter(), threading.Lock()
+        self.uncounted = dist.HashStore()
+
+    def __getattr__(self, name):
+        with self._lock:
+            self.calls[name] += 1
+        return getattr(self.uncounted, name)

@@ -1,4 +1,4 @@
-"""Run one test body on real ranks, over each way that data can travel.
+"""Run one test body on real ranks, over the ways that data can travel.
 
 Select one with `-k shm` or `-k gloo_only`; the CUDA ones with `-m cuda`.
 """
@@ -31,9 +31,13 @@ from leaving import destroy_all_groups
 if simulated_gpus.ACTIVE or not torch.cuda.device_count():
     preload(["torch._dynamo", "torch.distributed.tensor", "numpy.testing"])
 
+# The full run multiplies each test by all of its routes and sizes.
+FULL = os.environ.get("DIST_TESTS_FULL") == "1"
+
 HOST = ("shm", "gloo_only", "hosts")
-CUDA = ("cuda_nccl", "cuda_mixed", "cuda_hosts", "cuda_gloo")
+CUDA = ("cuda_mixed", "cuda_nccl", "cuda_hosts", "cuda_gloo")
 NCCL = CUDA[:3]
+EVERY_ROUTE = (*HOST, "unlinked", "private_hosts", "nccl_rules", *CUDA, "cuda_shm")
 _BACKENDS = dict.fromkeys(["cuda_nccl", "cuda_shm", "cuda_hosts"], "nccl")
 _BACKENDS["cuda_mixed"] = "cpu:gloo,cuda:nccl"
 
@@ -43,6 +47,18 @@ needs_simulator = pytest.mark.skipif(
 
 
 def on_ranks(*sizes, routes=HOST + CUDA, lacking=None):
+    """Like the `ranks` marker: once on the first CPU route, and once on the first CUDA route.
+
+    Those take the largest odd size, if there is one. The full run is `on_each_route`.
+    """
+    if not FULL:
+        firsts = {route.startswith("cuda"): route for route in reversed(routes)}
+        routes = [route for route in routes if route in firsts.values()]
+        sizes = [max(sizes, key=lambda size: (size % 2, size))]
+    return on_each_route(*sizes, routes=routes, lacking=lacking)
+
+
+def on_each_route(*sizes, routes=EVERY_ROUTE, lacking=None):
     """Like the `ranks` marker, once per route. The body gets `route` if it asks for it.
 
     `lacking` names something that the test needs and the simulated GPUs do not have.
@@ -71,7 +87,7 @@ def on_ranks(*sizes, routes=HOST + CUDA, lacking=None):
 
 def _sizes(route, sizes):
     if route.endswith("hosts"):  # two ranks with Gloo make no tree, so they would be gloo_only
-        return [max(sizes)] if max(sizes) > 2 or route == "cuda_hosts" else []
+        return [max(sizes)] if max(sizes) > 2 or route != "hosts" else []
     if route == "cuda_gloo":  # two ranks share one GPU
         return [size for size in sizes if size == 2] or sizes[:1]
     if route.startswith("cuda"):  # a body that takes one rank takes any number
@@ -102,6 +118,13 @@ def _use(route):
             stack.enter_context(mock.patch.object(_routes, "Gloo", DeviceBackend))
             stack.enter_context(mock.patch.object(_value, "to_tensor", _floats_on_a_device))
         yield
+
+
+def group_of(route, **options):
+    """A new group of all ranks. Only this has the route `private_hosts`, and the others too."""
+    group = (group_without_cpu_backend if route == "private_hosts" else dist.new_group)(**options)
+    dist.barrier()  # or a failure could close its connections while a slow rank is making them
+    return group
 
 
 def on_host(name):

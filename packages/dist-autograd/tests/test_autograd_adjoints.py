@@ -143,13 +143,13 @@ def test_broadcast_to_ranks_that_pass_none_or_a_placeholder():
     assert_close(x["w"].grad, torch.full((2,), 15.0) if rank == 1 else None)
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_backwards_cannot_cross():
     rank, _ = place()
     x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     both = [da.all_gather(x), da.all_gather(y)]
     with pytest.raises(da.MismatchError, match=r"(?s)backward of all_gather.*attach"):
-        both[rank].sum().backward()
+        both[rank % 2].sum().backward()
     both = [da.all_gather(x), da.all_gather(y * torch.inf)]
     value = both[0].sum() * 3 if rank == 0 else torch.zeros(())
     attached = da.attach(value, both)
@@ -158,9 +158,9 @@ def test_backwards_cannot_cross():
     assert x.grad.tolist() == [3, 3]
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_disagreements_are_found_in_forward():
-    rank, _ = place()
+    rank = place()[0] % 2
     plain, recording = torch.ones(1), torch.ones(1, requires_grad=True)
     for call, message in [
         (lambda: da.all_gather([plain, recording][rank]), "requires_grad"),
@@ -169,21 +169,21 @@ def test_disagreements_are_found_in_forward():
         (lambda: da.all_gather(recording, grad=["sum", "mean"][rank]), "no grad='mean'"),
         (lambda: da.all_reduce(recording, ["sum", "prod"][rank]), "no op='prod'"),
         (lambda: da.all_reduce(recording, "mean", weight=[1, -1][rank]), "weight=-1"),
-        (lambda: da.all_to_all([recording, [plain, None][rank]]), "one form"),
-        (lambda: torch.set_grad_enabled(rank == 0)(da.broadcast)(recording), "no_grad"),
+        (lambda: da.all_to_all([recording, recording, [plain, None][rank]]), "one form"),
+        (lambda: torch.set_grad_enabled(place()[0] == 0)(da.broadcast)(recording), "no_grad"),
     ]:
         with pytest.raises(da.MismatchError, match=message):
             call()
-    assert da.all_reduce(plain) == 2
+    assert da.all_reduce(plain) == 3
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_backward_uses_the_group_of_its_forward():
     x = torch.ones(1, requires_grad=True)
     together = da.all_gather(x)
     with dist_world.standalone():
         alone = da.all_gather(x)
-        assert torch.autograd.grad(together.sum(), x)[0] == 2
+        assert torch.autograd.grad(together.sum(), x)[0] == 3
     assert torch.autograd.grad(alone.sum(), x)[0] == 1
 
 

@@ -182,7 +182,7 @@ def test_a_layer_that_would_lose_behaviour_is_refused():
         assert type(model[0]) is nn.BatchNorm1d
 
 
-@on_ranks(2, routes=["shm"])
+@on_ranks(3, routes=["shm"])
 def test_unwrap():
     model = nn.ModuleDict({"module": nn.Linear(2, 2)})
     ddp, compiled = DistributedDataParallel, lambda m: torch.compile(m, backend="eager")

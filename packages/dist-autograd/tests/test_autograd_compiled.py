@@ -56,7 +56,7 @@ quiet_compiler = pytest.mark.filterwarnings(
 
 @pytest.mark.slow
 @quiet_compiler
-@on_ranks(2, routes=[*HOST, "cuda_nccl"])
+@on_ranks(3, routes=[*HOST, "cuda_nccl"])
 def test_unchecked_calls_compile_to_one_graph(route):
     dynamic = route == "shm"
     compiled = torch.compile(unchecked_loss, fullgraph=True, backend="aot_eager", dynamic=dynamic)
@@ -93,7 +93,7 @@ def test_compiled_code_follows_the_world(tmp_path):
 
 @pytest.mark.slow
 @quiet_compiler
-@on_ranks(2, routes=["shm", "cuda_nccl"])
+@on_ranks(3, routes=["shm", "cuda_nccl"])
 def test_checked_calls_break_the_graph():
     compiled = torch.compile(checked_loss, backend="aot_eager")
     for rows in (5, 6):
@@ -107,9 +107,9 @@ def differs_between_ranks(x):
     rank = place()[0]
     first, second, third = (da.all_reduce(x * 10**i, check=False) for i in range(3))
     twice = [dc.all_reduce(x if rank else x + i, check=False) for i in range(2)]
-    rows = da.all_gather(x[: 1 + 3 * rank], sizes=[1, 4], check=False)
+    rows = da.all_gather(x[: 1 + 2 * rank], sizes=[1, 3, 5], check=False)
     parts = [da.reduce_scatter(rows, "mean", check=False)]
-    parts += da.all_to_all(x.tensor_split(2), check=False)
+    parts += da.all_to_all(x.tensor_split(3), check=False)
     total = (third.sin() + first if rank else first + second + third).sum()
     return da.attach(total, second) + (twice[0] * twice[1]).sum() + torch.cat(parts).cos().sum()
 
@@ -118,7 +118,7 @@ def differs_between_ranks(x):
 @quiet_compiler
 @pytest.mark.timeout(400)  # it runs a C++ compiler for every kernel
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@on_ranks(2, routes=["shm"])
+@on_ranks(3, routes=["shm"])
 def test_the_compiler_keeps_every_call_in_its_place(backend, tmp_path):
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(tmp_path), TORCHINDUCTOR_COMPILE_THREADS="1")
     os.environ["ATEN_CPU_CAPABILITY"] = "default"  # vector code takes far longer to build
@@ -164,11 +164,13 @@ def transformed(x):
 
 @pytest.mark.slow
 @quiet_compiler
-@on_ranks(2, routes=["shm"])
+@on_ranks(3, routes=["shm"])
 def test_transforms_and_the_rooted_calls_inside_compiled_code():
     def rooted(x):
         rows = da.gather(x.sin(), check=False)
-        return da.attach(da.scatter([x, 2 * x], check=False).sum() + da.reduce(x).sum(), rows)
+        return da.attach(
+            da.scatter([x, 2 * x, 3 * x], check=False).sum() + da.reduce(x).sum(), rows
+        )
 
     x = torch.arange(6.0).view(3, 2) + place()[0]
     assert_close(torch.compile(transformed, backend="aot_eager")(x), transformed(x))

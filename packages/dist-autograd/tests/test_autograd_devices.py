@@ -26,7 +26,7 @@ def squared_sum(x):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@on_ranks(2, routes=EVERYWHERE)
+@on_ranks(3, routes=EVERYWHERE)
 def test_standalone_holds_in_a_checkpoints_backward(reentrant):
     x = torch.tensor(1.0 + place()[0], requires_grad=True)
     with dist_world.standalone():
@@ -36,7 +36,7 @@ def test_standalone_holds_in_a_checkpoints_backward(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@on_ranks(2, routes=["shm", "cuda_mixed"])
+@on_ranks(3, routes=["shm", "cuda_mixed"])
 def test_a_checkpoint_is_not_repeated_in_another_world(reentrant):
     x = torch.tensor(1.0 + place()[0], requires_grad=True)
     alone, together = dist_world.standalone(), contextlib.nullcontext()
@@ -58,7 +58,7 @@ def test_a_checkpoint_is_not_repeated_in_another_world(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@on_ranks(2, routes=["shm", "cuda_mixed"])
+@on_ranks(3, routes=["shm", "cuda_mixed"])
 def test_a_checkpoint_may_have_a_standalone_block_of_its_own(reentrant):
     def function(x):
         y = squared_sum(x)
@@ -70,18 +70,18 @@ def test_a_checkpoint_may_have_a_standalone_block_of_its_own(reentrant):
     with dist_world.standalone():  # an evaluation between forward and backward
         checkpoint(function, x, use_reentrant=reentrant)
     y.backward()
-    assert x.grad == 2 * 4 * 3**3
+    assert x.grad == 3 * 4 * 6**3
 
 
-@on_ranks(2, routes=EVERYWHERE)
+@on_ranks(3, routes=EVERYWHERE)
 def test_a_rank_zero_guard_holds_in_backward():
     x = torch.ones(2, requires_grad=True)
-    loss = da.all_gather(x, timeout=20).sum()
+    loss = da.all_gather(x).sum()
     if place()[0] == 0:
         with pytest.raises(da.GroupError, match="only rank 0 run"):
             dist_rankzero.rank_zero_only(loss.backward)(retain_graph=True)
     loss.backward()
-    assert x.grad.tolist() == [2, 2]
+    assert x.grad.tolist() == [3, 3]
 
 
 @on_ranks(3, routes=NCCL)
@@ -91,7 +91,7 @@ def test_a_tensor_from_rank_zero_lands_on_each_ranks_gpu():
 
 
 @pytest.mark.parametrize("check", [True, False])
-@on_ranks(2, routes=CUDA)
+@on_ranks(3, routes=CUDA)
 def test_collectives_on_the_cpu_and_the_gpu_in_one_graph(check):
     rank, _ = place()
     inputs = [torch.ones(3, device=kind, requires_grad=True) for kind in ("cpu", "cuda") * 2]
@@ -102,12 +102,12 @@ def test_collectives_on_the_cpu_and_the_gpu_in_one_graph(check):
     loss = sum((rank + 1) * 10**index * y.sum().cpu() for index, y in enumerate(results))
     for keep in (True, False):
         grads = torch.autograd.grad(loss, inputs, retain_graph=keep)
-        assert [grad[0].item() for grad in grads] == [3, 30, 300, 3000]
+        assert [grad[0].item() for grad in grads] == [6, 60, 600, 6000]
     assert visits == [(index, threading.get_ident()) for index in (3, 2, 1, 0)] * 2
     assert torch.autograd.is_multithreading_enabled()
 
 
-@on_ranks(2, routes=["shm"])
+@on_ranks(3, routes=["shm"])
 def test_autograd_gets_its_threads_back():
     x = torch.ones(1, requires_grad=True)
     first = da.all_reduce(x)
@@ -170,7 +170,7 @@ def test_no_backward_needs_float64_or_connects_every_pair():
 
 
 @needs_simulator
-@on_ranks(2, routes=["cuda_gloo"])
+@on_ranks(3, routes=["cuda_gloo"])
 def test_training_on_a_device_like_mps():
     rank, _ = place()
     torch.manual_seed(rank)
@@ -187,7 +187,7 @@ def test_training_on_a_device_like_mps():
 
 
 @needs_simulator
-@on_ranks(2, routes=["cuda_shm"])
+@on_ranks(3, routes=["cuda_shm"])
 def test_the_losses_can_be_captured():
     torch.manual_seed(dist.get_rank())
     inputs = [torch.randn(5, 3), torch.randn(5, 3), torch.tensor(2.0), torch.tensor(-1.0)]

@@ -70,7 +70,7 @@ def test_no_count_at_all_and_bad_arguments():
 
 
 @needs_simulator
-@on_ranks(2, routes=["cuda_mixed"])
+@on_ranks(3, routes=["cuda_mixed"])
 def test_it_never_waits_for_the_device():
     x = torch.ones(3, requires_grad=True)
     for count in (3, (x > 0).sum(), torch.tensor(3, device="cpu")):

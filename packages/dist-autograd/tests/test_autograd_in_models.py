@@ -78,7 +78,7 @@ def test_activation_checkpointing(reentrant):
     assert_close(dc.all_reduce(gradients(model), "mean"), expected)
 
 
-@on_ranks(1, 2)
+@on_ranks(1, 3)
 def test_modes_edits_and_awkward_gradients():
     rank, size = place()
     x = torch.full((2, 3), rank + 1.0, requires_grad=True)
@@ -104,7 +104,7 @@ def test_modes_edits_and_awkward_gradients():
     assert_close(strided, torch.arange(6.0).view(3, 2).T)
 
 
-@on_ranks(1, 2, lacking="sparse tensors")
+@on_ranks(1, 3, lacking="sparse tensors")
 def test_a_sparse_gradient():
     rank, size = place()
     x = torch.full((2, 3), rank + 1.0, requires_grad=True)

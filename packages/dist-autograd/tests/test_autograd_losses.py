@@ -77,12 +77,12 @@ def test_values_and_gradients():
             compare(ours, textbook, knobs, [2, 3], group=pair)
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_low_precision_at_a_scale_of_100():
     for ours, textbook, _, large in LOSSES:
         for dtype in (torch.float16, torch.bfloat16, torch.float32):
             with torch.autocast(torch.get_default_device().type, torch.bfloat16):
-                compare(ours, textbook, large, [7, 4], dtype=dtype)
+                compare(ours, textbook, large, [6, 1, 4], dtype=dtype)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -144,9 +144,9 @@ def test_half_precision_products(dtype):
                 assert (got - exact).norm() <= 8 * torch.finfo(dtype).eps * exact.norm()
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_refusals():
-    rank, _ = place()
+    rank = place()[0] % 2
     x = torch.randn(3, 2, requires_grad=True)
     halves = [torch.float16, torch.bfloat16]
     for call, kind, message in [

@@ -142,9 +142,9 @@ def test_a_jacobian_over_equal_shapes_moves_all_ranks_inputs_together():
     assert_close(dc.all_reduce(got, "mean"), hessian(lambda w: everyones(w).prod())(shared))
 
 
-@on_ranks(2, routes=["shm"])
+@on_ranks(3, routes=["shm"])
 def test_what_has_no_meaning_is_refused_on_every_rank():
-    rank, _ = place()
+    rank = place()[0] % 2
     ragged, one = torch.ones(rank + 1), torch.ones(2)
     for call, message in [
         (lambda: jacfwd(da.all_gather)(ragged), "Jacobian has no meaning"),
@@ -165,4 +165,4 @@ def test_what_has_no_meaning_is_refused_on_every_rank():
     ]:
         with pytest.raises(da.ArgumentError, match=message):
             call()
-    assert grad(lambda x: x * dc.all_reduce(2) * dc.all_reduce(one)[0])(one[0]) == 8
+    assert grad(lambda x: x * dc.all_reduce(3) * dc.all_reduce(one)[0])(one[0]) == 27

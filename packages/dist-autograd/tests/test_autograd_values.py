@@ -77,16 +77,16 @@ def test_a_rank_without_a_tensor_is_refused_only_if_others_have_gradients():
     in_memory(2, body)
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_means_of_large_values_and_weights():
     rank, _ = place()
     for weight, share in [
-        (None, 1 / 2),
-        (1e39 * (1 + 2 * rank), (1 + 2 * rank) / 4),
-        (1e-60, 1 / 2),
+        (None, 1 / 3),
+        (1e39 * (1 + 2 * rank), (1 + 2 * rank) / 9),
+        (1e-60, 1 / 3),
     ]:
         x = torch.tensor([3e38, 1.0], requires_grad=True)
         mean = da.all_reduce(x, "mean", weight=weight)
         assert_close(mean, x)
         mean.backward(torch.ones(2))
-        assert_close(x.grad, torch.full((2,), 2 * share))
+        assert_close(x.grad, torch.full((2,), 3 * share))

@@ -1,4 +1,4 @@
-"""A rank that is late, dead or interrupted never leaves the others hanging."""
+"""On every route, a rank that is late, dead or interrupted never leaves the others hanging."""
 
 import os
 import signal
@@ -9,66 +9,165 @@ import time
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import dist_collectives as dc
-from routes import HOST, NCCL, on_ranks, place
+from clocks import wait_until
+from dist_collectives._internals import registered_store
+from dist_collectives._protocol.call import Call
+from dist_collectives._protocol.group import Scope
+from dist_collectives._protocol.state import state_for
+from dist_collectives._transport.device import DeviceBackend
+from dist_collectives._transport.two_level import TwoLevel
+from lateness import TIMEOUT, going_by, run_out_the_time
+from routes import EVERY_ROUTE, group_of, on_each_route, on_ranks, place
+
+pytestmark = pytest.mark.versions
+
+TRANSFERS = ["gather", "exchange", "send_receive", "reduce_scatter", "all_reduce"]
+# Without a link, NCCL does not notice a dead rank before its timeout.
+HANGING_UP = [route for route in EVERY_ROUTE if route not in ("nccl_rules", "cuda_nccl")]
 
 
 def store():
     return dist.distributed_c10d._get_default_store()
 
 
-@pytest.mark.parametrize("first_call", [True, False])
-@on_ranks(3, routes=HOST + NCCL)
-def test_a_timeout_names_the_absent_rank_and_ends_the_group(first_call, route):
-    rank, _ = place()
-    if not first_call:
-        dc.barrier()
-    dist.barrier()
+def others_have(event):
+    """In rank 1: whether all other ranks have set this key."""
+    return store().check([f"{event} {rank}" for rank in range(place()[1]) if rank != 1])
+
+
+def used_groups(route):
+    """Each method that Python waits for on this route, with a new group that has made one call."""
+    for method in ["meet", *TRANSFERS]:
+        group = group_of(route)
+        dc.barrier(group=group)
+        dist.barrier()
+        yield method, group
+        dist.barrier()
+        if isinstance(state_for(group).routes.host, DeviceBackend):
+            return
+
+
+def call(method, group):
+    """The handshake alone, or one transfer without it, in which each rank needs every other."""
+
+    def transfer(call):
+        call.agree()
+        size, ones = call.size, [1] * call.size
+        send, recv = torch.ones(2, size, dtype=torch.uint8, device="cpu")
+        arguments = {
+            "gather": (send[:1], recv, ones),
+            "reduce_scatter": (send, recv[:1], ones, "sum"),
+            "all_reduce": (send, recv, "sum"),
+        }.get(method, (send, ones, recv, ones))
+        getattr(call.transport("cpu"), method)(*arguments, call.completion)
+
+    if method == "meet":
+        dc.barrier(group=group, timeout=TIMEOUT)
+    else:
+        Call(method, Scope(group, TIMEOUT, check=False)).run(transfer)
+
+
+def assert_rank_one_is_named_as_late(method, group, number, clock):
+    rank, size = place()
     if rank == 1:
-        store().wait(["done 0", "done 2"])
-        if route in HOST:  # the latecomer is told what happened
-            with pytest.raises(dc.CollectiveTimeout, match="waiting for rank 1 in"):
-                dc.barrier()
+        run_out_the_time(clock, registered_store(group), {*range(size)} - {1}, number)
+        wait_until(lambda: others_have(f"timed out in {method}"))
         return
-    with pytest.raises(dc.CollectiveTimeout, match=r"waiting for rank 1 in call \d of the default"):
-        dc.all_reduce(1, timeout=timedelta(seconds=1.5))
-    store().set(f"done {rank}", "")
+    with pytest.raises(dc.CollectiveTimeout, match=f"for rank 1 in call {number} of") as caught:
+        call(method, group)
+    assert caught.value.absent == [1]
     with pytest.raises(dc.GroupError, match="An earlier call failed"):
+        dc.barrier(group=group)
+    store().set(f"timed out in {method} {rank}", "")
+
+
+@on_each_route(3)
+def test_a_timeout_in_any_method_names_the_absent_rank_and_ends_the_group(route, clock):
+    with going_by(clock):
+        for method, group in used_groups(route):
+            assert_rank_one_is_named_as_late(method, group, 2, clock)
+
+
+@on_each_route(3)
+def test_so_does_one_in_the_first_call(route, clock):
+    with going_by(clock):
+        assert_rank_one_is_named_as_late("meet", group_of(route), 1, clock)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+@on_ranks(3, routes=["shm", "gloo_only", "hosts"])
+def test_the_latecomer_is_told_what_happened(number, clock):
+    if number > 1:
         dc.barrier()
-
-
-@on_ranks(2, routes=HOST)
-def test_the_default_timeout_is_the_groups():
     dist.barrier()
-    group = dist.new_group(timeout=timedelta(seconds=2))
-    dc.barrier(group=group, timeout=60)
-    if place()[0] == 0:
-        with pytest.raises(dc.CollectiveTimeout, match="after 2 s waiting for rank 1"):
-            dc.barrier(group=group)
-    assert dc.all_reduce(1, timeout=float("inf")) == 2  # other groups go on
-
-
-@on_ranks(2, 3, routes=HOST)
-def test_ctrl_c_interrupts_a_wait():
-    dc.barrier()
-    if place()[0] == 2:  # the others learn of it, without a timeout
-        with pytest.raises(dc.GroupError, match="Rank 0 left call 2") as caught:
-            dc.barrier()
-        assert caught.value.lost_rank == 0
-        store().set("told", "")
-        return
+    with going_by(clock):
+        assert_rank_one_is_named_as_late("meet", dist.group.WORLD, number, clock)
     if place()[0] == 1:
-        store().wait(["done", "told"][: place()[1] - 1])
-        return
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        dc.barrier()
-    store().set("done", "")
-    with pytest.raises(dc.GroupError, match="KeyboardInterrupt"):
-        dc.barrier()
+        with pytest.raises(dc.CollectiveTimeout, match=r"for rank 1 in call . of the default"):
+            [dc.barrier() for _ in range(2)]  # the others' packets may complete the first
+
+
+@on_each_route(3, routes=HANGING_UP)
+def test_a_rank_that_hangs_up_without_a_word_is_named_in_any_method(route, clock):
+    with going_by(clock):
+        for method, group in used_groups(route):
+            routes = state_for(group).routes
+            # There a host's other ranks hear nothing while their leader looks for the lost one.
+            is_unnamed = isinstance(routes.host, TwoLevel) and method != "meet"
+            if place()[0] == 1:
+                routes.tree = None  # which would tell its neighbours
+                routes.abort(b"")
+                while not others_have(f"lost it in {method}"):
+                    clock.advance(int(is_unnamed))
+                    time.sleep(0.01)
+                continue
+            with pytest.raises(dc.GroupError, match="Lost the connection to ") as caught:
+                call(method, group)
+            assert caught.value.lost_rank in ((None, 1) if is_unnamed else (1,))
+            store().set(f"lost it in {method} {place()[0]}", "")
+
+
+@on_each_route(3)
+def test_ctrl_c_interrupts_a_wait_and_the_others_learn_of_it(route):
+    rank, group = place()[0], group_of(route)
+    dc.barrier(group=group)
+    dist.barrier()
+    if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt_when_waiting, args=(group,), daemon=True).start()
+        with pytest.raises(KeyboardInterrupt):
+            dc.barrier(group=group)
+        with pytest.raises(dc.GroupError, match="KeyboardInterrupt"):
+            dc.barrier(group=group)
+    elif rank == 2:
+        with pytest.raises(dc.GroupError, match="Rank 0 left call 2") as caught:
+            dc.barrier(group=group)
+        assert caught.value.lost_rank == 0
+    store().set(f"ended {rank}", "")
+    wait_until(lambda: others_have("ended"))
+
+
+def interrupt_when_waiting(group):
+    wait_until(lambda: registered_store(group).add("dist_collectives/at/0", 0) == 2)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+@on_ranks(2, routes=["gloo_only", "shm"])
+def test_the_default_timeout_is_the_groups_and_one_of_two_needs_no_naming(clock):
+    group = group_of("any", timeout=timedelta(seconds=TIMEOUT))
+    dc.barrier(group=group)
+    dist.barrier()
+    with going_by(clock):
+        if place()[0] == 1:
+            run_out_the_time(clock, registered_store(group), [0], 2)
+        else:
+            with pytest.raises(dc.CollectiveTimeout, match=f"after {TIMEOUT} s waiting for rank 1"):
+                dc.barrier(group=group)
+        assert dc.all_reduce(1, timeout=float("inf")) == 2  # other groups go on
 
 
 PROGRAM = """

@@ -12,7 +12,9 @@ import dist_collectives as dc
 from dist_collectives._transport import gloo
 from in_memory import in_memory
 from programs import run_in_a_group
-from routes import on_ranks, place
+from routes import CUDA, on_ranks, place
+
+LATER = ("gloo_only", "hosts", "shm", *CUDA)  # in shared memory, a transfer is over at once
 
 
 def random_calls(rng, group):
@@ -46,7 +48,7 @@ def test_random_values(size):
     in_memory(size, lambda group: as_blocking_calls(group, 40))
 
 
-@on_ranks(3)
+@on_ranks(3, routes=LATER)
 def test_random_values_on_real_processes():
     as_blocking_calls(None, 8)
 
@@ -60,7 +62,7 @@ def large_calls(x, size, **mode):
     yield dc.all_to_all(x.tensor_split(size), **mode)
 
 
-@on_ranks(2, 3)
+@on_ranks(2, 3, routes=LATER)
 def test_the_input_may_change_at_once():
     rank, size = place()
     original = torch.arange(400_000.0) * (rank + 1)
@@ -72,7 +74,7 @@ def test_the_input_may_change_at_once():
     torch.testing.assert_close(pending, list(large_calls(original, size)), rtol=0, atol=0)
 
 
-@on_ranks(3)
+@on_ranks(3, routes=LATER)
 def test_one_rank_drops_its_calls_and_another_waits_after_the_group_is_gone():
     rank, size = place()
     x = torch.arange(400_000.0) * (rank + 1)
@@ -115,7 +117,7 @@ def test_a_mismatch_is_raised_by_the_call_and_blocking_calls_pair_with_async_one
     assert in_memory(3, body) == [3] * 3
 
 
-@on_ranks(3)
+@on_ranks(3, routes=LATER)
 def test_among_ddps_collectives():
     rank, _ = place()
     model = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dist_collectives as dc
-from routes import HOST, BackendCalls, on_ranks, place
+from routes import BackendCalls, on_ranks, place
 
 
 def backend_calls(function, *args, **kwargs):
@@ -54,7 +54,7 @@ def test_shared_memory_needs_no_backend():
 
 
 @pytest.mark.parametrize("longest", [50_000, 2_000_000])
-@on_ranks(4, routes=["gloo_only"])
+@on_ranks(5, routes=["gloo_only"])
 def test_one_long_rank_does_not_pad_the_others(longest):
     rank, _ = place()
     calls = backend_calls(dc.all_gather, torch.ones(longest if rank == 2 else 1))
@@ -87,7 +87,7 @@ class PeakMemory(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("op", "dtype"), [("mean", torch.bfloat16), ("max", torch.float32)])
-@on_ranks(3, routes=HOST)
+@on_ranks(3, routes=["gloo_only", "hosts", "shm"])
 def test_reducing_in_place_needs_little_memory(op, dtype):
     rank, _ = place()
     gradients = [torch.full((1 << 18,), rank, dtype=dtype) for _ in range(40)]

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import dist_collectives as dc
-from routes import needs_simulator, on_ranks, place
+from routes import needs_simulator, on_each_route, on_ranks, place
 from simulated_gpus import trace
 
 
@@ -44,7 +44,7 @@ def every_tensor_collective():
 
 
 @pytest.mark.parametrize("first", ["ragged gather", "weights"])
-@on_ranks(2, 3, routes=["cuda_shm", "cuda_mixed", "cuda_hosts"])
+@on_each_route(3, routes=["cuda_shm", "cuda_mixed", "cuda_hosts"])
 def test_no_call_waits_for_the_device(first):
     calls = every_tensor_collective()
     torch.cuda.set_sync_debug_mode("error")
@@ -55,7 +55,7 @@ def test_no_call_waits_for_the_device(first):
 
 
 @needs_simulator
-@on_ranks(3, routes=["cuda_nccl", "cuda_mixed"])
+@on_each_route(3, routes=["cuda_nccl", "cuda_mixed"])
 def test_only_all_to_all_connects_every_pair():
     calls = every_tensor_collective()
     calls["objects"] = lambda: (dc.gather_object("x" * 5000), dc.all_gather_object("x" * 5000))
@@ -77,10 +77,10 @@ def test_parts_of_very_different_lengths():
 
 
 @needs_simulator
-@on_ranks(2, routes=["cuda_mixed"])
+@on_ranks(3, routes=["cuda_mixed"])
 def test_a_large_reduction_is_one_transfer():
     rank, _ = place()
-    x = torch.full((20 << 20,), 1.0 + rank)
+    x = torch.full((20 << 20,), [0.0, 3.0, 3.0][rank])
     pieces = list(x.clone().split(1 << 20))
     for function, value in [
         (dc.all_reduce, x.bfloat16()),
@@ -91,7 +91,7 @@ def test_a_large_reduction_is_one_transfer():
         with trace() as seen:
             result = function(value, "mean")
         assert seen.nccl == ["allreduce_"]
-        assert (result[-1] == 1.5).all()
+        assert (result[-1] == 2).all()
     assert seen.extra_bytes == 0
 
 

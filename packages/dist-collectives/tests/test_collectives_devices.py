@@ -140,7 +140,7 @@ def test_meetings_in_a_store_ignore_what_an_earlier_group_left():
         dist.barrier()
 
 
-@on_ranks(2, routes=["shm"])
+@on_ranks(3, routes=["shm"])
 def test_errors_that_differ_only_in_the_device_number_are_the_same():
     rank, _ = place()
     with pytest.raises(dc.ArgumentError, match=f"cuda:{rank}"):
@@ -153,7 +153,7 @@ def capturing():
     )
 
 
-@on_ranks(2, routes=["shm"])
+@on_ranks(3, routes=["shm"])
 def test_a_capture_refuses_what_a_replay_would_skip():
     with capturing():
         with pytest.raises(dc.GroupError, match="check=False"):
@@ -163,11 +163,11 @@ def test_a_capture_refuses_what_a_replay_would_skip():
                 function({"n": 1}, check=False)
         with dist_world.standalone():
             assert dc.all_reduce(1) == dc.all_reduce(1, check=False) == 1
-    assert dc.all_reduce(1) == 2
+    assert dc.all_reduce(1) == 3
 
 
 @needs_simulator
-@on_ranks(2, routes=["cuda_nccl", "cuda_gloo"])
+@on_ranks(3, routes=["cuda_nccl", "cuda_gloo"])
 def test_captures_on_a_device(route):
     x = torch.ones(2)
     on_host = torch.ones((), device="cpu")

@@ -14,7 +14,7 @@ import dist_world
 from dist_collectives._protocol.state import state_for
 from in_memory import in_memory
 from programs import run_in_a_group
-from routes import HOST, on_ranks, place
+from routes import HOST, on_each_route, on_ranks, place
 
 
 def test_a_key_that_a_rank_without_a_value_cannot_rebuild():
@@ -127,7 +127,7 @@ def test_waiting_for_another_thread_obeys_the_timeout():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@on_ranks(2, routes=HOST)
+@on_ranks(3, routes=HOST)
 def test_a_forked_child_is_refused_before_the_groups_first_call():
     for _ in range(2):
         if (child := os.fork()) == 0:
@@ -138,7 +138,7 @@ def test_a_forked_child_is_refused_before_the_groups_first_call():
             finally:
                 os._exit(1)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-        assert dc.all_reduce(1) == 2
+        assert dc.all_reduce(1) == 3
 
 
 LATE_IMPORT = """
@@ -174,7 +174,8 @@ def built_by_hand(name, bare):
     return group
 
 
-@on_ranks(3, routes=HOST)
+@pytest.mark.versions
+@on_each_route(3, routes=HOST)
 def test_a_group_that_was_built_by_hand():
     rank, _ = place()
     groups = [built_by_hand(str(bare), bare) for bare in (False, True)]

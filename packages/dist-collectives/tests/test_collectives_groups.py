@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader
 
 import dist_collectives as dc
 import dist_world
-from routes import HOST, on_ranks, place
+from routes import CUDA, HOST, on_each_route, on_ranks, place
+
+pytestmark = pytest.mark.versions
 
 
 @on_ranks(3)
@@ -44,7 +46,7 @@ def test_a_mesh_dimension():
         dc.barrier(group=mesh)
 
 
-@on_ranks(3, routes=HOST)
+@on_each_route(3, routes=HOST)
 def test_a_group_destroyed_and_made_again(tmp_path):
     rank, _ = place()
     old = dist.new_group()
@@ -59,7 +61,7 @@ def test_a_group_destroyed_and_made_again(tmp_path):
             dc.barrier(group=old)
 
 
-@on_ranks(3, routes=HOST)
+@on_each_route(3, routes=HOST)
 def test_a_group_may_be_destroyed_while_gloos_thread_has_tensors_to_free(tmp_path):
     """That thread needs the GIL for it, which torch 2.6 holds while it waits for the thread."""
     rank, _ = place()
@@ -74,7 +76,7 @@ def test_a_group_may_be_destroyed_while_gloos_thread_has_tensors_to_free(tmp_pat
     assert dc.all_reduce(1) == 3
 
 
-@on_ranks(2, 3)
+@on_ranks(2, 3, routes=["gloo_only", "hosts", "shm", *CUDA])
 def test_calls_interleave_with_raw_collectives_and_ddp():
     rank, size = place()
     model = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
@@ -115,26 +117,26 @@ class Reducing:
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
-@on_ranks(2, routes=HOST)
+@on_ranks(3, routes=HOST)
 def test_a_forked_worker_is_refused():
     for _ in range(2):  # before the group's first call, and after
         with pytest.raises(dc.GroupError, match="DataLoader worker"):
             list(DataLoader(Reducing(), num_workers=1, multiprocessing_context="fork"))
-        assert dc.all_reduce(1) == 2
+        assert dc.all_reduce(1) == 3
 
 
-@on_ranks(2, routes=HOST)
+@on_ranks(3, routes=HOST)
 def test_code_that_only_some_ranks_run():
     if place()[0] == 0:
         with dist_world.only_ranks([0]):
-            with pytest.raises(dc.GroupError, match=r"wait for ever for rank 1.*standalone"):
+            with pytest.raises(dc.GroupError, match=r"wait for ever for ranks 1-2.*standalone"):
                 dc.all_reduce(1)
             with dist_world.standalone():
                 assert dc.all_gather(7) == [7]
-    assert dc.all_reduce(1) == 2
+    assert dc.all_reduce(1) == 3
 
 
-@on_ranks(2, routes=HOST)
+@on_ranks(3, routes=HOST)
 def test_threads_take_turns():
     totals = []
 
@@ -146,10 +148,10 @@ def test_threads_take_turns():
         thread.start()
     for thread in threads:
         thread.join(60)
-    assert totals == [6000] * 60
+    assert totals == [9000] * 60
 
 
-@on_ranks(2, routes=HOST)
+@on_ranks(3, routes=HOST)
 def test_a_call_from_a_signal_handler_is_refused_while_another_waits():
     dc.barrier()
     store = dist.distributed_c10d._get_default_store()
@@ -170,4 +172,4 @@ def test_a_call_from_a_signal_handler_is_refused_while_another_waits():
         threading.Thread(target=interrupt, daemon=True).start()
     else:
         store.wait(["refused"])
-    assert dc.all_reduce(1) == 2
+    assert dc.all_reduce(1) == 3

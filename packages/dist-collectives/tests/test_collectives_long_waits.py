@@ -1,33 +1,59 @@
-"""Without dist-launch's report, a long wait says whom it waits for."""
+"""What a rank does while it waits long, by a set clock. Transports call `on_slow` meanwhile."""
 
-import logging
-import os
 import re
-import time
 
 import pytest
 
-import dist_collectives as dc
 import dist_launch
-from routes import on_ranks, place
+from dist_collectives._protocol.blame import Blame
+from in_memory import CountingStore
+from lateness import going_by
 
 
-@pytest.mark.slow
-@on_ranks(3, routes=["hosts"])
-def test_one_rank_names_the_absent_once_per_line(tmp_path):
-    log, rank = tmp_path / "log", place()[0]
-    dist_launch.watch(0)
-    dc.barrier()
-    handler = logging.FileHandler(log)
-    logging.getLogger("dist_collectives").addHandler(handler)
-    os.environ["DIST_LAUNCH_WATCH"] = "2"
-    for seconds in (0, 3):
-        while rank == 1 and not log.read_text():
-            time.sleep(0.02)
-        time.sleep(seconds * (rank == 1))
-        assert dc.all_reduce(1) == 3
-    handler.close()
-    (line,) = log.read_text().splitlines()
-    assert re.match(
-        r"Rank [02] has waited \d+ s for rank 1 at test_collectives_long_waits.py", line
-    )
+@pytest.fixture
+def store():
+    return CountingStore()
+
+
+@pytest.fixture
+def wait(clock, store):
+    """Lets ranks 0 and 2 of three wait in their next call, for so many seconds."""
+    ranks = [Blame(lambda: store, rank, [10, 11, 12]) for rank in (0, 2)]
+
+    def wait(seconds):
+        for blame in ranks:
+            blame.calls += 1
+        for _ in range(seconds + 1):
+            for blame in ranks:
+                blame.on_slow()
+            clock.advance(1)
+
+    with going_by(clock):
+        yield wait
+
+
+def test_one_rank_names_the_absent_once_per_line(wait, caplog):
+    wait(59)
+    assert not caplog.records
+    for _ in range(2):
+        wait(70)
+    (line,) = caplog.messages
+    assert re.match(r"Rank 10 has waited 60 s for rank 11 at test_collectives_long_waits.py", line)
+
+
+@pytest.mark.parametrize(("setting", "lines"), [("5", 1), ("0", 0)])
+def test_the_setting_of_the_hang_report_applies(setting, lines, wait, caplog, monkeypatch):
+    monkeypatch.setenv("DIST_LAUNCH_WATCH", setting)
+    wait(10 if lines else 100)
+    assert len(caplog.records) == lines
+
+
+def test_it_leaves_the_word_to_the_hang_report(wait, caplog):
+    with dist_launch.watch():
+        wait(70)
+    assert not caplog.records
+
+
+def test_a_waiting_rank_asks_the_store_ever_less_often(wait, store):
+    wait(1800)
+    assert 2 * 1800 / 30 < store.calls["check"] < 2 * 75

@@ -4,11 +4,13 @@ import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import dist_collectives as dc
 from dist_collectives._ops import metrics
 from dist_collectives._protocol import handshake
 from in_memory import in_memory
+from lateness import TIMEOUT, going_by, run_out_the_time
 
 
 def test_every_kind_of_call():
@@ -50,16 +52,21 @@ def test_the_message_stays_short(variants):
     assert in_memory(101, body) == [101] * 101
 
 
-def test_a_timeout_lists_the_absent_ranks():
+def test_a_timeout_lists_the_absent_ranks(clock):
+    store = dist.HashStore()
+
     def body(group):
         dc.barrier(group=group)
+        if group.rank() == 7:
+            run_out_the_time(clock, store, {*range(101)} - {7, 99}, 2)
         if group.rank() in (7, 99):
             return [7, 99]
         with pytest.raises(TimeoutError, match="waiting for ranks 7, 99 in call 2") as caught:
-            dc.barrier(group=group, timeout=3)
+            dc.barrier(group=group, timeout=TIMEOUT)
         return caught.value.absent
 
-    assert in_memory(101, body) == [[7, 99]] * 101
+    with going_by(clock):
+        assert in_memory(101, body, TIMEOUT, store=store) == [[7, 99]] * 101
 
 
 def test_ranks_of_another_protocol_version_are_named(monkeypatch):

@@ -78,7 +78,7 @@ def freed(select, keep=0):
     return view
 
 
-@on_ranks(2, routes=HOST)
+@on_ranks(3, routes=HOST)
 def test_tensors_without_their_memory_are_refused():
     lost = [freed(lambda t: t), freed(lambda t: t[7:]), freed(lambda t: t[0])]
     lost += [freed(lambda t: t[9]), freed(lambda t: t[::1000], 400), freed(torch.nn.Parameter)]

@@ -114,7 +114,7 @@ def test_a_million_updates_stay_accurate():
 
 
 @needs_simulator
-@on_ranks(2, routes=["cuda_mixed"])
+@on_ranks(3, routes=["cuda_mixed"])
 def test_a_device_without_float64_stays_accurate():
     meter, tenth = dc.Meter(), torch.tensor(0.1)
     with without_float64():
@@ -124,7 +124,7 @@ def test_a_device_without_float64_stays_accurate():
 
 
 @needs_simulator
-@on_ranks(2, routes=NCCL[1:])
+@on_ranks(3, routes=NCCL[1:])
 def test_an_update_never_waits_for_the_device():
     meter, weight = dc.Meter(), torch.tensor(2)
     values = {str(i): torch.tensor(float(i)) for i in range(50)}

@@ -68,7 +68,7 @@ def test_ranks_with_different_pasts_agree():
     assert dc.all_reduce(x).unique() == 3
 
 
-@on_ranks(4, routes=HOST)
+@on_ranks(3, routes=HOST)
 def test_the_message():
     dc.barrier()
     line = inspect.currentframe().f_lineno
@@ -81,6 +81,6 @@ def test_the_message():
     site = "test_collectives_mismatches.py"
     assert str(caught.value).splitlines()[:3] == [
         "ranks disagree on call 2 of the default group",
-        f'  ranks 0, 2-3  all_reduce(op="mean")  x["loss"]: float32[]  {site}:{line + 2}',
-        f"  rank 1        all_gather(dim=0)      x: int64[12]          {site}:{line + 3}",
+        f'  ranks 0, 2  all_reduce(op="mean")  x["loss"]: float32[]  {site}:{line + 2}',
+        f"  rank 1      all_gather(dim=0)      x: int64[12]          {site}:{line + 3}",
     ]

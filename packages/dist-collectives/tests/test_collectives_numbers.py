@@ -12,8 +12,9 @@ from in_memory import in_memory, traffic
 from routes import on_ranks, place
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_different_kinds_combine_in_the_wider_type():
+    """Rank 2 passes None, so that each pair of kinds decides alone."""
     rank, _ = place()
     for pair, op, expected in [
         ((0, 2.5), "sum", 2.5),
@@ -26,18 +27,20 @@ def test_different_kinds_combine_in_the_wider_type():
         ((torch.tensor(1.0).half(), 100_000), "max", torch.tensor(1e5, dtype=torch.float64)),
         ((np.float32(1), torch.tensor(2.0).bfloat16()), "sum", torch.tensor(3.0)),
     ]:
-        for got in (dc.all_reduce(pair[rank], op), dc.all_reduce({"n": pair[rank]}, op)["n"]):
+        mine = [*pair, None][rank]
+        nested = None if rank == 2 else {"n": mine}
+        for got in (dc.all_reduce(mine, op), dc.all_reduce(nested, op)["n"]):
             assert (got, type(got)) == (expected, type(expected))
             for fact in ("dtype", "device"):
                 assert getattr(got, fact, None) == getattr(expected, fact, None)
     for nothing in (0.0, None):
-        mine, weight = [(torch.tensor(3.0), 2), (nothing, 0)][rank]
+        mine, weight = [(torch.tensor(3.0), 2), (nothing, 0), (nothing, 0)][rank]
         assert dc.all_reduce(mine, "mean", weight=weight).item() == 3
         assert dc.all_reduce(mine, "mean", weight=weight, async_op=True).wait().item() == 3
-    assert dc.all_gather([0, 2.5][rank]) == [0.0, 2.5]
-    assert dc.reduce([0, 2.5][rank], dst=1) == [None, 2.5][rank]
+    assert dc.all_gather([0, 2.5, True][rank]) == [0.0, 2.5, 1.0]
+    assert dc.reduce([0, 2.5, 1][rank], dst=1) == [None, 3.5, None][rank]
     with pytest.raises(dc.MismatchError, match="too large for the ranks' common int64"):
-        dc.all_reduce([2**63, np.int64(1)][rank])
+        dc.all_reduce([2**63, np.int64(1), 0][rank])
     assert dc.all_reduce(None) is None
 
 

@@ -164,7 +164,7 @@ def test_only_digests_travel():
 
 
 @needs_simulator
-@on_ranks(2, routes=["cuda_mixed", "cuda_hosts"])
+@on_ranks(3, routes=["cuda_mixed", "cuda_hosts"])
 def test_the_cost_on_a_device():
     model, large = network(place()[0]), torch.zeros(20_000_000)
     dc.barrier()

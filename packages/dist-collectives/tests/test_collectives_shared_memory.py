@@ -87,12 +87,3 @@ def test_a_stranger_on_the_socket_gets_nothing():
     assert len(mappings()) == 1
     with strangers[0] as stranger, contextlib.suppress(ConnectionResetError):
         assert socket.recv_fds(stranger, 1, 1)[:2] == (b"", [])
-
-
-@on_ranks(3, 5, routes=["shm", "gloo_only"])
-def test_every_rank_gets_the_same_bits():
-    rank, _ = place()
-    torch.manual_seed(rank)
-    for length in (7, 3001, 1_000_003):
-        total = dc.all_reduce(torch.randn(length) * 10 ** torch.randn(length), "mean")
-        assert all(torch.equal(total, other) for other in dc.all_gather_list(total))

@@ -1,16 +1,14 @@
 """The tree between hosts, in memory: what it costs, and whom it blames."""
 
-import collections
-import threading
 from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import dist_collectives as dc
 from dist_collectives._protocol import blame
-from in_memory import die, in_memory, traffic
+from in_memory import CountingStore, die, in_memory, traffic
+from lateness import TIMEOUT, going_by, run_out_the_time
 
 SIZE = 1024
 BLOCKS = [list(range(first, first + 8)) for first in range(0, SIZE, 8)]
@@ -107,36 +105,28 @@ def test_any_two_calls_meet(odd):
     in_memory(21, body, hosts=UNEVEN)
 
 
-class CountingStore:
-    def __init__(self):
-        self.calls, self._lock = collections.Counter(), threading.Lock()
-        self._store = dist.HashStore()
-
-    def __getattr__(self, name):
-        with self._lock:
-            self.calls[name] += 1
-        return getattr(self._store, name)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("hosts", "late"), [(UNEVEN, [0, 17]), (UNEVEN, [2]), (BLOCKS, [16, 1023])]
+    ("hosts", "late"),
+    [(UNEVEN, [0, 17]), (UNEVEN, [2]), pytest.param(BLOCKS, [16, 1023], marks=pytest.mark.slow)],
 )
-def test_late_ranks_are_named_and_not_those_that_wait_for_them(hosts, late, monkeypatch):
+def test_late_ranks_are_named_and_not_those_that_wait_for_them(hosts, late, monkeypatch, clock):
     # These ranks share one GIL, so a store that answers at once can seem frozen for seconds.
-    monkeypatch.setattr(blame, "_STORE_SECONDS", 30)
+    monkeypatch.setattr(blame, "_STORE_SECONDS", 60)
     size, store = sum(map(len, hosts)), CountingStore()
 
     def body(group):
         dc.barrier(group=group)
+        if group.rank() == late[0]:
+            run_out_the_time(clock, store.uncounted, {*range(size)} - {*late}, 2)
         if group.rank() in late:
             return late
         with pytest.raises(dc.CollectiveTimeout) as caught:
-            dc.barrier(group=group, timeout=2 + size / 100)
+            dc.barrier(group=group, timeout=TIMEOUT)
         return caught.value.absent
 
-    assert in_memory(size, body, hosts=hosts, store=store) == [late] * size
-    assert store.calls.total() < 40 * size
+    with going_by(clock):
+        assert in_memory(size, body, TIMEOUT, hosts=hosts, store=store) == [late] * size
+    assert store.calls["add"] + store.calls["multi_get"] <= 2 * size  # one rank reads all marks
 
 
 class DeadStore:

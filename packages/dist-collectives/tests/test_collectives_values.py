@@ -28,24 +28,26 @@ def test_docstring_examples():
         run_examples(module)
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_known_answers():
     rank, _ = place()
-    assert dc.all_gather(torch.ones([1, 4][rank], 3)).shape == (5, 3)
-    assert dc.all_gather(torch.ones(2, 4 + rank), pad=0).sum(1).tolist() == [4, 4, 5, 5]
-    mine = [{"a": 1, "b": 100}, {"b": 100, "a": 1}][rank]
+    assert dc.all_gather(torch.ones([1, 4, 2][rank], 3)).shape == (7, 3)
+    assert dc.all_gather(torch.ones(2, 4 + rank), pad=0).sum(1).tolist() == [4, 4, 5, 5, 6, 6]
+    mine = [{"a": 1, "b": 100}, {"b": 100, "a": 1}][rank % 2]
     assert list(dc.all_reduce(mine, "mean").items()) == list(mine.items())
-    number = torch.tensor(1 + rank)
-    assert (dc.all_reduce(number, "mean").item(), number.item()) == (1.5, 1 + rank)
-    assert dc.all_reduce([1, 3][rank], dist.ReduceOp.MAX) == 3
-    assert dc.all_reduce(torch.arange(6).view(2, 3)[:, 1]).tolist() == [2, 8]
-    assert dc.all_reduce([math.nan, 5.0][rank], "mean", weight=torch.tensor(rank)) == 5
-    assert dc.reduce_scatter(torch.arange(4), sizes=[0, 4]).tolist() == [[], [0, 2, 4, 6]][rank]
-    got = dc.all_gather(torch.arange(1 + 2 * rank), sizes=[1, 3], check=False)
-    assert got.tolist() == [0, 0, 1, 2]
+    number = torch.tensor([1, 2, 3][rank])
+    assert (dc.all_reduce(number**2, "mean").item(), number.item()) == (14 / 3, 1 + rank)
+    assert dc.all_reduce([1, 3, 2][rank], dist.ReduceOp.MAX) == 3
+    assert dc.all_reduce(torch.arange(6).view(2, 3)[:, 1]).tolist() == [3, 12]
+    assert dc.all_reduce([math.nan, 5.0, 2.0][rank], "mean", weight=torch.tensor(rank)) == 3
+    got = dc.reduce_scatter(torch.arange(4), sizes=[0, 3, 1])
+    assert got.tolist() == [[], [0, 3, 6], [9]][rank]
+    got = dc.all_gather(torch.arange([1, 3, 2][rank]), sizes=[1, 3, 2], check=False)
+    assert got.tolist() == [0, 0, 1, 2, 0, 1]
     assert dc.all_gather(None) is None
-    assert dc.all_gather_list([None, 4][rank]) == [None, 4]
-    assert dc.all_to_all([[None, 1], [2, None]][rank]) == [[None, 2], [1, None]][rank]
+    assert dc.all_gather_list([None, 4, 5][rank]) == [None, 4, 5]
+    table = [[None, 1, 2], [3, None, 4], [5, 6, None]]
+    assert dc.all_to_all(table[rank]) == [row[rank] for row in table]
 
 
 @pytest.mark.parametrize("length", [3, 50_000])  # in the handshake, and by the backend's own ops
@@ -136,7 +138,7 @@ def test_leaves_that_span_buckets():
     assert_close(mine, expected)
 
 
-@on_ranks(1, 2)
+@on_ranks(1, 3)
 def test_results_own_their_memory():
     x = {"a": torch.ones(2, 2), "b": torch.ones(2), "c": torch.ones(())}
     for value in (x, {"a": x["a"]}, {"c": x["c"], "d": x["c"]}):
@@ -148,7 +150,7 @@ def test_results_own_their_memory():
     assert all(leaf.all() for leaf in x.values())
 
 
-@on_ranks(1, 2, routes=HOST)
+@on_ranks(1, 3, routes=HOST)
 def test_modes_of_the_caller_do_not_matter():
     _, size = place()
     x = [torch.ones(500, dtype=torch.float16), torch.ones(2, 2, dtype=torch.float16)]
@@ -160,7 +162,7 @@ def test_modes_of_the_caller_do_not_matter():
         assert_close(results[3], x[1])
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_containers_keep_their_types():
     rank, _ = place()
 
@@ -176,9 +178,9 @@ def test_containers_keep_their_types():
     got = dc.broadcast(None if rank else x)
     assert (got, type(got), type(got["a"])) == (x, collections.OrderedDict, point)
     counts = dc.all_reduce(collections.defaultdict(int, {np.int64(1) if rank else 1: 2}))
-    assert (counts[1], counts["new"]) == (4, 0)
-    assert dc.all_reduce(collections.UserDict(a=1)) == collections.UserDict(a=2)
-    assert dc.all_reduce(torch.ones(2, 2).max(0)).values.tolist() == [2, 2]
+    assert (counts[1], counts["new"]) == (6, 0)
+    assert dc.all_reduce(collections.UserDict(a=1)) == collections.UserDict(a=3)
+    assert dc.all_reduce(torch.ones(2, 2).max(0)).values.tolist() == [3, 3]
 
     colour = enum.Enum("Colour", "RED")
     assert dc.broadcast({colour.RED: rank}) == {colour.RED: 0}
@@ -196,15 +198,15 @@ def test_arrays_that_torch_cannot_share():
             dc.all_reduce_(array)
 
 
-@on_ranks(2, routes=HOST)
+@on_ranks(3, routes=HOST)
 def test_dtypes_without_arithmetic_still_move():
     rank, _ = place()
     for name in ("bits8", "bits16", "uint4", "float4_e2m1fn_x2", "float8_e8m0fnu"):
         if dtype := getattr(torch, name, None):
             carrier = torch.int16 if dtype.itemsize == 2 else torch.uint8
-            data = torch.arange(12, dtype=carrier).view(2, 2, 3)
+            data = torch.arange(18, dtype=carrier).view(3, 2, 3)
             got = dc.all_gather(data[rank].view(dtype).T, dim=1)
-            assert torch.equal(got.view(carrier), torch.cat([data[0].T, data[1].T], 1))
+            assert torch.equal(got.view(carrier), torch.cat([part.T for part in data], 1))
 
 
 @on_ranks(3)
@@ -305,11 +307,11 @@ def test_bad_arguments_are_refused_on_one_process_too(call, message):
         call()
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_a_pad_that_the_dtype_cannot_hold():
     with pytest.raises(dc.ArgumentError, match="is bool, which cannot hold pad=-100"):
         dc.all_gather(torch.ones(1, 1 + place()[0], dtype=torch.bool), pad=-100)
-    assert dc.all_reduce(1) == 2
+    assert dc.all_reduce(1) == 3
 
 
 def test_import_has_no_side_effects_and_needs_no_numpy():

@@ -1,21 +1,55 @@
 """Running programs with a deadline, and checking on the processes that they leave."""
 
+import atexit
 import os
+import random
 import socket
 import subprocess
 import sys
 import textwrap
-import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 import dist_world
+from clocks import DEADLINE, wait_until
+from dist_launch._run import rank
+from dist_launch._run.messages import Failure
 
-DEADLINE = 90
 SUPPORT = Path(__file__).parents[3] / "tests/support"
 COMMAND = [sys.executable, "-m", "dist_launch"]
+
+_reserved = ExitStack()
+atexit.register(_reserved.close)
+
+
+def python_going_by(clock, source):
+    """The command for a program whose launches go by a set clock."""
+    setting = f"dist_launch._clock.current = clocks.SetClock({str(clock.folder)!r})"
+    return [sys.executable, "-c", f"import clocks, dist_launch._clock; {setting}\n{source}"]
+
+
+def command_going_by(clock):
+    return python_going_by(clock, "import runpy; runpy.run_module('dist_launch', None, '__main__')")
+
+
+def note_reports(folder):
+    """In a rank: leave a file there once this rank has told its supervisor that it has failed."""
+    send = rank.supervisor.send
+
+    def noting(message):
+        send(message)
+        if isinstance(message, Failure):
+            Path(folder, f"{message.rank}.reported").touch()
+
+    rank.supervisor.send = noting
+
+
+def wait_for_reports(folder, count, clock):
+    """In a rank: until the supervisor has acted on so many other ranks' failures."""
+    wait_until(lambda: len(list(Path(folder).glob("*.reported"))) == count)
+    clock.wait_for_turns(os.getppid())
 
 
 def write(folder, name, source):
@@ -62,14 +96,6 @@ def run(command, env=None, expected=0, **options):
         return finish(process, expected)
 
 
-def wait_until(condition, seconds=DEADLINE):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return value
-
-
 def note_pid(folder, pid=None):
     Path(folder, f"{pid or os.getpid()}.pid").touch()
 
@@ -94,10 +120,16 @@ def listening(*processes):
 
 
 def free_port():
-    """A port below the ephemeral range, so that no connection takes it before the test does."""
-    for offset in range(2000):
-        port = 10000 + (os.getpid() * 37 + time.monotonic_ns() // 1000 + offset) % 9000
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+    """A port that neither a connection nor another test can take before this test does.
+
+    It is below the ephemeral range, and this process holds the UDP port of that number as a lock.
+    """
+    for port in random.SystemRandom().sample(range(10_000, 19_000), 2000):
+        with suppress(OSError), ExitStack() as stack:
+            lock = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            lock.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+            _reserved.push(stack.pop_all())
             return port
     raise AssertionError("no free port")
 

@@ -11,6 +11,7 @@ import pytest
 from launch_helpers import (
     COMMAND,
     alive,
+    command_going_by,
     finish,
     free_port,
     noted_pids,
@@ -115,14 +116,21 @@ def test_a_failure_ends_with_its_cause(end, status, last_line, tmp_path):
 
 CHECKPOINTS = """
     import os, pathlib, signal, sys, time
-    from launch_helpers import note_pid
+    from dist_launch._clock import current as clock
+    from launch_helpers import alive, note_pid, noted_pids, wait_until
 
     rank = os.environ["RANK"]
 
     def save(number, _):
-        time.sleep(0.5 * (rank == "0"))
-        pathlib.Path(f"{signal.Signals(number).name}.{rank}").touch()
-        if number == signal.SIGTERM and sys.argv[1] != "stay":
+        name, stays = signal.Signals(number).name, sys.argv[1] == "stay"
+        if (name, rank) == ("SIGTERM", "0"):  # the other rank's end must not cut this save short
+            wait_until(lambda: os.path.exists("SIGTERM.1"))
+            wait_until(lambda: stays or alive(noted_pids(".")) == [os.getpid()])
+            clock.let_pass(5, os.getppid())
+        pathlib.Path(f"{name}.{rank}").touch()
+        if (name, rank) == ("SIGTERM", "0"):
+            clock.advance(stays)
+        if name == "SIGTERM" and not stays:
             sys.exit(int(sys.argv[1]))
 
     signal.signal(signal.SIGUSR1, save)
@@ -134,10 +142,10 @@ CHECKPOINTS = """
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("reaction", "status"), [("0", 0), ("5", 5), ("stay", 1)])
-def test_signals_are_forwarded_so_that_every_rank_can_save(reaction, status, tmp_path):
+def test_signals_are_forwarded_so_that_every_rank_can_save(reaction, status, tmp_path, clock):
     script = write(tmp_path, "saves.py", CHECKPOINTS)
-    flags = ["--nproc-per-node=2", f"--shutdown-timeout={3 if reaction == 'stay' else 60}"]
-    with started([*COMMAND, *flags, script, reaction], cwd=tmp_path) as command:
+    flags = ["--nproc-per-node=2", "--shutdown-timeout=6"]
+    with started([*command_going_by(clock), *flags, script, reaction], cwd=tmp_path) as command:
         wait_until(lambda: len(noted_pids(tmp_path)) == 2)
         command.send_signal(signal.SIGUSR1)
         wait_until(lambda: len(list(tmp_path.glob("SIGUSR1.*"))) == 2)
@@ -148,11 +156,21 @@ def test_signals_are_forwarded_so_that_every_rank_can_save(reaction, status, tmp
     assert alive(noted_pids(tmp_path)) == []
 
 
+IGNORES_SIGTERM = """
+    import signal, time
+    from launch_helpers import note_pid
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    note_pid(".")
+    time.sleep(600)
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_no_rank_outlives_the_command(number, status, tmp_path):
-    script = write(tmp_path, "saves.py", CHECKPOINTS)
-    with started([*COMMAND, "--nproc-per-node=2", script, "stay"], cwd=tmp_path) as command:
+    script = write(tmp_path, "stays.py", IGNORES_SIGTERM)
+    with started([*COMMAND, "--nproc-per-node=2", script], cwd=tmp_path) as command:
         wait_until(lambda: len(noted_pids(tmp_path)) == 2)
         family = [process.pid for process in psutil.Process(command.pid).children(recursive=True)]
         command.send_signal(number)

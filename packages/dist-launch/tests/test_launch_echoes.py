@@ -4,14 +4,21 @@ import os
 import re
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from launch_helpers import COMMAND, free_port, run, wait_until, write
+from launch_helpers import (
+    command_going_by,
+    free_port,
+    note_reports,
+    run,
+    wait_for_reports,
+    wait_until,
+    write,
+)
 
 import dist_collectives
 import dist_rankzero
@@ -57,8 +64,9 @@ def going_first():
         pass
 
 
-def echo_first(wait, culprit, folder):
-    """The culprit's cleanup lasts until the other ranks have raised, and a little longer."""
+def echo_first(wait, culprit, folder, clock):
+    """The culprit's cleanup lasts until the supervisor has the other ranks' errors."""
+    note_reports(folder)
     dist_collectives.barrier()
     dist.barrier()
     try:
@@ -68,20 +76,17 @@ def echo_first(wait, culprit, folder):
     except KeyError:
         if wait in (ours, ours_twice, wrapped, exits):
             destroy_groups(failed=False, on_devices=False)
-        wait_until(lambda: len(os.listdir(folder)) == 2)
-        time.sleep(0.3)
+        wait_for_reports(folder, 2, clock)
         raise
-    finally:
-        (folder / os.environ["RANK"]).touch()
 
 
 @pytest.mark.parametrize(
     "wait", [ours, ours_twice, wrapped, exits, our_timeout, torchs_timeout, going_first]
 )
-def test_an_echo_that_comes_first_is_passed_over(wait, tmp_path):
+def test_an_echo_that_comes_first_is_passed_over(wait, tmp_path, clock):
     culprit = 0 if wait is going_first else 1
     with pytest.raises(KeyError, match="the cause") as caught:
-        spawn(echo_first, (wait, culprit, tmp_path), nprocs=3, timeout=60)
+        spawn(echo_first, (wait, culprit, tmp_path, clock), nprocs=3)
     assert caught.value.__cause__.rank == culprit
 
 
@@ -112,31 +117,33 @@ def raises_while_first():
         (raises_while_first, 0, "the cause"),
     ],
 )
-def test_when_all_raise_together_the_rank_at_fault_is_named(body, culprit, text, tmp_path):
+def test_when_all_raise_together_the_rank_at_fault_is_named(body, culprit, text, tmp_path, clock):
     def culprit_last():
+        note_reports(tmp_path)
         try:
             body()
         finally:
-            (tmp_path / os.environ["RANK"]).touch()
             if dist.get_rank() == culprit:
-                wait_until(lambda: len(os.listdir(tmp_path)) == 3)
-                time.sleep(0.3)
+                wait_for_reports(tmp_path, 2, clock)
 
     with pytest.raises(Exception, match=r".") as caught:
-        spawn(culprit_last, nprocs=3, timeout=60)
+        spawn(culprit_last, nprocs=3)
     assert caught.value.__cause__.rank == culprit
     assert text in str(caught.value.__cause__)
 
 
-def test_a_timeout_is_reported_if_the_absent_rank_only_hangs():
+def test_a_timeout_is_reported_if_the_absent_rank_only_hangs(tmp_path, clock):
     def body():
+        note_reports(tmp_path)
         dist_collectives.barrier()
         if dist.get_rank() == 1:
+            wait_for_reports(tmp_path, 1, clock)
+            clock.let_pass(4, os.getppid())
             threading.Event().wait()
         our_timeout()
 
     with pytest.raises(dist_collectives.CollectiveTimeout, match="waiting for rank 1"):
-        spawn(body, nprocs=2, timeout=60)
+        spawn(body, nprocs=2)
 
 
 def test_a_node_reports_its_own_error_after_another_has_reported_the_echo(tmp_path):
@@ -158,10 +165,12 @@ def test_a_node_reports_its_own_error_after_another_has_reported_the_echo(tmp_pa
 
 
 @pytest.mark.slow
-def test_the_command_waits_for_a_long_cleanup(tmp_path):
+def test_the_command_waits_for_a_long_cleanup(tmp_path, clock):
     source = """
-        import os, pathlib, time, dist_collectives, dist_launch
-        from launch_helpers import wait_until
+        import os, dist_collectives, dist_launch
+        from dist_launch._clock import current as clock
+        from launch_helpers import note_reports, wait_for_reports
+        note_reports(".")
         try:
             with dist_launch.init() as job:
                 dist_collectives.barrier()
@@ -169,12 +178,28 @@ def test_the_command_waits_for_a_long_cleanup(tmp_path):
                     raise KeyError("the cause")
                 dist_collectives.all_reduce(1)
         except KeyError:
-            wait_until(lambda: os.path.exists("echoed"))
-            time.sleep(4)  # longer than the wait for a rank that shows no sign of an error
+            wait_for_reports(".", 2, clock)
+            clock.let_pass(20, os.getppid())  # a rank that shows no sign of an error gets 3
             raise
-        finally:
-            pathlib.Path("echoed").touch()
     """
-    script = write(tmp_path, "fails.py", source)
-    _, err = run([*COMMAND, "--nproc-per-node=3", script], expected=1, cwd=tmp_path)
+    command = [*command_going_by(clock), "--nproc-per-node=3", write(tmp_path, "a.py", source)]
+    _, err = run(command, expected=1, cwd=tmp_path)
     assert re.search(r"(?s)the job failed\. Rank 1 raised.*KeyError: 'the cause'\n$", err)
+
+
+def test_a_cleanup_that_never_ends_is_shown_beside_the_echo(tmp_path, clock):
+    def body():
+        note_reports(tmp_path)
+        dist_collectives.barrier()
+        if dist.get_rank() == 0:
+            our_timeout()
+        try:
+            raise KeyError("the cause")
+        finally:
+            wait_for_reports(tmp_path, 1, clock)
+            clock.let_pass(31, os.getppid())
+            threading.Event().wait()
+
+    with pytest.raises(dist_collectives.CollectiveTimeout) as caught:
+        spawn(body, nprocs=2)
+    assert re.search("(?s)Rank 1 was still handling this.*the cause", str(caught.value.__cause__))

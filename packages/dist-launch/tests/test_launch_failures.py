@@ -17,10 +17,21 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from launch_helpers import alive, finish, note_pid, noted_pids, started, wait_until, write
+from launch_helpers import (
+    alive,
+    finish,
+    note_pid,
+    note_reports,
+    noted_pids,
+    started,
+    wait_for_reports,
+    wait_until,
+    write,
+)
 
 import dist_launch
 import dist_world
+from clocks import once_inside
 from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, spawn
 from leaving import destroy_all_groups
 
@@ -48,17 +59,10 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-def destroy_then_raise():
-    destroy_all_groups()
-    time.sleep(0.3)  # so the others' errors are reported first
-    raise KeyError("late")
-
-
 @pytest.mark.parametrize(
     ("end", "kind", "message", "exitcode"),
     [
         (lambda: {}["absent"], KeyError, "absent", None),
-        (destroy_then_raise, KeyError, "late", None),
         (interrupt, KeyboardInterrupt, None, None),
         (segfault, RankDied, "(?s)Rank 1 was killed by SIGSEGV.* in segfault", -11),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), RankDied, "SIGKILL.*out of memory", -9),
@@ -84,33 +88,58 @@ def test_the_first_failure_is_raised_and_nothing_is_left(end, kind, message, exi
     assert handlers() == before
 
 
+def test_a_rank_that_destroys_its_group_and_raises_last_is_still_the_first(tmp_path, clock):
+    def body():
+        note_reports(tmp_path)
+        dist.barrier()
+        if dist.get_rank() == 1:
+            destroy_all_groups()
+            wait_for_reports(tmp_path, 1, clock)
+            raise KeyError("late")
+        dist.all_reduce(torch.ones(1))
+
+    with pytest.raises(KeyError, match="late") as caught:
+        spawn(body, nprocs=2)
+    assert caught.value.__cause__.rank == 1
+
+
 def test_nothing_is_left_after_success(tmp_path):
     spawn(end_rank_one, (int, tmp_path), nprocs=2)
     assert len(noted_pids(tmp_path)) == 4
     assert alive(noted_pids(tmp_path)) == []
 
 
-def test_a_rank_that_ignores_sigterm_is_killed(tmp_path):
+def test_a_rank_that_ignores_sigterm_is_killed(tmp_path, clock):
     def body():
         note_pid(tmp_path)
-        signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "asked").touch())
+        asked = []
+        signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
         dist.barrier()
         if dist.get_rank() == 1:
             raise KeyError("first")
+        wait_until(lambda: asked)
+        clock.let_pass(2, os.getppid())
+        (tmp_path / "had its time").touch()
+        clock.advance(1)
         time.sleep(600)
 
     with pytest.raises(KeyError, match="first"):
         spawn(body, nprocs=2)
-    assert (tmp_path / "asked").exists()
+    assert (tmp_path / "had its time").exists()
     assert alive(noted_pids(tmp_path)) == []
 
 
-def test_a_timeout_gives_every_ranks_stack(tmp_path):
+def test_a_timeout_gives_every_ranks_stack(tmp_path, clock):
     def in_a_collective():
+        def run_out():
+            wait_until((tmp_path / "held").exists)
+            clock.advance(3)
+
+        once_inside("barrier", run_out)
         dist.barrier()
 
     def holding_the_gil():
-        ctypes.PyDLL(None).system(b"sleep 600")
+        ctypes.PyDLL(None).system(f"touch {tmp_path}/held; sleep 600".encode())
 
     def body():
         note_pid(tmp_path)

@@ -74,7 +74,9 @@ CASES = """
     import os, time, unittest
     import pytest, torch.distributed as dist
     from dist_launch.testing import rank_fixture
+    from clocks import once_inside, wait_until
     from helper_on_pythonpath import check
+    from launch_helpers import note_reports, wait_for_reports
 
     two = pytest.mark.ranks(2)
 
@@ -88,8 +90,12 @@ CASES = """
     def test_helper(): check(dist.get_rank())
 
     @pytest.mark.ranks(2, timeout=3)
-    def test_hang():
-        def stuck_here(): time.sleep(600)
+    def test_hang(clock, tmp_path):
+        def stuck_here():
+            wait_until((tmp_path / "waits").exists)
+            clock.advance(3)
+            time.sleep(600)
+        once_inside("barrier", (tmp_path / "waits").touch)
         stuck_here() if dist.get_rank() else dist.barrier()
 
     @pytest.mark.ranks(1, timeout=0.1)
@@ -103,10 +109,11 @@ CASES = """
     def test_skip(): pytest.skip("no reason to") if dist.get_rank() else None
 
     @two
-    def test_skip_hides_nothing():
+    def test_skip_hides_nothing(clock, tmp_path):
+        note_reports(tmp_path)
         if dist.get_rank() == 0:
             pytest.skip("early")
-        time.sleep(0.2)
+        wait_for_reports(tmp_path, 1, clock)
         assert dist.get_rank() == 0
 
     @two
@@ -206,9 +213,15 @@ EXPECTED = {
 
 CONFTEST = """
     import pytest, dist_world
+    from clocks import SetClock
     from dist_launch.testing import rank_fixture
 
     pytest.register_assert_rewrite("helper_on_pythonpath")
+
+    @pytest.fixture
+    def clock(tmp_path, monkeypatch):
+        monkeypatch.setattr("dist_launch._clock.current", clock := SetClock(tmp_path))
+        return clock
 
     @rank_fixture
     def from_conftest(): return dist_world.get_rank()
@@ -218,7 +231,7 @@ CONFTEST = """
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def outcomes(tmp_path_factory):
     """The report of each case, from a run under xdist whose modules are not on ``sys.path``."""
     folder = tmp_path_factory.mktemp("project")
@@ -232,15 +245,15 @@ def outcomes(tmp_path_factory):
     return {case.get("name"): case for case in cases}
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_outcome(name, outcomes):
-    case = outcomes[name]
-    kinds = [part.tag for part in case if not part.tag.startswith("system")] or ["passed"]
-    text = "\n".join(f"{part.attrib} {part.text}" for part in case)
-    kind, *phrases = EXPECTED[name]
-    assert kinds == [kind], text
-    assert [phrase for phrase in phrases if phrase not in text] == [], text
-    assert ("own diff" in text) == (name == "test_own_diff[ranks2]"), text
+def test_outcomes(outcomes):
+    """In one test, since each worker would repeat the run for its share of several."""
+    for name, (kind, *phrases) in EXPECTED.items():
+        case = outcomes[name]
+        kinds = [part.tag for part in case if not part.tag.startswith("system")] or ["passed"]
+        text = "\n".join([name, *(f"{part.attrib} {part.text}" for part in case)])
+        assert kinds == [kind], text
+        assert [phrase for phrase in phrases if phrase not in text] == [], text
+        assert ("own diff" in text) == (name == "test_own_diff[ranks2]"), text
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch.distributed as dist
-from launch_helpers import finish, free_port, listening, started, total, write
+from launch_helpers import finish, free_port, listening, started, total, wait_until, write
 from torch.distributed import rpc as torch_rpc
 
 from dist_launch import LaunchError, LaunchTimeout, rpc, spawn
@@ -24,6 +24,11 @@ prepared = []
 
 def describe():
     return rpc.get_worker_id(), prepared
+
+
+def occupy(folder):
+    (folder / "busy").touch()
+    wait_until((folder / "released").exists, 600)
 
 
 @pytest.mark.ranks(3)
@@ -79,13 +84,13 @@ def test_workers_that_have_returned_serve_until_all_have(capfd):
     assert "Traceback" not in err
 
 
-def test_an_error_is_the_one_reported_even_while_a_call_is_being_served():
+def test_an_error_is_the_one_reported_even_while_a_call_is_being_served(tmp_path):
     @rpc.auto_init_rpc()
     def main():
         if dist.get_rank() == 1:
-            time.sleep(0.3)
+            wait_until((tmp_path / "busy").exists)
             raise KeyError("the cause")
-        torch_rpc.rpc_sync("worker1", time.sleep, (600,), timeout=0)
+        torch_rpc.rpc_sync("worker1", occupy, (tmp_path,), timeout=0)
 
     with pytest.raises(KeyError, match="the cause"):
         spawn(main, nprocs=3, timeout=60)
@@ -94,15 +99,21 @@ def test_an_error_is_the_one_reported_even_while_a_call_is_being_served():
 @pytest.mark.slow
 def test_without_a_group_a_failing_worker_exits_at_once_and_records_why(tmp_path):
     source = """
-        import time, torch
+        import threading, time, torch
         from dist_launch import rpc
+
+        serving = threading.Event()
+
+        def occupy():
+            serving.set()
+            time.sleep(600)
 
         @rpc.auto_init_rpc()
         def main():
             if rpc.get_worker_id() == 0:
-                torch.distributed.rpc.rpc_async("worker1", time.sleep, (600,), timeout=0)
+                torch.distributed.rpc.rpc_async("worker1", occupy, timeout=0)
                 time.sleep(600)
-            time.sleep(0.3)
+            serving.wait()
             raise KeyError(torch.distributed.rpc.rpc_sync("worker0", max, (3, 4)))
 
         main()
@@ -119,18 +130,20 @@ def test_without_a_group_a_failing_worker_exits_at_once_and_records_why(tmp_path
     assert json.loads(record.read_text())["message"]["message"] == "KeyError: 4"
 
 
-@pytest.mark.slow
 @pytest.mark.ranks(2)
-def test_a_barrier_that_times_out_raises_a_timeout_error():
-    options = torch_rpc.TensorPipeRpcBackendOptions(num_worker_threads=1, rpc_timeout=3)
+def test_a_barrier_that_times_out_raises_a_timeout_error(tmp_path):
+    options = torch_rpc.TensorPipeRpcBackendOptions(num_worker_threads=1)
 
     @rpc.auto_init_rpc(rpc_backend_options=options)
     def main():
         if dist.get_rank() == 1:
             # Worker 0 has no thread left to answer with.
-            busy = torch_rpc.rpc_async("worker0", time.sleep, (4,), timeout=0)
+            busy = torch_rpc.rpc_async("worker0", occupy, (tmp_path,), timeout=0)
+            wait_until((tmp_path / "busy").exists)
+            torch_rpc._set_rpc_timeout(0.1)  # in the options it would bound the start too
             with pytest.raises(LaunchTimeout, match="RPC ran for more than"):
                 rpc.barrier()
+            (tmp_path / "released").touch()
             busy.wait()
         dist.barrier()
         torch_rpc.shutdown(graceful=False)

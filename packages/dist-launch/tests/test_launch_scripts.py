@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -110,15 +111,18 @@ def test_a_rank_holds_one_copy_of_a_large_argument():
         assert spawn(memory, (data,), nprocs=1)[0] - without < 1.5 * size
 
 
-@pytest.mark.slow
-def test_a_rank_that_is_stopped_within_its_result_times_out(tmp_path):
+def test_a_rank_that_is_stopped_within_its_result_times_out(tmp_path, clock):
     def body():
         note_pid(tmp_path)
         rank.supervisor.socket.sendall(framed(Output(1, "x" * 100_000))[:50_000])
         os.kill(os.getpid(), signal.SIGSTOP)
 
-    with pytest.raises(LaunchTimeout):
-        spawn(body, nprocs=1, timeout=2)
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(spawn, body, nprocs=1, timeout=2)
+        process = psutil.Process(*wait_until(lambda: noted_pids(tmp_path)))
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        clock.advance(2)
+        assert isinstance(job.exception(), LaunchTimeout)
     assert alive(noted_pids(tmp_path)) == []
 
 

@@ -5,10 +5,10 @@ import signal
 import sys
 
 import pytest
-from launch_helpers import alive, finish, noted_pids, started, wait_until
+from launch_helpers import alive, finish, noted_pids, python_going_by, started, wait_until
 
 CALLER = """
-import os, pathlib, signal, sys, threading, time, dist_launch
+import os, pathlib, signal, sys, threading, dist_launch
 from launch_helpers import note_pid, wait_until
 
 def body(seconds):
@@ -18,11 +18,13 @@ def body(seconds):
     note_pid(".")
     wait_until(lambda: seen)
     pathlib.Path(f"told.{rank}").touch()
-    time.sleep(seconds * (rank == "1"))
+    if rank == "1":
+        wait_until(lambda: pathlib.Path("saved.0").exists())
+        dist_launch._clock.current.let_pass(seconds, os.getppid())
     pathlib.Path(f"saved.{rank}").touch()
     return seen[0]
 
-def launch(seconds=3.5, **options):  # longer than the ranks get after a failure
+def launch(seconds=4, **options):  # longer than the ranks get after a failure
     print(dist_launch.spawn(body, (seconds,), nprocs=2, **options))
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
@@ -38,14 +40,16 @@ OWN_HANDLER = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7)); launch()"
     [
         ("launch()", signal.SIGTERM, -signal.SIGTERM, "", 2),
         ("launch(0)", signal.SIGUSR1, 0, f"{[int(signal.SIGUSR1)] * 2}\n", 2),
-        ("launch(600, shutdown_timeout=0)", signal.SIGTERM, -signal.SIGTERM, "", None),
+        ("launch(10**6, shutdown_timeout=0)", signal.SIGTERM, -signal.SIGTERM, "", None),
         (OWN_HANDLER, signal.SIGTERM, 7, "", 2),
         (IN_A_THREAD, signal.SIGTERM, -signal.SIGTERM, "", 2),
     ],
     ids=["stop", "go on", "no time", "own handler", "thread"],
 )
-def test_the_ranks_get_the_signal_and_time_to_save(code, number, status, out, saved, tmp_path):
-    with started([sys.executable, "-c", CALLER, code], cwd=tmp_path) as caller:
+def test_ranks_get_the_signal_and_time_to_save(
+    code, number, status, out, saved, tmp_path, clock
+):
+    with started([*python_going_by(clock, CALLER), code], cwd=tmp_path) as caller:
         wait_until(lambda: len(noted_pids(tmp_path)) == 2)
         caller.send_signal(number)
         caller.wait(90)
@@ -57,9 +61,9 @@ def test_the_ranks_get_the_signal_and_time_to_save(code, number, status, out, sa
 
 
 @pytest.mark.slow
-def test_a_second_interrupt_ends_the_wait(tmp_path):
-    code = "launch(600, shutdown_timeout=None)"
-    with started([sys.executable, "-c", CALLER, code], cwd=tmp_path) as caller:
+def test_a_second_interrupt_ends_the_wait(tmp_path, clock):
+    code = "launch(10**6, shutdown_timeout=None)"
+    with started([*python_going_by(clock, CALLER), code], cwd=tmp_path) as caller:
         wait_until(lambda: len(noted_pids(tmp_path)) == 2)
         caller.send_signal(signal.SIGINT)
         wait_until(lambda: (tmp_path / "saved.0").exists() and (tmp_path / "told.1").exists())
@@ -68,9 +72,9 @@ def test_a_second_interrupt_ends_the_wait(tmp_path):
     assert alive(noted_pids(tmp_path)) == []
 
 
-def test_an_interrupt_ends_a_rank_that_is_stopped(tmp_path):
+def test_an_interrupt_ends_a_rank_that_is_stopped(tmp_path, clock):
     code = "launch(0, shutdown_timeout=None)"
-    with started([sys.executable, "-c", CALLER, code], cwd=tmp_path) as caller:
+    with started([*python_going_by(clock, CALLER), code], cwd=tmp_path) as caller:
         wait_until(lambda: len(noted_pids(tmp_path)) == 2)
         os.kill(noted_pids(tmp_path)[0], signal.SIGSTOP)
         caller.send_signal(signal.SIGINT)

@@ -1,5 +1,6 @@
-"""The hang report, on real processes. Each hang ends when the test has seen its report."""
+"""The hang report, on real processes whose watchers go by a set clock."""
 
+import ctypes
 import gc
 import os
 import re
@@ -8,228 +9,345 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from launch_helpers import COMMAND, DEADLINE, finish, free_port, run, started, wait_until, write
+from launch_helpers import (
+    DEADLINE,
+    finish,
+    free_port,
+    note_reports,
+    run,
+    started,
+    wait_for_reports,
+    wait_until,
+    write,
+)
+from torch.nn.parallel import DistributedDataParallel
 
 import dist_collectives
 import dist_launch
 import dist_rankzero
-from dist_launch._watch import report
+from clocks import once_inside
+from dist_launch._watch import report, stacks
 from dist_launch._watch.stacks import Line, Stack
+from leaving import destroy_all_groups
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
-PRELUDE = """
-import os, signal, sys, time
-from pathlib import Path
-import torch, torch.distributed as dist
-import dist_collectives, dist_launch, dist_rankzero
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+RANKS = 3
 
-def until(name):
-    while not Path(__file__).with_name(name).exists():
-        time.sleep(0.02)
 
-def hang(name):
-    Path(__file__).with_name(f"at {name}").touch()
-    until(name)
-"""
-BUGS = """
-class Rows(torch.utils.data.Dataset):
-    def __len__(self):
-        return 1
-    def __getitem__(self, index):
-        hang("read") if rank == 1 else until("at read")  # the read
-        return torch.ones(1)
+class Scene:
+    """Each rank takes its place, and stays there until the test has seen the report."""
 
-with dist_launch.init() as job:
-    rank = job.world.rank
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    def __init__(self, folder):
+        self.folder = folder
+
+    def in_place(self):
+        (self.folder / f"{dist.get_rank()} {os.getpid()}.placed").touch()
+
+    def pids(self):
+        return [int(path.stem.split()[1]) for path in sorted(self.folder.glob("*.placed"))]
+
+    def hang(self):
+        ended = threading.Event()
+
+        def wait():
+            self.in_place()
+            wait_until((self.folder / "seen").exists)
+            ended.set()
+
+        once_inside("wait", wait)
+        ended.wait()
+
+    def will_wait(self):
+        """This rank's place is its next wait for the others."""
+        thread = threading.get_ident()
+
+        def note():
+            wait_until(lambda: stacks.classify(stacks.frames_of(thread))[0] != "other")
+            self.in_place()
+
+        threading.Thread(target=note, daemon=True).start()
+
+    def hang_on(self, *ranks):
+        self.hang() if dist.get_rank() in ranks else self.will_wait()
+
+
+def ddp():
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
     for _ in range(3):  # DDP's first steps have collectives of their own
         model(torch.ones(1)).sum().backward()
-    dist_collectives.barrier()
+    return model
 
+
+def a_slow_dataset(scene):
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            dist.get_rank() == 1 and scene.hang()  # the read
+            return torch.ones(1)
+
+    model = ddp()
     for batch in torch.utils.data.DataLoader(Rows()):
-        model(batch).sum().backward()  # the epoch
+        loss = model(batch).sum()
+        scene.will_wait()
+        loss.backward()  # the epoch
 
-    hang("skip") if rank == 2 else until("at skip")  # the skip
-    model(torch.ones(1)).sum().backward()  # the step
 
-    if rank == 0:
-        until("at 1"), until("at 2")
-        dist.all_reduce(torch.ones(1))  # only zero
-    else:
-        hang(str(rank))  # the evaluation
-        dist.all_reduce(torch.ones(1))
+def a_skipped_step(scene):
+    model = ddp()
+    loss = model(torch.ones(1)).sum()
+    scene.hang_on(2)  # the skip
+    loss.backward()  # the step
 
-    if rank == 1:
-        Path(__file__).with_name("pid").write_text(str(os.getpid()))
-        os.kill(os.getpid(), signal.SIGSTOP)
-    until("pid")
-    dist_collectives.all_reduce(1.0)  # the metric
 
-    hang("async") if rank == 2 else until("at async")
+def only_rank_zero(scene):
+    scene.hang_on(1, 2)  # the evaluation
+    dist.all_reduce(torch.ones(1))  # only zero
+
+
+def a_handle(scene):
+    dist.get_rank() == 2 and scene.hang()
     work = dist.all_reduce(torch.ones(1), async_op=True)
+    scene.will_wait()
     work.wait()  # the handle
 
-    hang("group") if rank == 1 else until("at group")
+
+def a_new_group(scene):
+    scene.hang_on(1)
     dist.new_group()  # the group
-"""
+    dist.barrier()
+
+
+HANGS = {
+    a_slow_dataset: [
+        r"ranks 0, 2 have waited \d+ s for rank 1\.",
+        r"rank 1, not arrived:\n.*\n  test_launch_watch.py:\d+ in __getitem__: .*the read",
+        r"ranks 0, 2, waiting in (Tensor|torch).backward:\n.*the epoch",
+    ],
+    a_skipped_step: [r"rank 2, not arrived:(\n.*){3}the skip", r"0-1, waiting in .*\n.*the step"],
+    only_rank_zero: [
+        r"ranks 1-2, not arrived:(\n.*){3}the evaluation",
+        r"rank 0, waiting in torch.distributed.all_reduce:\n.*only zero",
+    ],
+    a_handle: [r"ranks 0-1, waiting in an async call:\n.*the handle"],
+    a_new_group: [r"ranks 0, 2, waiting in torch.distributed.new_group:\n.*the group"],
+}
 
 
 @contextmanager
-def reading(command, seconds="2", **env):
-    """It gives a function that waits for the one report that has all the given patterns."""
-    with started(command, {"DIST_LAUNCH_WATCH": seconds, **env}) as process:
-        lines, expected = [], []
-        reader = threading.Thread(target=lambda: [lines.append(each) for each in process.stderr])
-        reader.start()
+def stderr_to(log):
+    with log.open("a", buffering=1) as sys.stderr:
+        try:
+            yield
+        finally:
+            sys.stderr = sys.__stderr__
 
-        def matching(patterns):
-            reports = "".join(lines).split("dist-launch: ")[1:]
-            return [r for r in reports if all(re.search(pattern, r) for pattern in patterns)]
 
-        def expect(*patterns):
-            deadline = time.monotonic() + DEADLINE
-            while not matching(patterns):
-                assert time.monotonic() < deadline, "".join(lines)
-                assert reader.is_alive() or matching(patterns), "".join(lines)
-                time.sleep(0.02)
-            expected.append(patterns)
+@contextmanager
+def staged(body, folder):
+    """The ranks' process ids and their output, once each rank is in its place."""
+    scene, log = Scene(folder), write(folder, "log", "")
 
-        yield expect
-        assert process.wait(DEADLINE) == 0, "".join(lines)
-        reader.join()
-        assert all(len(matching(patterns[-1:])) == 1 for patterns in expected), "".join(lines)
-        assert "and goes on waiting" not in "".join(lines)  # which dist-collectives says alone
+    def on_a_rank():
+        with stderr_to(log):
+            body(scene)
+            dist.barrier()
+
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(dist_launch.spawn, on_a_rank, nprocs=RANKS)
+        try:
+            wait_until(lambda: len(scene.pids()) == RANKS or (job.done() and job.result()))
+            yield scene.pids(), log.read_text
+        finally:
+            (folder / "seen").touch()
+        job.result()
+
+
+def only_report(clock, pids, output):
+    """It comes after the default 60 s and not before, and the same wait has no second."""
+    clock.let_pass(55, *pids, step=5)
+    assert not output()
+    clock.let_pass(60, *pids, step=5)
+    assert output().count("dist-launch: ") == 1, output()
+    assert "and goes on waiting" not in output()  # which dist-collectives says alone
+    return output()
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("body", HANGS)
+def test_common_bugs(body, tmp_path, clock):
+    with staged(body, tmp_path) as (pids, output):
+        text = only_report(clock, pids, output)
+    assert [pattern for pattern in HANGS[body] if not re.search(pattern, text)] == [], text
+
+
+def test_a_rank_that_is_stopped(tmp_path, clock):
+    def body(scene):
+        dist_collectives.barrier()
+        scene.hang_on(1)
+        dist_collectives.all_reduce(1.0)  # the metric
+
+    with staged(body, tmp_path) as (pids, output):
+        stopped = psutil.Process(pids.pop(1))
+        stopped.suspend()
+        try:
+            wait_until(lambda: stopped.status() == psutil.STATUS_STOPPED)
+            text = only_report(clock, pids, output)
+        finally:
+            stopped.resume()
+    assert "No answer from rank 1: stopped" in text
+    assert re.search(r"ranks 0, 2, waiting in dist_collectives.all_reduce:\n.*the metric", text)
+
+
+def test_a_rank_that_holds_the_gil_on_a_frameworks_group(tmp_path, clock):
+    def body(scene):
+        dist.barrier()
+        destroy_all_groups()
+        dist.init_process_group("gloo")
+        with dist_launch.watch():
+            if dist.get_rank() == 2:  # PyDLL keeps the GIL
+                stay = f"touch '2 {os.getpid()}.placed'; until [ -e seen ]; do sleep 0.05; done"
+                ctypes.PyDLL(None).system(f"cd {tmp_path}; {stay}".encode())
+            scene.will_wait()
+            dist.barrier()
+
+    with staged(body, tmp_path) as (pids, output):
+        text = only_report(clock, pids[:2], output)
+    assert "No answer from rank 2: stopped, holding the GIL" in text
+    assert "torch.distributed.barrier" in text
+
+
+def test_the_report_comes_before_a_short_timeout(tmp_path, clock):
+    def body(scene):
+        dist.barrier()
+        destroy_all_groups()
+        with dist_launch.init(timeout=timedelta(seconds=100)):
+            scene.hang_on(1)
+            dist.all_reduce(torch.ones(1))
+        dist_launch.init()
+
+    with staged(body, tmp_path) as (pids, output):
+        clock.let_pass(55, *pids, step=5)
+        clock.wait_for_turns(*pids)
+        assert re.findall(r"ranks 0, 2 have waited (\d+) s", output()) == ["50"]
+
+
+def everyones_pid():
+    return dist_collectives.all_gather(os.getpid())
+
+
+def test_it_is_quiet_while_ranks_are_busy_or_take_turns(capfd, clock):
+    def body():
+        pids = everyones_pid()
+
+        def work(seconds):
+            if dist.get_rank() == 0:
+                clock.let_pass(seconds, *pids, step=10)
+
+        with dist_rankzero.rank_zero_first():
+            work(100)
+        for _ in dist_collectives.lockstep(range(10)):  # always waiting, but never for long
+            work(10)
+        for _ in range(10):
+            work(10)
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+    dist_launch.spawn(body, nprocs=RANKS)
+    assert "dist-launch: " not in capfd.readouterr().err
+
+
+def test_it_speaks_once_per_place_and_not_when_it_is_off(tmp_path, clock):
+    log = write(tmp_path, "log", "")
+
+    def body():
+        pids, scene = everyones_pid(), Scene(tmp_path)
+
+        def be_late(watchers):
+            if dist.get_rank() != 1:
+                return scene.will_wait()
+            wait_until(lambda: len(scene.pids()) == 2)
+            clock.let_pass(60, *watchers, step=5)
+            return [path.unlink() for path in tmp_path.glob("*.placed")]
+
+        with stderr_to(log), dist_launch.watch(30):
+            for _ in range(2):
+                be_late(pids)
+                dist.barrier()
+            with dist_launch.watch(0):
+                assert not is_watched()
+        return is_watched()
+
+    assert dist_launch.spawn(body, nprocs=RANKS, env={"DIST_LAUNCH_WATCH": "0"}) == [False] * RANKS
+    assert log.read_text().count("dist-launch: ") == 1
+
+
+def is_watched():
+    watchers = [thread for thread in threading.enumerate() if thread.name == "dist-launch-watch"]
+    for thread in watchers:
+        thread.join(20)
+    return any(thread.is_alive() for thread in watchers)
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_common_bugs_under_torchrun(tmp_path):
-    with reading([*TORCHRUN, write(tmp_path, "train.py", PRELUDE + BUGS)]) as expect:
-        expect(
-            r"ranks 0, 2 have waited \d+ s for rank 1\.",
-            r"rank 1, not arrived:\n.*\n.*\n  train.py:\d+ in __getitem__: .*the read",
-            r"ranks 0, 2, waiting in (Tensor|torch).backward:\n  train.py.*the epoch",
-        )
-        (tmp_path / "read").touch()
-        expect(r"rank 2, not arrived:(\n.*){3}the skip", r"ranks 0-1, waiting in .*\n.*the step")
-        (tmp_path / "skip").touch()
-        expect(
-            r"ranks 1-2, not arrived:(\n.*){3}the evaluation",
-            r"rank 0, waiting in torch.distributed.all_reduce:\n.*only zero",
-        )
-        (tmp_path / "1").touch(), (tmp_path / "2").touch()
-        expect(
-            "No answer from rank 1: stopped",
-            r"ranks 0, 2, waiting in dist_collectives.all_reduce:\n.*the metric",
-        )
-        os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
-        expect(r"ranks 0-1, waiting in an async call:\n.*the handle")
-        (tmp_path / "async").touch()
-        expect(r"ranks 0, 2, waiting in torch.distributed.new_group:\n.*the group")
-        (tmp_path / "group").touch()
+def test_under_torchrun_by_the_real_clock(tmp_path):
+    """Then rank 1 finishes in place of making the call, and is named for that too."""
+    source = """
+        import os, torch, dist_launch
+        from launch_helpers import wait_until
 
-
-@pytest.mark.slow
-def test_a_rank_that_skips_a_step_and_finishes_is_named(tmp_path):
-    program = """
-with dist_launch.init() as job:
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-    for step in range(4 if job.world.rank == 1 else 5):
-        model(torch.ones(1)).sum().backward()
-"""
-    _, err = run([*TORCHRUN, write(tmp_path, "a.py", PRELUDE + program)], expected=1)
-    assert re.search("rank 1 had finished while rank [02] was still in a collective", err)
-
-
-@pytest.mark.slow
-def test_a_rank_that_holds_the_gil_on_a_frameworks_group(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    program = """
-import ctypes
-from leaving import destroy_all_groups
-dist.init_process_group("gloo")
-with dist_launch.watch():
-    if dist.get_rank() == 2:  # PyDLL keeps the GIL, and opening a pipe waits for its other end
-        ctypes.PyDLL(None).open(bytes(Path(__file__).with_name("pipe")), os.O_RDONLY)
-    dist.barrier()
-dist.barrier()
-destroy_all_groups()
-"""
-    with reading(
-        [*COMMAND, "--nproc-per-node=3", write(tmp_path, "a.py", PRELUDE + program)]
-    ) as expect:
-        expect("No answer from rank 2: stopped, holding the GIL", "torch.distributed.barrier")
-        (tmp_path / "pipe").write_bytes(b"")
+        with dist_launch.init() as job, dist_launch.watch(0.5):
+            if job.world.rank == 1:
+                wait_until(lambda: "the sum" in open("log").read())
+            else:
+                torch.distributed.all_reduce(torch.ones(1))  # the sum
+    """
+    command = ["sh", "-c", '"$@" 2>log', "-", *TORCHRUN, write(tmp_path, "a.py", source)]
+    run(command, expected=1, cwd=tmp_path)
+    text = (tmp_path / "log").read_text()
+    assert re.search(r"rank 0 has waited \d+ s for rank 1\.", text)
+    assert "rank 1 had finished while rank 0 was still in a collective" in text
 
 
 @pytest.mark.slow
 def test_the_stores_host_is_stopped(tmp_path):
-    program = """
-with dist_launch.init() as job:
-    dist.barrier()
-    if job.world.rank == 0:
-        os.kill(os.getpid(), signal.SIGSTOP)
-    dist.all_reduce(torch.ones(1))  # the sum
-"""
-    command = [sys.executable, write(tmp_path, "a.py", PRELUDE + program)]
+    source = """
+        import os, signal, sys, torch, dist_launch
+
+        dist_launch._watch.board._PATIENCE = 1
+        sys.stderr = open(f"log{os.environ['RANK']}", "w")
+        with dist_launch.init() as job:
+            torch.distributed.barrier()
+            if job.world.rank == 0:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            torch.distributed.all_reduce(torch.ones(1))  # the sum
+    """
+    command, log = [sys.executable, write(tmp_path, "a.py", source)], write(tmp_path, "log1", "")
     env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    with started(command, {**env, "RANK": 0, "GLOO_SOCKET_IFNAME": "lo"}) as host:
-        with reading(command, **env, RANK=1, GLOO_SOCKET_IFNAME="lo") as expect:
-            expect("No answer from the job's store. Its host, usually rank 0", "the sum")
-            host.send_signal(signal.SIGCONT)
-        finish(host)
-
-
-@pytest.mark.slow
-def test_it_is_quiet_while_ranks_are_busy_or_take_turns(capfd):
-    def body():
-        rank = dist.get_rank()
-        with dist_rankzero.rank_zero_first():
-            time.sleep(4 * (rank == 0))
-        for _ in dist_collectives.lockstep(range(100)):  # always waiting, but never for long
-            time.sleep(0.04 * (rank == 0))
-        for _ in range(100):
-            time.sleep(0.04 * (rank == 0))
-            dist.all_reduce(torch.ones(1), async_op=True).wait()
-
-    dist_launch.spawn(body, nprocs=3, timeout=DEADLINE, env={"DIST_LAUNCH_WATCH": "3"})
-    assert "dist-launch: " not in capfd.readouterr().err
-
-
-@pytest.mark.slow
-def test_it_speaks_once_per_place_and_not_when_it_is_off(tmp_path):
-    log = tmp_path / "log"
-
-    def body():
-        is_late = dist.get_rank() == 1
-        with log.open("a") as sys.stderr, dist_launch.watch(0.5):
-            for _ in range(2):
-                if is_late:
-                    wait_until(log.read_text)
-                    time.sleep(1.5)
-                dist.barrier()
-            with dist_launch.watch(0):
-                time.sleep(2 * is_late)
-                dist.all_reduce(torch.ones(1))
-        sys.stderr = sys.__stderr__
-        return [thread.name for thread in threading.enumerate()]
-
-    for names in dist_launch.spawn(
-        body, nprocs=3, timeout=DEADLINE, env={"DIST_LAUNCH_WATCH": "0"}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "DIST_LAUNCH_WATCH": 0.5}
+    with (
+        started(command, env | {"RANK": 0}, cwd=tmp_path) as host,
+        started(command, env | {"RANK": 1}, cwd=tmp_path) as other,
     ):
-        assert "dist-launch-watch" not in names
-    assert log.read_text().count("dist-launch: ") == 1
+        shown = r"No answer from the job's store\. Its host, usually rank 0(\n|.)*the sum"
+        wait_until(lambda: re.search(shown, log.read_text()))
+        wait_until(lambda: psutil.Process(host.pid).status() == psutil.STATUS_STOPPED)
+        host.send_signal(signal.SIGCONT)
+        finish(other), finish(host)
 
 
-def test_it_keeps_nothing_alive_that_it_has_seen():
+def test_it_keeps_nothing_alive_that_it_has_seen(clock):
     def step():
         activations = torch.ones(1)
-        time.sleep(0.5)
+        clock.wait_for_turns(os.getpid())
         return weakref.ref(activations)
 
     def body():
@@ -237,38 +355,36 @@ def test_it_keeps_nothing_alive_that_it_has_seen():
         seen = step()
         wait_until(lambda: seen() is None, 20)
 
-    dist_launch.spawn(body, nprocs=2, timeout=DEADLINE, env={"DIST_LAUNCH_WATCH": "0.6"})
+    dist_launch.spawn(body, nprocs=2)
 
 
-@pytest.mark.slow
-def test_the_report_comes_before_a_short_timeout(tmp_path):
-    program = """
-with dist_launch.init(timeout=10) as job:
-    if job.world.rank == 1:
-        hang("for ever")
-    dist.all_reduce(torch.ones(1))
-"""
-    script = write(tmp_path, "a.py", PRELUDE + program)
-    _, err = run([*COMMAND, "--nproc-per-node=3", script], expected=1)
-    assert err.count("dist-launch: ranks 0, 2 have waited") == 1
-    assert re.search(r"At the timeout, rank 1 had this stack:(\n.*)+in hang", err)
+def our_timeout():
+    dist_collectives.barrier(timeout=0.1)
 
 
-@pytest.mark.slow
-def test_a_launch_that_fails_by_our_timeout_shows_the_absent_ranks(tmp_path):
+def torchs_timeout():
+    dist.barrier(async_op=True).wait(timedelta(seconds=0.1))
+
+
+@pytest.mark.parametrize("wait", [our_timeout, torchs_timeout])
+def test_a_launch_that_fails_by_a_timeout_shows_the_absent_ranks(wait, tmp_path, clock):
     def stuck_in_the_loader():
         (tmp_path / str(dist.get_rank())).touch()
+        if dist.get_rank() == 1:
+            wait_for_reports(tmp_path, 1, clock)
+            clock.let_pass(4, os.getppid())
         time.sleep(DEADLINE)
 
     def body():
+        note_reports(tmp_path)
         dist_collectives.barrier()
         if dist.get_rank():
             stuck_in_the_loader()
         wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
-        dist_collectives.barrier(timeout=1)
+        wait()
 
-    with pytest.raises(dist_collectives.CollectiveTimeout) as caught:
-        dist_launch.spawn(body, nprocs=3, timeout=DEADLINE)
+    with pytest.raises(RuntimeError, match=r"(?i)timed out") as caught:
+        dist_launch.spawn(body, nprocs=3)
     shown = str(caught.value.__cause__).partition("At the timeout, rank")[2]
     assert "in stuck_in_the_loader" in shown
     assert "watcher.py" not in shown

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from .. import _clock
 from .._errors import CollectiveTimeout, GroupError
 from .._internals import Store
 from .._transport.base import SLICE, Disconnected, Stalled
@@ -48,8 +49,8 @@ class Cause(NamedTuple):
 
 def _pauses(seconds: float) -> Iterator[None]:
     """Turns of a loop, with ever longer sleeps before them, until the time is up."""
-    pause, deadline = SLICE / 4, time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    pause, deadline = SLICE / 4, _clock.now() + seconds
+    while _clock.now() < deadline:
         time.sleep(pause)
         pause = min(2 * pause, 10 * SLICE)
         yield
@@ -71,7 +72,7 @@ class Blame:
 
         NCCL never tells a rank that a peer has given up, and Gloo sometimes misses it.
         """
-        now = time.monotonic()
+        now = _clock.now()
         if self._long_waits.is_due(self.calls, now):
             self._log_wait(now)
         if self._marked != self.calls:

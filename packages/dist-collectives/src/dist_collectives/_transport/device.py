@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
+from .. import _clock
 from .._internals import registered_store, renamed
 from .._values.raw import empty_bytes, read, wrap
 from .backend import Backend, as_real, split_packets
@@ -48,9 +49,9 @@ class DeviceBackend(Backend):
         recv = empty_bytes(PACKET_BYTES * self.size, self.device)
         work = self._all_gather(send, recv)
         self._stuck = True
-        started = time.monotonic()
+        started = _clock.now()
         while not work.is_completed():  # work.wait(timeout) would abort the communicator
-            waited = time.monotonic() - started
+            waited = _clock.now() - started
             if waited > min(SLICE, timeout / 4):
                 self._on_slow()
             if waited > timeout:

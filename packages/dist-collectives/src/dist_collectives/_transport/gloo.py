@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
+from .. import _clock
 from .._internals import held_backend
 from .._values.raw import CPU, as_bytes, empty_bytes
 from .backend import Backend, split_packets
@@ -160,9 +161,9 @@ class Gloo(Backend):
         done.then(self._wait, work, done.timeout)
 
     def _wait(self, work: Work, timeout: float) -> None:
-        started = time.monotonic()
+        started, spin_until = _clock.now(), time.monotonic() + SPIN
         while not work.is_completed():
-            if time.monotonic() - started < SPIN:
+            if time.monotonic() < spin_until:
                 os.sched_yield()
                 continue
             try:
@@ -172,7 +173,7 @@ class Gloo(Backend):
                 pass
             if work.is_completed():
                 break
-            waited = time.monotonic() - started
+            waited = _clock.now() - started
             if waited >= slow_slice(timeout):
                 self._on_slow()
             if waited >= timeout:

@@ -12,13 +12,13 @@ import mmap
 import os
 import select
 import socket
-import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from .. import _clock
 from .._values.raw import as_bytes
 from . import sockets
 from .base import (
@@ -91,7 +91,7 @@ class SharedMemory(Transport):
             sockets.send(connection, packet, timeout)
             poller.register(connection, select.POLLIN)
         waiting = set(self._peers)
-        deadline = time.monotonic() + timeout
+        deadline = _clock.now() + timeout
         while waiting:
             ready = sockets.poll(poller, slow_slice(timeout), spins=True)
             for descriptor, _ in ready:
@@ -101,7 +101,7 @@ class SharedMemory(Transport):
                 waiting.remove(peer)
             if not ready:
                 self._on_slow()
-                if time.monotonic() >= deadline:
+                if _clock.now() >= deadline:
                     raise Stalled(sorted(waiting))
         return packets
 

@@ -9,11 +9,11 @@ Packets go up and the outcome comes down. On the way, equal packets become one.
 
 import itertools
 import struct
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from .. import _clock
 from .base import Disconnected, Stalled, slow_slice
 
 FRAME_BYTES = 60_000
@@ -92,7 +92,7 @@ class SpanningTree:
 
     def meet(self, packet: bytes, timeout: float, merge: Merge | None = None) -> list[bytes]:
         """Every rank's packet; or only one, if `merge` could make one of them all."""
-        started, parent, runs = time.monotonic(), self._parent, [(1, packet)]
+        started, parent, runs = _clock.now(), self._parent, [(1, packet)]
         if self._children:
             below = [_decode(self._receive(wire, timeout, started)) for wire in self._children]
             runs = _join([runs, *below], merge)
@@ -124,7 +124,7 @@ class SpanningTree:
             frame = wire.receive(slow_slice(timeout))
             if frame is None:
                 self._on_slow()
-                if time.monotonic() - started >= timeout:
+                if _clock.now() - started >= timeout:
                     raise Stalled  # the neighbour may be waiting too, so it is not named
             elif frame[:1] == ABORT:
                 raise Disconnected(wire.peer, frame[1:])

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
+from .. import _clock
 from .._internals import Store
 from .base import SLICE, Disconnected, Stalled
 
@@ -33,11 +34,11 @@ class StoreMeetings:
         table: Future[bytes] = Future()
         # Store calls have no timeout, and the absent rank may be the one that hosts the store.
         threading.Thread(target=self._poll, args=(entry, table), daemon=True).start()
-        deadline = time.monotonic() + timeout
+        deadline = _clock.now() + timeout
         try:
             while not wait([table], min(SLICE, timeout / 4)).done:
                 self._on_slow()
-                if time.monotonic() > deadline:
+                if _clock.now() > deadline:
                     raise Stalled
         finally:
             table.cancel()

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Literal
 
+from .. import _clock
 from .._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
 
 NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -55,6 +56,7 @@ class Plan:
     forwards_sigterm: bool = True  # if not, the caller's death may be how the ranks are told
     program: bool = False  # a rank is done when it exits, not when its task returns
     descriptors: tuple[int, ...] = ()  # open files for the ranks; the channel passes them on
+    clock: _clock.Clock = field(default_factory=lambda: _clock.current)
 
     @property
     def rank_env(self) -> dict[str, str]:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from types import TracebackType
 
+from .. import _clock
 from .._errors import is_failure, uncaught
 from .._join.accelerators import count_gpus
 from .._join.teardown import leak_groups
@@ -110,6 +111,7 @@ def _apply_plan(plan: Plan, start: Start) -> None:
     refresh_imports(plan.path)
     sys.argv[:] = plan.argv
     descriptors[:] = plan.descriptors
+    _clock.current = plan.clock
     for stream in (sys.stdout, sys.stderr):
         # Whole lines, so that those of different ranks do not mix.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]

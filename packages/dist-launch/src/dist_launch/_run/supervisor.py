@@ -94,6 +94,7 @@ class _Supervisor:
         self, plan: Plan, caller: Channel, caller_pid: int, ranks: list[RankProcess], folder: str
     ) -> None:
         self.plan, self.caller, self.ranks, self.folder = plan, caller, ranks, folder
+        self.now = plan.clock.now
         self.caller_process = psutil.Process(caller_pid)
         self.failures: list[Failure] = []
         self.caller_gone = False
@@ -112,7 +113,7 @@ class _Supervisor:
         self.link = NodeLink(plan.nodes, bool(plan.rank_env.get("GLOO_SOCKET_IFNAME")))
 
     def run(self) -> Failure | list[Returned]:
-        deadline = time.monotonic() + (math.inf if self.plan.timeout is None else self.plan.timeout)
+        deadline = self.now() + (math.inf if self.plan.timeout is None else self.plan.timeout)
         failure = self._run_ranks(deadline)
         self.link.report(failure)
         # Ranks that have returned may still be serving those of other nodes, as RPC workers do.
@@ -169,17 +170,18 @@ class _Supervisor:
 
         stacks: dict[int, str] | None = None
         for seconds in range(1, _CLEANUP_WAIT + 1):
-            self._until(lambda: known() or needs_stacks(), time.monotonic() + 1)
+            self._until(lambda: known() or needs_stacks(), self.now() + 1)
             if needs_stacks():  # at once, since the absent ranks may move on
                 stacks = dump_stacks(self.ranks)
             if known():
                 break
-            if seconds >= _CAUSE_WAIT and (not cleaning_up() or time.monotonic() > deadline):
+            if seconds >= _CAUSE_WAIT and (not cleaning_up() or self.now() > deadline):
                 break
             for rank in self.ranks:
                 if rank.working:
                     rank.signal(ASK_HANDLING)
-        self._until(self._done, time.monotonic() + _DEATH_WAIT)
+        shown_by = time.monotonic() + _DEATH_WAIT  # the kernel's delay, which no clock changes
+        self._until(lambda: self._done() or time.monotonic() > shown_by, math.inf)
         failure = self._first_failure()
         if failure.echo and (late := cleaning_up()):
             note = f"Rank {late[0].number} was still handling this, which may be the cause:"
@@ -198,7 +200,7 @@ class _Supervisor:
     def _until(self, condition: Callable[[], object], deadline: float) -> bool:
         """Handle events until the condition holds. False if something else ends the wait."""
         while not condition():
-            left = min(deadline, self.stop_by) - time.monotonic()
+            left = min(deadline, self.stop_by) - self.now()
             remote = self.link.check()
             if left <= 0 or self.caller_gone or (remote and not remote.echo):
                 return False
@@ -209,9 +211,8 @@ class _Supervisor:
 
     def _poll(self, seconds: float) -> None:
         sources = [rank.channel.socket for rank in self.ranks if not rank.channel.ended]
-        ready = wait(
-            [self.wakeup, *sources, *([self.caller.socket] * (not self.caller_gone))], seconds
-        )
+        sources += [self.wakeup] if self.caller_gone else [self.wakeup, self.caller.socket]
+        ready = wait(sources, self.plan.clock.real_seconds(seconds))
         if self.wakeup in ready:
             self.wakeup.recv(4096)
         if self.caller.socket in ready:
@@ -253,7 +254,7 @@ class _Supervisor:
             rank.signal(message.number)
 
     def _stop_in(self, seconds: float) -> None:
-        self.stop_by = min(self.stop_by, time.monotonic() + min(seconds, _LONGEST_SHUTDOWN))
+        self.stop_by = min(self.stop_by, self.now() + min(seconds, _LONGEST_SHUTDOWN))
 
     def _why_interrupted(self, situation: str | None) -> Failure:
         """Why `_until` gave up."""
@@ -261,7 +262,7 @@ class _Supervisor:
             return self.link.failure
         if self.caller_gone:
             return Failure("launch", "The launcher was interrupted or killed.")
-        if self.stop_by <= time.monotonic():
+        if self.stop_by <= self.now():
             situation = situation or "ranks that did not exit in time were killed"
             return Failure("launch", f"The job was stopped by a signal, and {situation}.")
         expired = f"The launch timed out after {self.plan.timeout:g} s"
@@ -302,19 +303,19 @@ class _Supervisor:
 
     def _wait_for_exits(self, failure: Failure | None) -> list[RankProcess]:
         """Returns the ranks whose time has run out."""
-        start = time.monotonic()
-        clocks: list[OwnTime] = []
+        start = self.now()
+        own_times: list[OwnTime] = []
         while left := [rank for rank in self.ranks if rank.exitcode is None]:
             if self.caller_gone:
                 self._stop_in(min(self.plan.shutdown_timeout, self.orphan_grace))
-            if len(clocks) != len(left):  # while ranks are exiting, the rest may be in a queue
-                clocks = [OwnTime(rank.pid) for rank in left]
+            if len(own_times) != len(left):  # while ranks are exiting, the rest may be in a queue
+                own_times = [OwnTime(rank.pid) for rank in left]
             if self.stop_by < math.inf:
-                is_late = time.monotonic() > self.stop_by
+                is_late = self.now() >= self.stop_by
             elif failure:
-                is_late = time.monotonic() > start + self.plan.grace
+                is_late = self.now() >= start + self.plan.grace
             else:
-                is_late = min(clock.read() for clock in clocks) > _EXIT_WAIT
+                is_late = min(each.read() for each in own_times) > _EXIT_WAIT
             if is_late:
                 break
             self._poll(_POLL_INTERVAL)

@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 import sys
 import threading
-import time
 import weakref
 from contextlib import suppress
 from typing import Any
 
+from .. import _clock
 from . import report, stacks
 from .board import Board, Notice, StoreSilent
 from .report import Answer
@@ -33,7 +33,7 @@ class _Position:
     def __init__(self, thread: int) -> None:
         self._thread = thread
         self._progress: object = None
-        self._cpu = self._looked = self._since = 0.0
+        self._cpu = self.looked = self._since = 0.0
         self.waits = self.is_answered = False
         self.issued: dict[str, int] = {}
         self.waited = 0.0
@@ -42,17 +42,17 @@ class _Position:
         """Whether the rank has moved since the last look."""
         from .._torch_private import collective_counts
 
-        frames, now = stacks.frames_of(self._thread), time.monotonic()
+        frames, now = stacks.frames_of(self._thread), _clock.current.now()
         kind, frame = stacks.classify(frames)
         on_host, self.issued = collective_counts()
         cpu = stacks.cpu_seconds(self._thread)
-        if kind == "backward" and (cpu - self._cpu > _IDLE_SHARE * (now - self._looked)):
+        if kind == "backward" and (cpu - self._cpu > _IDLE_SHARE * (now - self.looked)):
             kind = "other"
         progress = (kind,) if kind == "call" else (kind, on_host, self.issued)
         is_new_call = kind in ("call", "backward") and not stacks.mark(frame)
         if has_moved := is_new_call or progress != self._progress:
             self._since, self.is_answered = now, False
-        self._progress, self._cpu, self._looked, self.waited = progress, cpu, now, now - self._since
+        self._progress, self._cpu, self.looked, self.waited = progress, cpu, now, now - self._since
         # On an accelerator, the counts tell a backward that waits from one that computes.
         uses_gloo = bool(on_host) and not any(self.issued.values())
         self.waits = kind == "call" or (kind != "other" and uses_gloo)
@@ -84,12 +84,15 @@ class Watcher:
             self._board.close(0.5)
         self._thread.join(0.5)
 
+    def _is_stopped_within(self, seconds: float) -> bool:
+        return self._stopped.wait(_clock.current.real_seconds(seconds))
+
     def _tick(self) -> float:
         return min(max(self._limit / _TICKS_PER_WAIT, _SHORTEST_TICK), _LONGEST_TICK)
 
     def _run(self) -> None:
         pause = _SHORTEST_TICK
-        while not self._stopped.wait(pause) and self._watched.is_alive():
+        while not self._is_stopped_within(pause) and self._watched.is_alive():
             # The group may go at any moment, and a report is never worth an error.
             with suppress(Exception):
                 if self._follow_group():
@@ -135,7 +138,7 @@ class Watcher:
             own = self._answer(notice)
             board.answer(notice.inquiry, self._rank, own)
             self._note(notice, own)
-        elif self._is_long() and (notice.asker is None or time.monotonic() > self._next_inquiry):
+        elif self._is_long() and (notice.asker is None or position.looked > self._next_inquiry):
             own = self._answer(notice)
             asked = Notice(notice.inquiry + 1, notice.reported, self._rank)
             if own.is_due and board.replace(notice, asked):
@@ -161,17 +164,17 @@ class Watcher:
         self._answered = notice.inquiry
         self._position.is_answered |= own.is_due
         # A second inquiry would draw the answers away from this one, unless its asker has gone.
-        self._next_inquiry = time.monotonic() + 2 * self._patience()
+        self._next_inquiry = _clock.current.now() + 2 * self._patience()
 
     def _inquire(self, board: Board, asked: Notice, own: Answer) -> set[str]:
         """Print the report if there is one, and give its places."""
         others = [rank for rank in range(self._size) if rank != self._rank]
-        deadline, is_last = time.monotonic() + self._patience(), False
+        deadline, is_last = _clock.current.now() + self._patience(), False
         found: dict[int, bytes] = {}
         while not (found or is_last):
-            if self._stopped.wait(self._tick() / 4):
+            if self._is_stopped_within(self._tick() / 4):
                 return set()
-            is_last = time.monotonic() > deadline
+            is_last = _clock.current.now() > deadline
             found = board.answers(asked.inquiry, others, only_all=not is_last)
         answers = {rank: report.parse(text) for rank, text in found.items()} | {self._rank: own}
         waiters = [answers[rank] for rank in report.waiting(answers)]
