@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 
 import nox
@@ -36,11 +37,20 @@ def project(folder: Path) -> dict:
 def install(session: nox.Session, *groups: str, packages: list[str] = PACKAGES) -> None:
     """Our packages go in by path and without dependencies, so no index is asked for their names."""
     # Compiling all of torch would take longer than the rest of the installation.
-    session.install("--quiet", "--no-compile", *group(*groups))
-    paths = [argument for name in packages for argument in ("-e", f"packages/{name}")]
-    session.install("--quiet", "--no-deps", *paths)
+    session.install("--quiet", "--no-compile", *group(*groups, "editable"))
+    install_editable(session, [Path("packages", name) for name in packages])
     # Without bytecode, each of the tests' thousands of ranks would compile the packages again.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
+
+
+def install_editable(session: nox.Session, folders: Iterable[Path]) -> None:
+    paths = [argument for folder in folders for argument in ("-e", str(folder))]
+    session.install("--quiet", "--no-deps", "--no-build-isolation", *paths)
+
+
+def pytest(session: nox.Session, markers: str, *arguments: str, **env: str) -> None:
+    """Arguments after `--` come last, so that they can narrow the run."""
+    session.run("pytest", "-n2", "-m", markers, *arguments, *session.posargs, env=env)
 
 
 @nox.session
@@ -97,10 +107,8 @@ def tests_oldest_siblings(session: nox.Session) -> None:
                 folders[sibling] = released / folders[sibling]
                 if project(folders[sibling])["version"] != f"{oldest}.0":
                     session.error(f"{sibling} {oldest} is not in tests. Add its source there.")
-        editable = [argument for folder in folders.values() for argument in ("-e", str(folder))]
-        session.install("--quiet", "--no-deps", *editable)
-        chosen = "not gloo_only and not hosts"  # routes differ in nothing that a sibling does
-        session.run("pytest", "-n2", f"packages/{name}", "-k", chosen)
+        install_editable(session, folders.values())
+        session.run("pytest", "-n2", f"packages/{name}")
 
 
 @nox.session(name="tests-fresh")

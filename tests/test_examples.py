@@ -45,6 +45,7 @@ def flat_checkpoint(folder):
     return torch.cat([x.flatten() for x in torch.load(folder / "checkpoint.pt")["model"].values()])
 
 
+@pytest.mark.slow
 def test_one_two_and_three_ranks_train_the_same_model(tmp_path):
     alone = parameters(tmp_path / "1", 1)
     for ranks in (2, 3):

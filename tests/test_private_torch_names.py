@@ -50,7 +50,7 @@ def owners():
     gloo, module = group._get_backend(torch.device("cpu")), torch.nn.Linear(1, 1)
     operator = torch.library.custom_op("tests::nothing", None, mutates_args=(), schema="() -> ()")
     return [
-        ("torch", "_C _dynamo _higher_order_ops _is_functional_tensor _ops"),
+        ("torch", "_C _dynamo _higher_order_ops _inductor _is_functional_tensor _ops"),
         ("torch._C", "_DisableFuncTorch _are_functorch_transforms_active _current_graph_task_id"),
         ("torch._C", "_autograd _distributed_c10d _dynamo _functorch"),
         (torch._C._autograd, "_get_current_graph_task_keep_graph"),
@@ -58,6 +58,7 @@ def owners():
         (torch._C._dynamo.eval_frame, "set_eval_frame"),
         (torch._C._functorch, "is_functorch_wrapped_tensor"),
         ("torch._higher_order_ops.effects", "_register_effectful_op _EffectType"),
+        ("torch._inductor.lowering", "V fallback_handler lowerings"),
         ("torch.autograd.forward_ad", "_current_level"),
         ("torch.autograd.graph", "_engine_run_backward"),
         (torch.autograd.Variable, "_execution_engine"),

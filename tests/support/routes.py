@@ -25,14 +25,12 @@ from dist_collectives._transport.device import DeviceBackend
 from dist_collectives._transport.gloo import Gloo
 from dist_collectives._values import value as _value
 from dist_launch._run.caller import preload
+from full_run import FULL
 from leaving import destroy_all_groups
 
 # DDP, dispatch modes and assert_close would import these again in every rank, for seconds.
 if simulated_gpus.ACTIVE or not torch.cuda.device_count():
     preload(["torch._dynamo", "torch.distributed.tensor", "numpy.testing"])
-
-# The full run multiplies each test by all of its routes and sizes.
-FULL = os.environ.get("DIST_TESTS_FULL") == "1"
 
 HOST = ("shm", "gloo_only", "hosts")
 CUDA = ("cuda_mixed", "cuda_nccl", "cuda_hosts", "cuda_gloo")

@@ -131,6 +131,7 @@ def checked_gather(x):
     return da.all_gather(x[: place()[0] + 1]).sum()
 
 
+@pytest.mark.slow
 @quiet_compiler
 @pytest.mark.parametrize(
     "call",

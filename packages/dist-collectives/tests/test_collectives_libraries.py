@@ -8,7 +8,7 @@ import dist_collectives as dc
 from in_memory import in_memory
 
 # Their imports warn about the torch that they find.
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def test_a_tensorclass_holds_the_result_everywhere():

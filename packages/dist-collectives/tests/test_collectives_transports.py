@@ -17,6 +17,7 @@ from dist_collectives._transport import backend, device, gloo
 from dist_collectives._transport.base import PACKET_BYTES, Completion, Solo, even_split
 from dist_collectives._transport.shared_memory import SharedMemory
 from dist_collectives._transport.two_level import TwoLevel
+from full_run import FULL
 from in_memory import in_memory
 from routes import group_of, on_each_route, place
 
@@ -165,9 +166,14 @@ def test_each_method(route):
         assert bool(routes.tree) == (has_tree and (size > 2 or host is TwoLevel))
     check_meet(routes.meet, rank, size)
     transport = routes.device if route.startswith("cuda") else routes.host
+    if route in ("hosts", "unlinked", "cuda_shm", "cuda_hosts") and not FULL:
+        check_methods(transport, [SMALL])  # the same transport has every size on another route
+        return
     check_methods(transport, [SMALL, MEDIUM, LARGE])
-    with as_if_the_ranks_were_many():
-        check_methods(transport, [MEDIUM * 8])
+    if isinstance(transport, backend.Backend) and size > 2:
+        with as_if_the_ranks_were_many():
+            check_gather(transport, MEDIUM)
+            check_reductions(transport, MEDIUM)
 
 
 def test_each_method_in_a_world_of_one():
@@ -183,7 +189,7 @@ def test_every_collective(route):
     """The layers above ask the route where to put their data, and what fits in a handshake."""
     group = group_of(route) if route == "private_hosts" else dist.group.WORLD
     for body in BODIES:
-        for rng in cases(6):
+        for rng in cases(20 if FULL else 4):
             body(rng, group)
 
 

@@ -59,6 +59,7 @@ def test_the_installed_command_runs_a_script_as_python_would(tmp_path):
     assert reports(tmp_path) == [{**facts, "package": None, "run": "mine"}] * 3
 
 
+@pytest.mark.slow
 def test_a_module_on_two_nodes_set_up_by_variables(tmp_path):
     module = write(tmp_path / "project", "train.py", REPORT)
     env = {"PET_NNODES": 2, "PET_RDZV_ENDPOINT": f"127.0.0.1:{free_port()}", "PET_RDZV_ID": "x"}
@@ -90,6 +91,7 @@ def test_prefixed_lines_of_any_executable():
     assert sorted(err.splitlines()) == ["[rank 0] problem", "[rank 1] problem"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("end", "status", "last_line"),
     [

@@ -12,6 +12,7 @@ from dist_launch import Stop, compat, rpc, testing
 routes = pytest.importorskip("routes", reason="needs dist-collectives")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # torch 2.16 warns that RPC will be removed
 @pytest.mark.ranks(2, backend="gloo")
 def test_the_examples(tmp_path):

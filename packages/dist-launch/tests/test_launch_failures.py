@@ -33,6 +33,7 @@ import dist_launch
 import dist_world
 from clocks import once_inside
 from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, spawn
+from full_run import FULL
 from leaving import destroy_all_groups
 
 
@@ -244,6 +245,7 @@ dist_launch.spawn(body, (sys.argv[1],), nprocs=2)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_caller_ends_everything(number, tmp_path):
     with started([sys.executable, "-c", CALLER, tmp_path]) as caller:
@@ -284,7 +286,7 @@ def test_a_server_that_was_killed_is_replaced():
 
 
 @pytest.mark.slow
-def test_200_launches_leak_nothing(tmp_path, monkeypatch):
+def test_many_launches_leak_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.chdir(tmp_path)
@@ -295,8 +297,8 @@ def test_200_launches_leak_nothing(tmp_path, monkeypatch):
         return family, caller.num_fds(), server.num_fds(), threading.active_count()
 
     wait_until(lambda: not server.children())
-    before, pids = census(), []
-    for index in range(200):
+    before, pids, count = census(), [], 200 if FULL else 20
+    for index in range(count):
         if index % 20 == 7:
             with pytest.raises(ZeroDivisionError):
                 spawn(lambda: 1 / dist.get_rank(), nprocs=2)
@@ -304,5 +306,5 @@ def test_200_launches_leak_nothing(tmp_path, monkeypatch):
             pids += spawn(os.getpid, nprocs=2)
     wait_until(lambda: not server.children(), 10)
     assert census() == before
-    assert (len(pids), alive(pids)) == (380, [])
+    assert (len(pids), alive(pids)) == (2 * (count - count // 20), [])
     assert list(tmp_path.iterdir()) == []

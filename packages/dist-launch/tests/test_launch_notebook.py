@@ -7,7 +7,7 @@ import psutil
 import pytest
 from launch_helpers import DEADLINE, alive, noted_pids
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,6 @@ def fail():
 """
 
 
-@pytest.mark.slow
 def test_cells_define_the_work_and_show_the_output(kernel):
     _, client, _ = kernel
     assert run_cell(client, DEFINITIONS)["error"] == ""

@@ -245,6 +245,7 @@ def outcomes(tmp_path_factory):
     return {case.get("name"): case for case in cases}
 
 
+@pytest.mark.slow
 def test_outcomes(outcomes):
     """In one test, since each worker would repeat the run for its share of several."""
     for name, (kind, *phrases) in EXPECTED.items():
@@ -256,6 +257,7 @@ def test_outcomes(outcomes):
         assert ("own diff" in text) == (name == "test_own_diff[ranks2]"), text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "env"),
     [([], {}), ([], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}), (["-p", "no:dist_launch"], {})],

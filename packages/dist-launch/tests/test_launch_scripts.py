@@ -86,6 +86,7 @@ def test_each_rank_has_an_error_file_for_as_long_as_the_launch():
     assert not paths[0].parent.exists()
 
 
+@pytest.mark.slow
 def test_the_temporary_directory_may_be_replaced(monkeypatch, tmp_path):
     # The module stands for torch._dynamo, which an optimizer has the server import. That is slow.
     write(tmp_path, "asks_for_tmp.py", "import tempfile; tempfile.gettempdir()")

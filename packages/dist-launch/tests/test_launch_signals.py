@@ -46,9 +46,7 @@ OWN_HANDLER = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7)); launch()"
     ],
     ids=["stop", "go on", "no time", "own handler", "thread"],
 )
-def test_ranks_get_the_signal_and_time_to_save(
-    code, number, status, out, saved, tmp_path, clock
-):
+def test_ranks_get_the_signal_and_time_to_save(code, number, status, out, saved, tmp_path, clock):
     with started([*python_going_by(clock, CALLER), code], cwd=tmp_path) as caller:
         wait_until(lambda: len(noted_pids(tmp_path)) == 2)
         caller.send_signal(number)
@@ -72,6 +70,7 @@ def test_a_second_interrupt_ends_the_wait(tmp_path, clock):
     assert alive(noted_pids(tmp_path)) == []
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_a_rank_that_is_stopped(tmp_path, clock):
     code = "launch(0, shutdown_timeout=None)"
     with started([*python_going_by(clock, CALLER), code], cwd=tmp_path) as caller:

@@ -133,6 +133,7 @@ def test_a_handler_is_muted_if_it_is_made_after_the_call(capsys):
     assert capsys.readouterr().out.split() == ["earlier", "afterwards"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_tqdm(capsys, launched, monkeypatch, rank):
     tqdm = pytest.importorskip("tqdm").tqdm

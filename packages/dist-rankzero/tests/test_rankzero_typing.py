@@ -59,6 +59,7 @@ async def main() -> None:
 """
 
 
+@pytest.mark.slow
 def test_signatures_survive(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "downstream.py").write_text(DOWNSTREAM)

@@ -1,6 +1,7 @@
 """Every private or version-dependent torch name that this package needs."""
 
 import importlib
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -153,6 +154,27 @@ def keep_in_order(operator: Any) -> None:
     """Forbid compilers to remove, merge, repeat or reorder the calls of a custom operator."""
     effects: Any = importlib.import_module("torch._higher_order_ops.effects")
     effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
+
+
+def keep_in_order_in_inductor(operator: Any) -> None:
+    """Call this whenever the operator is traced: Inductor is too slow to import for others.
+
+    The Inductor of torch 2.13 files the order under names that its scheduler never looks up.
+    """
+    lowering: Any = sys.modules.get("torch._inductor.lowering")
+    if lowering is None:
+        return
+
+    def lower(*args: Any) -> Any:
+        graph = lowering.V.graph
+        first = len(graph.operations)
+        results = lowering.fallback_handler(operator._opoverload, False)(*args)
+        for previous in graph.effectful_ops.values():
+            for step in graph.operations[first:]:
+                graph.additional_buffer_deps[step.get_operation_name()].add(previous.get_name())
+        return results
+
+    lowering.lowerings[operator._opoverload] = lower
 
 
 set_compiler_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame

@@ -18,7 +18,7 @@ from torch import Tensor
 import dist_world
 
 from .._errors import GroupError
-from .._internals import group_named, keep_in_order, transforms_active
+from .._internals import group_named, keep_in_order, keep_in_order_in_inductor, transforms_active
 from .._protocol.group import ALONE, DEFAULT, Pinned, Scope, pin, seconds
 from .._protocol.signature import plain_tag
 from .._values.leaves import LeafRefused
@@ -181,6 +181,7 @@ def _operator(
 
 @_operator.register_fake
 def _(name: str, op: str, tensors: list[Tensor], *rest: Any) -> tuple[list[Tensor], Tensor]:
+    keep_in_order_in_inductor(_operator)
     pairs = zip(tensors, _templates(op, tensors, rest[2]), strict=True)
     results = [tensor.new_empty(like.shape, dtype=like.dtype) for tensor, like in pairs]
     return results, tensors[0].new_empty(0, dtype=torch.bool)
