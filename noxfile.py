@@ -1,5 +1,6 @@
 """The project's tasks. `nox --list` describes them; arguments after `--` go to the tool."""
 
+import os
 import shutil
 import subprocess
 from collections.abc import Iterable
@@ -17,17 +18,24 @@ TORCH_FREE = ["dist-world", "dist-rankzero"]
 PACKAGES = [*TORCH_FREE, "dist-collectives", "dist-autograd", "dist-launch"]
 PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 TORCHES = ["torch-oldest", "torch-default", "torch-newest"]
+QUICK = "not (cuda or launchers or trainers or slow)"
+SLOW = "slow and not cuda"
 # Few, since each of their ranks imports torch.
-FRESH_TESTS = [
-    "dist-collectives/tests/test_collectives_values.py::test_known_answers[shm-2]",
-    "dist-collectives/tests/test_collectives_values.py::test_containers_keep_their_types[shm-2]",
-    "dist-launch/tests/test_launch_fixtures.py::TestInAClass",
-    "dist-launch/tests/test_launch_stop.py::test_ranks_far_apart_stop_after_the_leader",
-]
+FRESH_TESTS = {
+    "collectives_values": ["test_known_answers", "test_containers_keep_their_types"],
+    "autograd_checker": ["test_a_number_that_every_rank_draws_alike_is_not_the_cause"],
+    "rankzero_first": ["test_nesting"],
+    "launch_fixtures": ["TestInAClass"],
+    "launch_stop": ["test_ranks_far_apart_stop_after_the_leader"],
+}
 
 
 def group(*names: str) -> list[str]:
     return list(nox.project.dependency_groups(PROJECT, *names))
+
+
+def versions(torches: list[str]) -> list[str]:
+    return [group(name)[0].partition("==")[2] for name in torches]
 
 
 def project(folder: Path) -> dict:
@@ -69,17 +77,51 @@ def retriever(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The suites on the default torch. `-- -m slow` runs the tests that this leaves out."""
+    """The quick tests, on the default torch."""
     install(session, "torch-default", "test")
-    session.run("pytest", "-n2", *session.posargs)
+    pytest(session, QUICK)
+
+
+@nox.session(name="tests-slow")
+def tests_slow(session: nox.Session) -> None:
+    """The tests that take many seconds or need a large library."""
+    install(session, "torch-default", "test", "test-slow")
+    pytest(session, SLOW)
+
+
+@nox.session(name="tests-versions")
+@nox.parametrize("torch", TORCHES[::2], ids=versions(TORCHES[::2]))
+def tests_versions(session: nox.Session, torch: str) -> None:
+    """What depends on the version of torch, on the oldest and the newest."""
+    install(session, torch, "test")
+    pytest(session, "versions and not cuda")
 
 
 @nox.session
-@nox.parametrize("torch", TORCHES, ids=[group(name)[0].partition("==")[2] for name in TORCHES])
+def ci(session: nox.Session) -> None:
+    """The rest of what .ci/run checks on the default torch, in one environment."""
+    types(session)
+    tests_slow(session)
+    tests_fresh(session)
+    tests_cuda_simulated(session)
+    tests_trainers(session)
+    tests_launchers(session)
+
+
+@nox.session(name="tests-full", venv_backend="none")
+def tests_full(session: nox.Session) -> None:
+    """Every test on each of its routes and sizes, on each supported torch. Takes over an hour."""
+    os.environ["DIST_TESTS_FULL"] = "1"
+    for name in [f"matrix({version})" for version in versions(TORCHES)] + ["tests-cuda-simulated"]:
+        session.notify(name, session.posargs)
+
+
+@nox.session
+@nox.parametrize("torch", TORCHES, ids=versions(TORCHES))
 def matrix(session: nox.Session, torch: str) -> None:
-    """The same on each supported torch. Narrow it with `-- packages/NAME -k ROUTE`."""
-    install(session, torch, "test")
-    session.run("pytest", "-n2", *session.posargs)
+    """The quick and the slow tests on one torch. Narrow it with `-- packages/NAME -k ROUTE`."""
+    install(session, torch, "test", "test-slow")
+    pytest(session, "not (cuda or launchers or trainers)")
 
 
 @nox.session(name="matrix-python")
@@ -108,16 +150,20 @@ def tests_oldest_siblings(session: nox.Session) -> None:
                 if project(folders[sibling])["version"] != f"{oldest}.0":
                     session.error(f"{sibling} {oldest} is not in tests. Add its source there.")
         install_editable(session, folders.values())
-        session.run("pytest", "-n2", f"packages/{name}")
+        session.run("pytest", "-n2", "-m", QUICK, f"packages/{name}")
 
 
 @nox.session(name="tests-fresh")
 def tests_fresh(session: nox.Session) -> None:
     """A few tests on ranks that are fresh interpreters, and so have different hash seeds."""
     install(session, "torch-default", "test")
-    session.env["DIST_LAUNCH_START_METHOD"] = "spawn"
-    session.env["PYTHONHASHSEED"] = "random"
-    session.run("pytest", *(session.posargs or [f"packages/{test}" for test in FRESH_TESTS]))
+    chosen = [
+        f"packages/dist-{file.partition('_')[0]}/tests/test_{file}.py::{name}"
+        for file, names in FRESH_TESTS.items()
+        for name in names
+    ]
+    env = {"DIST_LAUNCH_START_METHOD": "spawn", "PYTHONHASHSEED": "random"}
+    session.run("pytest", *(session.posargs or chosen), env=env)
 
 
 @nox.session(name="tests-python", python=PYTHONS)
@@ -144,32 +190,34 @@ def tests_trainers(session: nox.Session) -> None:
 @nox.session(name="tests-cuda-simulated")
 def tests_cuda_simulated(session: nox.Session) -> None:
     """The CUDA tests and the demo on three simulated GPUs. Needs g++."""
-    install(session, "torch-default", "test")
+    install(session, "torch-default", "test", "test-slow")
     simulator = Path("tests/support/simulated_gpus").resolve()
     library = session.cache_dir.resolve() / "simulated_gpus.so"
     session.run("python", str(simulator / "build.py"), str(library))
-    session.env["PYTHONPATH"] = str(simulator / "startup")
-    session.env["SIMULATED_GPUS_LIBRARY"] = str(library)
-    session.env["SIMULATED_GPUS"] = "3"
+    env = {
+        "PYTHONPATH": str(simulator / "startup"),
+        "SIMULATED_GPUS_LIBRARY": str(library),
+        "SIMULATED_GPUS": "3",
+    }
     # Or every test would be skipped and the session would pass.
-    session.run("python", "-c", "import torch; assert torch.cuda.device_count() == 3")
-    session.run("pytest", "-n2", "-m", "cuda", *session.posargs)
+    session.run("python", "-c", "import torch; assert torch.cuda.device_count() == 3", env=env)
+    pytest(session, "cuda", **env)
     if not session.posargs:
-        session.run("python", "examples/train_digits.py")
+        session.run("python", "examples/train_digits.py", env=env)
 
 
 @nox.session(name="tests-cuda")
 def tests_cuda(session: nox.Session) -> None:
-    """The CUDA tests on real GPUs. Skipped without one."""
+    """The CUDA tests on real GPUs, on every route. Skipped without one."""
     smi = shutil.which("nvidia-smi")
     if not smi or b"GPU 0" not in subprocess.run([smi, "-L"], capture_output=True).stdout:
         session.skip("nvidia-smi finds no GPU, so no CUDA test has run")
-    install(session, "torch-newest", "test")
+    install(session, "torch-newest", "test", "test-slow")
     # Or every test would be skipped and the session would pass.
     session.run(
         "python", "-c", "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
     )
-    session.run("pytest", "-m", "cuda", *session.posargs)
+    session.run("pytest", "-m", "cuda", *session.posargs, env={"DIST_TESTS_FULL": "1"})
 
 
 @nox.session

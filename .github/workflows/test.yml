@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         session:
-          [lint, types, docs, build, matrix(2.6.0), matrix(2.13.0), matrix(2.16.0), tests-fresh,
+          [lint, types, docs, build, tests, tests-slow, tests-versions, tests-fresh,
            tests-cuda-simulated, tests-oldest-siblings, tests-trainers, retriever]
         python: ["3.11"]
         include:
@@ -32,8 +32,6 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python dev.py "${{ matrix.session }}"
-      - if: startsWith(matrix.session, 'matrix(')
-        run: python dev.py "${{ matrix.session }}" -- -m "slow and not cuda"
 
   # Ranks there are fresh interpreters, which the whole suite would take hours to start.
   macos:

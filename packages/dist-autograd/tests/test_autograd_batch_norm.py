@@ -50,6 +50,7 @@ def test_results_gradients_and_state_are_those_of_the_whole_batch():
         assert_close(summed, [each.grad for each in alone.parameters()])
 
 
+@pytest.mark.versions
 @on_ranks(3)
 def test_training_under_ddp():
     torch.manual_seed(0)

@@ -93,6 +93,7 @@ def test_inputs_with_a_graph_that_the_loss_shares():
     compare(encoder, inputs, lambda z: coupled(z) * hidden[0].mean(), [x, *model.parameters()])
 
 
+@pytest.mark.slow
 def test_the_containers_of_transformers():
     from transformers import BatchEncoding
     from transformers.modeling_outputs import BaseModelOutput

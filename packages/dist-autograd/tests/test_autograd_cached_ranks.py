@@ -16,6 +16,8 @@ import simulated_gpus
 from dist_autograd.losses import info_nce_loss
 from routes import needs_simulator, on_ranks, place
 
+pytestmark = pytest.mark.versions
+
 # Each step's rows by rank. In chunks of 2, the ranks' counts differ, and change between steps.
 STEPS = [[5, 0, 2], [0, 3, 7], [1, 4, 0], [2, 2, 2]]
 

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import random
 import re
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -70,6 +72,7 @@ def test_right_losses_pass_and_the_model_is_untouched():
     assert_same_as_one_process(ddp, weighted, {"x": batch, "scale": 2.0})
 
 
+@pytest.mark.versions
 @on_ranks(3)
 def test_wrong_losses_are_named():
     rank, _ = place()
@@ -91,6 +94,15 @@ def test_wrong_losses_are_named():
             assert_same_as_one_process(model, loss_fn, batch, reference=reference)
     with pytest.raises(AssertionError, match="detached"):
         assert_same_as_one_process(model, detached, batch)
+
+
+@on_ranks(3, routes=["shm"])
+def test_a_number_that_every_rank_draws_alike_is_not_the_cause():
+    model, batch = problem(1 + 3 * place()[0])
+    torch.manual_seed(0), random.seed(0)
+    with mock.patch.dict(sys.modules, {"numpy.random": None}):
+        report = report_on(model, lambda *x: mean_of_means(*x) * torch.rand(()), batch)
+    assert "mean of ragged means" in report
 
 
 ROUTES = ["shm", "cuda_nccl"]
@@ -121,6 +133,7 @@ def meddle(model, batch):
     return loss
 
 
+@pytest.mark.versions
 @on_ranks(3, routes=ROUTES)
 def test_everything_is_left_as_it_was():
     rank, _ = place()
@@ -156,6 +169,7 @@ def test_everything_is_left_as_it_was():
     assert state()[1] == facts
 
 
+@pytest.mark.versions
 @on_ranks(3, routes=ROUTES)
 def test_ddp_trains_as_if_there_had_been_no_check(route):
     def train(check, **options):

@@ -54,6 +54,7 @@ quiet_compiler = pytest.mark.filterwarnings(
 )
 
 
+@pytest.mark.versions
 @pytest.mark.slow
 @quiet_compiler
 @on_ranks(3, routes=[*HOST, "cuda_nccl"])
@@ -68,6 +69,7 @@ def small_loss(x, group=None):
     return da.all_gather(x.sin(), group=group, check=False).square().sum(0).prod()
 
 
+@pytest.mark.versions
 @pytest.mark.slow
 @quiet_compiler
 @on_ranks(3, routes=["shm"])
@@ -91,6 +93,7 @@ def test_compiled_code_follows_the_world(tmp_path):
     assert_compiles(compiled, small_loss)
 
 
+@pytest.mark.versions
 @pytest.mark.slow
 @quiet_compiler
 @on_ranks(3, routes=["shm", "cuda_nccl"])
@@ -114,6 +117,7 @@ def differs_between_ranks(x):
     return da.attach(total, second) + (twice[0] * twice[1]).sum() + torch.cat(parts).cos().sum()
 
 
+@pytest.mark.versions
 @pytest.mark.slow
 @quiet_compiler
 @pytest.mark.timeout(400)  # it runs a C++ compiler for every kernel

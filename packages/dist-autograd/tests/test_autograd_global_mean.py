@@ -14,6 +14,7 @@ from routes import needs_simulator, on_ranks, place
 from simulated_gpus import trace
 
 
+@pytest.mark.versions
 @on_ranks(1, 3)
 def test_masked_empty_and_accumulated_batches_under_ddp():
     rank, size = place()

@@ -39,6 +39,7 @@ def alone(model, *batches):
     return gradients(model)
 
 
+@pytest.mark.versions
 @on_ranks(1, 2, 3)
 def test_ddp_with_accumulation():
     model, batch, mine = problem()
@@ -50,6 +51,7 @@ def test_ddp_with_accumulation():
     assert_close(gradients(model), expected)
 
 
+@pytest.mark.versions
 @on_ranks(3, routes=[*HOST, "cuda_nccl"])
 def test_fsdp2():
     from torch.distributed.fsdp import fully_shard
@@ -67,6 +69,7 @@ def test_fsdp2():
         dc.all_reduce(model[0].weight)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(3)
 def test_activation_checkpointing(reentrant):

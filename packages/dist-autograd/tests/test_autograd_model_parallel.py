@@ -104,6 +104,7 @@ def test_an_uneven_expert_dispatch():
     compare(alone, parallel, draw((7, 3), (3, 3, 2)), [None, 0])
 
 
+@pytest.mark.versions
 @on_ranks(4, routes=["shm", "hosts", "cuda_gloo"])
 def test_a_mesh_with_ddp_on_its_other_dimension():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))

@@ -40,6 +40,7 @@ def test_text_and_derived_attributes_beside_tensors_with_gradients():
     in_memory(3, body)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_tensordict_and_a_model_output():
     from tensordict import TensorDict

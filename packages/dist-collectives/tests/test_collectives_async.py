@@ -117,6 +117,7 @@ def test_a_mismatch_is_raised_by_the_call_and_blocking_calls_pair_with_async_one
     assert in_memory(3, body) == [3] * 3
 
 
+@pytest.mark.versions
 @on_ranks(3, routes=LATER)
 def test_among_ddps_collectives():
     rank, _ = place()

@@ -101,6 +101,7 @@ def test_messages_longer_than_a_frame():
         assert tree.meet(packets[rank], 60) == packets
 
 
+@pytest.mark.versions
 @pytest.mark.slow
 def test_torchs_debugging_wrapper_stays_usable(tmp_path):
     program = """

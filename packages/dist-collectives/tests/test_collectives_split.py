@@ -15,6 +15,8 @@ import dist_world
 from dist_collectives._internals import own_timeout
 from routes import HOST, on_ranks, place
 
+pytestmark = pytest.mark.versions
+
 
 def members(group):
     """By our collectives, and by torch's."""

@@ -226,6 +226,7 @@ sys.exit(dist_launch._cli.main.main())
     assert run([sys.executable, "-c", source], expected=1)[1].endswith("On Windows, use WSL.\n")
 
 
+@pytest.mark.versions
 def test_every_flag_of_the_installed_torchrun_is_understood():
     from torch.distributed.run import get_args_parser
 

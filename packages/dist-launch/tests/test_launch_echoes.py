@@ -80,6 +80,7 @@ def echo_first(wait, culprit, folder, clock):
         raise
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     "wait", [ours, ours_twice, wrapped, exits, our_timeout, torchs_timeout, going_first]
 )

@@ -146,6 +146,7 @@ def test_an_explicit_master_serves_a_launcher_that_names_none():
         assert listening(psutil.Process()) == {"127.0.0.1"}
 
 
+@pytest.mark.versions
 @pytest.mark.ranks(2)
 def test_a_store_that_torch_has_opened_on_the_port_is_shared():
     port = torch.tensor(free_port())
@@ -159,6 +160,7 @@ def test_a_store_that_torch_has_opened_on_the_port_is_shared():
     del store
 
 
+@pytest.mark.versions
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(("rank", "awaited"), [(0, "rank 1, 2 of 3"), (1, "the master")])
 def test_a_timeout_says_who_is_missing(rank, awaited):
@@ -169,6 +171,7 @@ def test_a_timeout_says_who_is_missing(rank, awaited):
     assert not dist.is_initialized()
 
 
+@pytest.mark.versions
 @pytest.mark.ranks(2)
 def test_a_timeout_of_torchs_is_a_timeout_error_and_keeps_its_class():
     rank = dist.get_rank()
@@ -215,6 +218,7 @@ def test_torchs_errors_at_the_rendezvous_reach_the_caller_of_spawn(kind, message
     assert (str(caught.value), isinstance(caught.value, TimeoutError)) == (message, is_timeout)
 
 
+@pytest.mark.versions
 @pytest.mark.ranks(2)
 def test_the_timeout_binds_collectives():
     dist.barrier()
@@ -229,6 +233,7 @@ def test_a_bad_timeout_is_refused(timeout, kind):
         init(timeout=timeout)
 
 
+@pytest.mark.versions
 @pytest.mark.ranks(2)
 def test_leaving_closes_the_connections_and_frees_the_threads():
     dist.barrier()

@@ -102,6 +102,7 @@ def test_several_ranks_need_a_group(launched, rank):
         assert echo(rank) == rank
 
 
+@pytest.mark.versions
 @pytest.mark.ranks(1, 2, 3)
 def test_rank_zero_goes_first_in_a_loop():
     rank, size = get_rank(), get_world_size()
@@ -321,6 +322,7 @@ def test_rank_zero_carries_on_without_a_late_rank():
         store().set("moved on", "")
 
 
+@pytest.mark.versions
 @pytest.mark.ranks(2)
 def test_a_dataloader_worker_is_refused():
     from torch.utils.data import DataLoader

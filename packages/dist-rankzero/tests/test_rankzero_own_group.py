@@ -16,8 +16,6 @@ import pytest
 from dist_rankzero import _store_choice, rank_zero_broadcast, rank_zero_first, rank_zero_only
 from dist_world import DistributedError
 
-GROUP_TIMEOUT = 3
-
 
 @rank_zero_only
 def decorated_before_the_group():
@@ -25,10 +23,17 @@ def decorated_before_the_group():
 
 
 def outlast_the_group(rank, store):
+    import torch
+    import torch.distributed as dist
+
     assert decorated_before_the_group() == (None if rank else "ran")
+    dist.barrier()  # connecting had all the time it needed
+    timeout = timedelta(seconds=2)
+    store.set_timeout(timeout)
+    dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(timeout)
     with rank_zero_first():
         if rank == 0:
-            time.sleep(GROUP_TIMEOUT + 1)
+            time.sleep(timeout.seconds + 1)
             store.set("done", "")
         assert store.check(["done"])
     if rank == 1:
@@ -46,7 +51,6 @@ def lose_rank_zero(rank, store):
 
 def stop_rank_zero(rank, store):
     """Rank 0 hosts the store, whose calls then neither return nor fail."""
-    store.set_timeout(timedelta(seconds=40))
     host = rank_zero_broadcast(os.getpid)()
     if rank == 0:
         store.wait(["done"])
@@ -103,7 +107,7 @@ def run_rank(scenario, rank, listener):
     host, port = listener.getsockname()
     fd = listener.fileno() if rank == 0 else listener.close()
     store = dist.TCPStore(host, port, 2, rank == 0, master_listen_fd=fd, use_libuv=False)
-    timeout = timedelta(seconds=GROUP_TIMEOUT)
+    timeout = timedelta(seconds=40)
     dist.init_process_group("gloo", rank=rank, world_size=2, store=store, timeout=timeout)
     store.set_timeout(timeout)
     scenario(rank, store)

@@ -119,6 +119,7 @@ def test_the_live_group_completes_a_launcher():
         assert world.get_local_rank() == local_rank
 
 
+@pytest.mark.versions
 @pytest.mark.ranks(3)
 def test_subgroups_and_meshes():
     import torch.distributed as dist

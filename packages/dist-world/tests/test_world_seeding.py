@@ -147,6 +147,7 @@ def from_all_ranks(rows):
     return list(itertools.chain.from_iterable(everyone))
 
 
+@pytest.mark.versions
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("where", ["in the ranks", "as worker_init_fn", "in worker_init_fn"])
 def test_no_two_workers_ranks_epochs_or_runs_share_a_stream(libraries, where):

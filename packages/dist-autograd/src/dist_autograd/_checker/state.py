@@ -113,7 +113,8 @@ class Generators:
     def other_digest(self) -> int:
         """The same for Python's and NumPy's."""
         numpy = self._numpy.get_state() if self._numpy else None
-        return hash((random.getstate()[1], numpy and (*numpy[1].tolist(), numpy[2])))
+        # Only numbers: the hash of None differs between interpreters.
+        return hash((random.getstate()[1], (*numpy[1].tolist(), numpy[2]) if numpy else ()))
 
     def advance(self) -> None:
         """Draw from each, so that a run gets other numbers."""
