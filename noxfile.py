@@ -99,13 +99,12 @@ def tests_versions(session: nox.Session, torch: str) -> None:
 
 @nox.session
 def ci(session: nox.Session) -> None:
-    """The rest of what .ci/run checks on the default torch, in one environment."""
+    """Types and the slow, fresh, simulated and trainers' tests, in one environment."""
     types(session)
     tests_slow(session)
     tests_fresh(session)
     tests_cuda_simulated(session)
     tests_trainers(session)
-    tests_launchers(session)
 
 
 @nox.session(name="tests-full", venv_backend="none")
@@ -202,8 +201,6 @@ def tests_cuda_simulated(session: nox.Session) -> None:
     # Or every test would be skipped and the session would pass.
     session.run("python", "-c", "import torch; assert torch.cuda.device_count() == 3", env=env)
     pytest(session, "cuda", **env)
-    if not session.posargs:
-        session.run("python", "examples/train_digits.py", env=env)
 
 
 @nox.session(name="tests-cuda")

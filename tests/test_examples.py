@@ -12,6 +12,7 @@ import torch
 
 import dist_launch
 from dist_collectives.operations import AllGather, ReduceScatter
+from full_run import only_in_full
 from routes import gpu_marks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -63,7 +64,7 @@ TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     ("launcher", "ranks"),
     [
         pytest.param([], 3, id="plain"),
-        pytest.param(TORCHRUN, 2, id="torchrun"),
+        pytest.param(TORCHRUN, 2, id="torchrun", marks=only_in_full),
         pytest.param([], 3, id="gpus", marks=gpu_marks(1)),
     ],
 )

@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import dist_world
+from clocks import wait_until
 
 Command = Sequence[str | os.PathLike[str]]
 
@@ -128,15 +129,16 @@ class Slurm(Network):
         """Run one step, as in ``srun("-N2 -n3", [...])``."""
         return self.run(["srun", *flags.split(), *command], **options)
 
-    def sbatch(self, flags: str, script: str, **options) -> str:
+    def sbatch(self, flags: str, script: str, timeout: float = DEADLINE) -> str:
         """Run a shell script as a batch job, and return its standard output."""
         out, err = self.folder / "batch.out", self.folder / "batch.err"
         files = [f"--output={out}", f"--error={err}", "--open-mode=truncate"]
-        command = ["sbatch", "--wait", *files, *flags.split(), "--wrap", f"set -e\n{script}"]
-        result = self.run(command, check=False, **options)
-        if result.returncode:
-            log = err.read_text() if err.exists() else ""
-            raise AssertionError(f"The batch job failed:\n{result.stderr}{log}")
+        command = ["sbatch", "--parsable", *files, *flags.split(), "--wrap", f"set -e\n{script}"]
+        query = ["squeue", "--noheader", "--format=%T", "--job", self.run(command).stdout.strip()]
+        # sbatch --wait would look only after 2, 10 and 42 s.
+        wait_until(lambda: time.sleep(0.2) or not self.run(query).stdout, timeout)
+        if self.run([*query, "--states=all"]).stdout.strip() != "COMPLETED":
+            raise AssertionError(f"The batch job failed:\n{err.read_text()}")
         return out.read_text()
 
 

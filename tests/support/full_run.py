@@ -2,4 +2,8 @@
 
 import os
 
+import pytest
+
 FULL = os.environ.get("DIST_TESTS_FULL") == "1"
+
+only_in_full = pytest.mark.skipif(not FULL, reason="only in the full run")

@@ -187,7 +187,7 @@ def in_memory(size, body, timeout=60, hosts=None, store=None):
             tree = hosts and SpanningTree(rank, hosts, wire_to, blame.on_slow)
             routes = Routes(InMemory(hub, rank, blame.on_slow), tree)
             state = SharedState(rank, ranks, routes, blame, "the group")
-            state.timeout, state.traffic, states[group] = timeout, counts, state
+            state.timeout, state.traffic, states[group] = lambda: timeout, counts, state
         try:
             results[rank] = body(group)
         except BaseException as error:
