@@ -79,6 +79,11 @@ class Rewords(Exception):
         super().__init__(f"no {path}")
 
 
+class Missing(FileNotFoundError):
+    def __init__(self, path):
+        super().__init__(2, "not in the cache", path)
+
+
 def test_one_process_needs_no_group():
     for local in (False, True):
         with rank_zero_first(local, timedelta(seconds=1)):
@@ -164,6 +169,10 @@ def test_rank_zeros_failure_reaches_every_rank():
             assert (caught.value.args, vars(caught.value)) == (error.args, vars(error))
             assert rank == 0 or "in throw" in str(caught.value.__cause__)
 
+        with pytest.raises(Missing) as caught:
+            throw(lambda: Missing("data.bin"))
+        assert (caught.value.errno, caught.value.filename) == (2, "data.bin")
+
         entered = []
 
         def download():
@@ -195,6 +204,7 @@ def test_different_calls_are_reported():
                 throw(KeyError)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(3)
 def test_a_result_of_100_megabytes():
     import torch

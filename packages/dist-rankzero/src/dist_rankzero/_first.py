@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import dist_world
 
+from ._errors import following
 from ._kinds import Function, Kind, asend, decorate, kind_of, wrapper_of_kind
 from ._outcome import decode
 from ._participants import find_participants
@@ -106,9 +107,10 @@ def _broadcasting(fn: Function) -> Function:
 
     def received(outcome: bytes | None) -> Any:
         if outcome is None:
-            raise dist_world.DistributedError(
+            raise following(
+                "disagreement",
                 f"Rank 0 left the enclosing rank_zero_first block without reaching {what} at "
-                f"{_call_site()}. Make the call on every rank, or move it out of the block."
+                f"{_call_site()}. Make the call on every rank, or move it out of the block.",
             )
         return decode(outcome)
 

@@ -7,9 +7,12 @@ import io
 import pickle
 import sys
 import traceback
+from types import FunctionType
 from typing import Any
 
 from dist_world import DistributedError, WorldError, get_rank
+
+from ._errors import following
 
 
 def this_rank() -> str:
@@ -34,7 +37,9 @@ def encode_error(error: BaseException, what: str) -> bytes:
     trace = "".join(traceback.format_exception(error)).rstrip()
     origin = f"{this_rank()} raised this in {what}:\n{trace}"
     # An exception whose __init__ has parameters of its own fails to unpickle, or changes its text.
-    for candidate in (error, _WithoutInit(error)):
+    has_own_reduce = isinstance(type(error).__reduce__, FunctionType)
+    skips_init = isinstance(type(error).__init__, FunctionType) and not has_own_reduce
+    for candidate in (_WithoutInit(error), error) if skips_init else (error, _WithoutInit(error)):
         try:
             data = _dumps((candidate, origin))
             copy = _loads(data)[0]
@@ -56,7 +61,7 @@ def decode(data: bytes) -> Any:
             ". Use only classes that every rank can import."
         ) from error
     if origin is not None:
-        raise value from DistributedError(origin)
+        raise value from following("another rank", origin)
     return value
 
 
@@ -67,12 +72,20 @@ class _WithoutInit:
         self.error = error
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _bare_exception, (type(self.error), self.error.args), vars(self.error)
+        # A built-in class knows the fields that are not in `args`, such as an OSError's file name.
+        _, args, *state = _built_in_base(type(self.error)).__reduce__(self.error)
+        return _bare_exception, (type(self.error), args), *state
+
+
+def _built_in_base(cls: Any) -> Any:
+    while cls.__module__ != "builtins":
+        cls = cls.__base__  # of several bases, the one that gives the object its layout
+    return cls
 
 
 def _bare_exception(cls: type[BaseException], args: tuple[object, ...]) -> BaseException:
-    error = cls.__new__(cls)
-    error.args = args
+    error: BaseException = _built_in_base(cls).__new__(cls, *args)
+    _built_in_base(cls).__init__(error, *args)
     return error
 
 

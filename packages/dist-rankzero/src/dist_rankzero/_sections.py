@@ -17,6 +17,7 @@ import dist_world
 from dist_world import DistributedError
 
 from . import _lightning, _outcome
+from ._errors import following
 from ._participants import Participants
 from ._waiting import Wait, WaitTimeout
 
@@ -127,9 +128,10 @@ class Section:
         report: tuple[str, str, bytes, Journal] = pickle.loads(data)
         what, site, outcome, self._journal = report
         if what != self._what:
-            raise DistributedError(
+            raise following(
+                "disagreement",
                 f"{rank} reached {self._site}, but {leader} reached {site}. "
-                "Make the same calls in the same order on every rank."
+                "Make the same calls in the same order on every rank.",
             )
         return outcome
 

@@ -15,6 +15,8 @@ from typing import TypeVar
 
 from dist_world import DistributedError
 
+from ._errors import following
+
 _T = TypeVar("_T")
 Wait = Generator[float, None, _T]
 
@@ -98,9 +100,10 @@ class Waiter:
         error = errors[0]
         if isinstance(error, DistributedError) or not isinstance(error, (RuntimeError, OSError)):
             raise error
-        raise DistributedError(
+        raise following(
+            "another rank",
             f"{self._store_name.capitalize()} does not answer ({error}). The process that hosts "
-            "it, usually rank 0, has probably died: look for the cause in its output."
+            "it, usually rank 0, has probably died: look for the cause in its output.",
         ) from error
 
     def until(self, ready: Callable[[], bool]) -> Wait[bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Sized
 from typing import NamedTuple, SupportsIndex
 
@@ -21,6 +22,8 @@ class Order(NamedTuple):
 
     @classmethod
     def of(cls, data: Sized | SupportsIndex, shuffle: bool, seed: SupportsIndex) -> Order:
+        if isinstance(data, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
+            raise TypeError("data is a DataLoader, whose length counts batches. Pass its dataset.")
         order = cls(data, flag("shuffle", shuffle), integer("seed", seed))
         order.length()  # refuses bad data now, not at the first batch
         return order

@@ -211,10 +211,12 @@ def _keep_backward_on_this_thread(wanted: bool) -> None:
     # The function is missing during torch's import. Compiled code cannot change the setting.
     if compiler is None or not hasattr(compiler, "is_compiling") or compiler.is_compiling():
         return
-    torch = sys.modules["torch"]
+    # dist-autograd needs the same setting, so the last of the two to need it restores it.
+    torch, shared = sys.modules["torch"], vars(threading.current_thread())
     if wanted and torch.autograd.is_multithreading_enabled():
         torch.autograd.set_multithreading_enabled(False)
-        _state.stopped_threads = True
-    elif not wanted and getattr(_state, "stopped_threads", False):
+        shared["_stopped_multithreading"] = True
+    elif not (wanted or shared.get("_orders_backwards")) and shared.pop(
+        "_stopped_multithreading", 0
+    ):
         torch.autograd.set_multithreading_enabled(True)
-        _state.stopped_threads = False

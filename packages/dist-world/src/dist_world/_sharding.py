@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from ._arguments import flag
 from ._queries import get_rank, get_world_size
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def shard(
         from ._trainers import refuse_second_sharding  # most programs need not load it
 
         refuse_second_sharding(is_stream=True)
-    return _deal(iter(items), rank, world_size, drop_last)
+    return _deal(iter(items), rank, world_size, flag("drop_last", drop_last))
 
 
 def _deal(items: Iterator[_T], rank: int, world_size: int, drop_last: bool) -> Iterator[_T]:

@@ -26,10 +26,15 @@ def refuse_second_sharding(*, is_stream: bool = False) -> None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
             if not is_stream:  # the program's own code may use a sampler freely
                 return
-        elif fix := _FIXES.get(type(frame.f_locals.get("self")).__name__):
+        elif fix := _fix_for(frame.f_locals.get("self")):
             raise ValueError(
                 f"{'dist_world.shard' if is_stream else 'This sampler'} gives each rank its share "
                 "already. The trainer would shard that again, and leave most of the data out. "
                 + fix
             )
         frame = frame.f_back
+
+
+def _fix_for(trainers: object) -> str | None:
+    """By name, since these classes are not ours to import. tests/trainers pins the names."""
+    return next((_FIXES[c.__name__] for c in type(trainers).__mro__ if c.__name__ in _FIXES), None)
