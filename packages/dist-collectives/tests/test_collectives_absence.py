@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -92,6 +93,7 @@ def test_a_timeout_in_any_method_names_the_absent_rank_and_ends_the_group(route,
             assert_rank_one_is_named_as_late(method, group, 2, clock)
 
 
+@pytest.mark.slow
 @on_each_route(3)
 def test_so_does_one_in_the_first_call(route, clock):
     with going_by(clock):
@@ -156,10 +158,12 @@ def interrupt_when_waiting(group):
     os.kill(os.getpid(), signal.SIGINT)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @on_ranks(2, routes=["gloo_only", "shm"])
-def test_the_default_timeout_is_the_groups_and_one_of_two_needs_no_naming(clock):
-    group = group_of("any", timeout=timedelta(seconds=TIMEOUT))
+def test_the_default_timeout_is_the_one_that_the_group_has_now(clock):
+    group = group_of("any", timeout=timedelta(seconds=77))
     dc.barrier(group=group)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT), group)  # as torchtitan does
     dist.barrier()
     with going_by(clock):
         if place()[0] == 1:
@@ -168,6 +172,18 @@ def test_the_default_timeout_is_the_groups_and_one_of_two_needs_no_naming(clock)
             with pytest.raises(dc.CollectiveTimeout, match=f"after {TIMEOUT} s waiting for rank 1"):
                 dc.barrier(group=group)
         assert dc.all_reduce(1, timeout=float("inf")) == 2  # other groups go on
+
+
+@on_each_route(3, routes=["shm", "gloo_only", "hosts", "cuda_nccl", "cuda_hosts"])
+def test_calls_work_where_no_thread_can_start(route):
+    """As in an exit handler on Python 3.12."""
+    group = group_of(route)
+    refusal = RuntimeError("can't create new thread at interpreter shutdown")
+    with mock.patch.object(threading.Thread, "start", side_effect=refusal):
+        assert dc.all_reduce(1, group=group) == 3
+        if place()[0] == 1:
+            wait_until(lambda: registered_store(group).add("dist_collectives/at/0", 0) == 2)
+        assert dc.all_reduce(torch.ones(9000), group=group).unique() == 3
 
 
 PROGRAM = """

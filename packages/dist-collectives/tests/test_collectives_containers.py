@@ -263,3 +263,21 @@ def test_caches_are_bounded_by_size():
     before = blocks_after([0])
     # Without a bound, there would be several objects for each of the 120,000 keys.
     assert blocks_after(range(1, 61)) - before < 150_000
+
+
+@pytest.mark.parametrize("name", ["_metadata", "default_factory"])
+def test_an_attribute_is_compared_whatever_its_name(name):
+    @dataclasses.dataclass
+    class Batch:
+        x: int
+
+    def body(group):
+        for make in (Batch, lambda x: collections.OrderedDict(x=x)):
+            mine = make(group.rank())
+            setattr(mine, name, f"file {group.rank()}")
+            with pytest.raises(dc.MismatchError, match="file 1"):
+                dc.all_gather(mine, group=group)
+            setattr(mine, name, "one file")
+            assert getattr(dc.all_gather(mine, group=group), name) == "one file"
+
+    in_memory(3, body)

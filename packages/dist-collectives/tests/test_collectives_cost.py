@@ -53,6 +53,7 @@ def test_shared_memory_needs_no_backend():
         assert backend_calls(function, torch.ones(500_000)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("longest", [50_000, 2_000_000])
 @on_ranks(5, routes=["gloo_only"])
 def test_one_long_rank_does_not_pad_the_others(longest):
@@ -86,6 +87,7 @@ class PeakMemory(TorchDispatchMode):
         self.live -= nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "dtype"), [("mean", torch.bfloat16), ("max", torch.float32)])
 @on_ranks(3, routes=["gloo_only", "hosts", "shm"])
 def test_reducing_in_place_needs_little_memory(op, dtype):

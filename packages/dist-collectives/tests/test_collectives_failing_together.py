@@ -5,6 +5,7 @@ import os
 import pickle
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -190,3 +191,36 @@ def test_a_group_that_was_built_by_hand():
             assert dc.ring_shift(torch.full((999,), rank), group=group).unique() == (rank + 1) % 3
             with pytest.raises(dc.MismatchError):
                 dc.all_reduce(1, group=group, tag=rank)
+
+
+class Empty(Exception):
+    def __len__(self):
+        return 0
+
+
+def test_an_exception_that_counts_as_false_is_still_raised():
+    def items(fails):
+        if fails:
+            raise Empty("no more")
+        yield 1
+
+    def body(group):
+        with pytest.raises(Empty):
+            list(dc.lockstep(items(True), group=group))
+        with pytest.raises(dc.MismatchError, match="Empty: no more"):
+            list(dc.lockstep(items(group.rank() == 1), group=group))
+
+    in_memory(3, body)
+    with pytest.raises(Empty):
+        list(dc.lockstep(items(True)))
+
+
+def test_numpys_numbers_are_tags_like_pythons():
+    def body(group):
+        for tags in ([3, np.int64(3), np.uint8(3)], [0.5, np.float32(0.5), 0.5]):
+            assert dc.all_reduce(1, group=group, tag=tags[group.rank()]) == 3
+            assert dc.all_reduce(1, group=group, tag=("step", tags[group.rank()])) == 3
+        with pytest.raises(dc.MismatchError):
+            dc.barrier(group=group, tag=np.int64(group.rank()))
+
+    in_memory(3, body)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import dist_collectives as dc
 import dist_world
-from routes import NCCL, needs_simulator, on_ranks, place
+from routes import needs_simulator, on_ranks, place
 from simulated_gpus import capture, trace, without_float64
 
 KINDS = [
@@ -124,7 +124,7 @@ def test_a_device_without_float64_stays_accurate():
 
 
 @needs_simulator
-@on_ranks(3, routes=NCCL[1:])
+@on_ranks(3, routes=["cuda_mixed", "cuda_hosts"])
 def test_an_update_never_waits_for_the_device():
     meter, weight = dc.Meter(), torch.tensor(2)
     values = {str(i): torch.tensor(float(i)) for i in range(50)}
@@ -170,3 +170,37 @@ def test_a_bad_update_is_refused_and_changes_nothing(values, weight, message):
 def test_a_bad_window_is_refused(window):
     with pytest.raises(dc.ArgumentError, match="window="):
         dc.Meter(window)
+
+
+@on_ranks(3)
+def test_extreme_values_and_weights_do_as_in_all_reduce():
+    rank, _ = place()
+    for value, weight in [(1e300, 1e10), (3.0, 1e308), (1e-200, 1e-200), (1.7e308, 1), (2, 5e-324)]:
+        for window in (None, 3):
+            meter = dc.Meter(window)
+            for _ in range(3):
+                meter.update({"a": value / (1 + rank), "plain": rank}, weight=weight)
+            expected = {"a": value / 18 * 11, "plain": 1}
+            assert meter.compute() == pytest.approx(expected, rel=1e-12, abs=0)
+    meter = dc.Meter()
+    for _ in range(3):
+        meter.update({"a": torch.tensor(1e300, dtype=torch.float64)}, weight=1e10 if rank else 1)
+    assert meter.compute()["a"] == pytest.approx(1e300)
+    meter.update({"a": math.inf} if rank == 1 else {})
+    assert meter.compute()["a"] == math.inf
+
+
+@on_ranks(3)
+def test_a_pickle_of_the_first_stored_format_goes_on():
+    from dist_collectives._api.meter import _Sums
+
+    table = torch.tensor([[6.0, 0.0], [2.0, 0.0]], dtype=torch.float64)
+    host = {"host": (3.0, 3.0), "device": (0.0, 0.0), "nothing": (0.0, 0.0)}
+    old = dc.Meter()
+    vars(old)["_sums"].append(_Sums(1, host, {table.device: table}))
+    vars(old)["_columns"] = dict.fromkeys(["device", "nothing"])
+    meter = copy.copy(old)  # as unpickling does, but simulated GPUs cannot be read
+    meter.update({"host": 5, "device": torch.tensor(6.0)})
+    means = meter.compute()
+    assert math.isnan(means.pop("nothing"))
+    assert means == pytest.approx({"host": 2, "device": 4})

@@ -1,5 +1,6 @@
 """`assert_in_sync` and `broadcast_`."""
 
+import io
 import itertools
 import random
 
@@ -229,3 +230,37 @@ def test_what_broadcast_in_place_refuses():
     if rank:
         with pytest.raises(RuntimeError, match="inplace operation"):
             loss.backward()
+
+
+class Extra(nn.Linear):
+    def __init__(self, extra):
+        super().__init__(1, 1, bias=False)
+        nn.init.ones_(self.weight)
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+@pytest.mark.filterwarnings("ignore")
+@on_ranks(3, routes=["shm"])
+def test_the_rest_of_a_state_dict_is_compared():
+    odd = int(place()[0] == 1)
+    for make in (int, lambda n: {"scale": torch.full((2,), n)}, lambda n: io.BytesIO(bytes(n))):
+        dc.assert_in_sync(nn.Sequential(Extra(make(0))))
+        (row,) = rows(nn.Sequential(Extra(make(odd))))
+        assert row.startswith("x.0._extra_state")
+    model = Extra(odd)
+    model.load_state_dict(dc.broadcast_object(model.state_dict()))  # as the error advises
+    dc.assert_in_sync(model)
+
+    quantized = torch.ao.nn.quantized.Linear(2, 2)
+    for change in (0, odd):
+        weight = torch.quantize_per_tensor(torch.eye(2) + change, 0.5, 0, torch.qint8)
+        quantized.set_weight_bias(weight, None)
+        if not any(dc.all_gather(change)):
+            dc.assert_in_sync(quantized)
+    assert "_packed_params" in rows(quantized)[0]

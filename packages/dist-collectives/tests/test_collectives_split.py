@@ -1,7 +1,11 @@
 """`split_group`, and what `node_group` shares with it."""
 
+import itertools
 import os
+import resource
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dist_collectives as dc
 import dist_world
+from dist_collectives import _internals
+from dist_collectives._api import groups
 from dist_collectives._internals import own_timeout
 from routes import HOST, on_ranks, place
 
@@ -86,3 +92,55 @@ def test_ranks_that_disagree_all_raise():
         with pytest.raises(dc.MismatchError, match="Pass an integer such as"):
             dc.split_group(color if rank == 1 else 0)
     assert members(dc.split_group(0)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("colors", [[0, 0, 0], [0, 0, 1]])
+@on_ranks(3, routes=["shm"])
+def test_a_failure_on_one_rank_reaches_all(colors):
+    rank, parent = place()[0], dist.new_group()
+    dc.barrier(group=parent)
+    broken = mock.patch.object(dist.distributed_c10d, "_new_process_group_helper")
+    late = mock.patch.object(groups, "time", monotonic=itertools.count(0, 100).__next__)
+    with broken as helper, late:
+        helper.side_effect = OSError("too many files") if rank == 1 else hastily
+        with pytest.raises(OSError if rank == 1 else dc.GroupError, match="too many files"):
+            dc.split_group(colors[rank], group=parent, timeout=45)
+    if rank == 1:
+        dist.barrier()
+    assert dc.all_reduce(1) == 3
+
+
+@on_ranks(3, routes=["shm"])
+def test_a_rank_without_descriptors_gives_up_within_the_timeout():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        with pytest.raises(dist.DistError):
+            _internals.own_connection("prefix", 0.2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+MAKE_GROUP = dist.distributed_c10d._new_process_group_helper
+
+
+def hastily(size, *arguments, timeout, **options):
+    """As if the call's timeout were short, which would also bound its handshake."""
+    assert timeout == timedelta(seconds=45)
+    dist.barrier()  # once rank 1 has failed
+    return MAKE_GROUP(size, *arguments, timeout=timedelta(seconds=0.2), **options)
+
+
+@on_ranks(3, routes=["shm"])
+def test_threads_split_their_own_groups_at_once():
+    parents = [dc.split_group(0) for _ in range(3)]
+
+    def work(parent):
+        made = [dc.split_group(0, group=parent) for _ in range(4)]
+        assert [dc.all_reduce(1, group=group) for group in made] == [3] * 4
+        return [group.group_name for group in made]
+
+    with ThreadPoolExecutor() as pool:
+        names = [name for own in pool.map(work, parents) for name in own]
+    assert len(set(names)) == 12
+    dc.assert_in_sync(names)

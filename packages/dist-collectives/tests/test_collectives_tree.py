@@ -7,6 +7,7 @@ import torch
 
 import dist_collectives as dc
 from dist_collectives._protocol import blame
+from full_run import only_in_full
 from in_memory import CountingStore, die, in_memory, traffic
 from lateness import TIMEOUT, going_by, run_out_the_time
 
@@ -15,6 +16,7 @@ BLOCKS = [list(range(first, first + 8)) for first in range(0, SIZE, 8)]
 
 
 @pytest.mark.slow
+@only_in_full
 @pytest.mark.timeout(400)
 def test_hops_and_bytes_for_1024_ranks_on_128_hosts():
     metrics = {f"metric {i}": torch.ones(()) for i in range(50)}

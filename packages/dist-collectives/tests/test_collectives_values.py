@@ -271,7 +271,8 @@ def test_text_travels_beside_tensors_without_pickle():
         (lambda: dc.all_reduce({"a": [1, "two"]}), r'x\["a"\]\[1\] is a str.*all_gather_object'),
         (lambda: dc.all_gather([torch.eye(2).to_sparse()]), r"x\[0\] is a sparse.*to_dense"),
         (lambda: dc.all_gather(torch.ones(1, device="meta")), "meta"),
-        (lambda: dc.all_gather(np.array(["a"])), "NumPy dtype"),
+        (lambda: dc.all_gather(np.array([None])), "NumPy dtype"),
+        (lambda: dc.all_reduce(np.array(["a"])), "array of strings"),
         (lambda: dc.all_gather(enum.Enum("Task", {"A": "a"}, type=str).A), "is a Task"),
         (lambda: dc.all_gather(range(10**12)), "is a range"),
         (lambda: dc.all_gather_samples(torch.ones(1), [0], total=-1), "negative"),
@@ -328,3 +329,25 @@ assert dc.all_reduce(2.5, "mean") == 2.5
 assert dc.all_gather_object([torch.ones(1), "text"])[0][1] == "text"
 """
     subprocess.run([sys.executable, "-W", "ignore", "-c", program], check=True, timeout=100)
+
+
+@pytest.mark.parametrize("dtype", [str, bytes, object])
+@on_ranks(3)
+def test_an_array_of_strings_travels_beside_tensors(dtype):
+    rank, _ = place()
+    parts = [np.array(names, dtype=dtype) for names in (["a", ""], [], ["long name"])]
+    mine = {"names": parts[rank], "x": torch.ones(len(parts[rank])) * rank}
+    got = dc.all_gather(mine)
+    assert (got["names"].tolist(), got["x"].tolist()) == (np.concatenate(parts).tolist(), [0, 0, 2])
+    assert got["names"].dtype.kind == parts[0].dtype.kind
+    got = dc.all_gather_samples(mine, [[2, 0], [], [1]][rank])
+    assert got["names"].tolist() == np.concatenate(parts)[[1, 2, 0]].tolist()
+    assert dc.broadcast(mine if rank == 2 else None, 2)["names"].tolist() == parts[2].tolist()
+    assert dc.ring_shift(mine)["names"].tolist() == parts[rank - 1].tolist()
+    rows = [np.array([["é" * (dtype is not bytes) + str(r), "b"]], dtype=dtype) for r in range(3)]
+    assert dc.all_gather(rows[rank], dim=1).tolist() == np.concatenate(rows, 1).tolist()
+    assert dc.all_gather(rows[rank], stack=True).tolist() == np.stack(rows).tolist()
+    with pytest.raises(dc.MismatchError):
+        dc.all_gather(rows[rank], dim=rank % 2)
+    with pytest.raises(dc.ArgumentError, match="cannot be joined"):
+        dc.all_gather(parts[rank], stack=True)

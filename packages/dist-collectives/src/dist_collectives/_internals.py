@@ -1,13 +1,15 @@
 """Every private or version-dependent torch name that this package needs."""
 
+import contextlib
 import importlib
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,7 +17,7 @@ from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
 from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import ProcessGroup, distributed_c10d
-from torch.utils import _pytree
+from torch.utils import _pytree, checkpoint
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,12 +57,17 @@ def backend_for(group: Any, device_type: str) -> Any:
         return group
 
 
+def timeout_reader(group: ProcessGroup, device_type: str) -> Callable[[], float]:
+    """It gives the group's present timeout in seconds. Third-party backends may not tell."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        options = backend_for(group, device_type).options
+        if hasattr(options, "_timeout"):
+            return lambda: float(options._timeout.total_seconds())
+    return dist.default_pg_timeout.total_seconds
+
+
 def own_timeout(group: ProcessGroup, device_type: str) -> float:
-    """The group's timeout in seconds. Third-party backends may not tell."""
-    try:
-        return float(backend_for(group, device_type).options._timeout.total_seconds())
-    except (AttributeError, RuntimeError):
-        return dist.default_pg_timeout.total_seconds()
+    return timeout_reader(group, device_type)()
 
 
 def held_backend(group: ProcessGroup, device_type: str) -> Any:
@@ -94,19 +101,18 @@ def new_gloo(store: Store, rank: int, size: int, address: str | None, timeout: t
     return backend
 
 
-def new_subgroup(parent: ProcessGroup, ranks: list[int], name: str, prefix: str) -> ProcessGroup:
-    """A group like `parent` that only its members make, under `prefix` in the store.
+def new_subgroup(
+    parent: ProcessGroup, ranks: list[int], name: str, store: Store, seconds: float
+) -> ProcessGroup:
+    """A group like `parent` that only its members make.
 
     `new_group` names a group after how many this process has made or joined, and hangs if the
-    members differ in that.
+    members differ in that. They have so many seconds to connect.
     """
     c10d: Any = distributed_c10d
     backend, default = dist.Backend(dist.get_backend(parent)), c10d._get_default_group()
-    seconds = min(own_timeout(parent, device_type) for device_type in backend_names(parent))
-    store, device = PrefixStore(prefix, c10d._get_default_store()), default.bound_device_id
-    # With a bound device, NCCL would split the default communicator, and wait for all its ranks.
-    default.bound_device_id = None
-    try:
+    own = min(own_timeout(parent, device_type) for device_type in backend_names(parent))
+    with _unbound(default) as device:
         group: ProcessGroup = c10d._new_process_group_helper(
             len(ranks),
             ranks.index(default.rank()),
@@ -117,10 +123,41 @@ def new_subgroup(parent: ProcessGroup, ranks: list[int], name: str, prefix: str)
             timeout=timedelta(seconds=seconds),
             device_id=device,
         )[0]
-    finally:
-        default.bound_device_id = device
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    for device_type in backend_names(group) if seconds != own else ():
+        with contextlib.suppress(AttributeError):  # not every backend has a timeout
+            backend_for(group, device_type)._set_default_timeout(timedelta(seconds=own))
     return group
+
+
+def own_connection(prefix: str, seconds: float) -> Store:
+    """To the job's store. Two threads that wait in one client would block each other."""
+    store = client = cast(Any, distributed_c10d)._get_default_store()
+    while hasattr(client, "underlying_store"):
+        client = client.underlying_store
+    if hasattr(client, "port"):
+        store = type(client)(client.host, client.port, timeout=timedelta(seconds=seconds))
+        store.set_timeout(client.timeout)
+    return PrefixStore(prefix, store)
+
+
+_unbinding = threading.Lock()
+_unbound_devices: list[torch.device | None] = []  # one for each thread inside `_unbound`
+
+
+@contextlib.contextmanager
+def _unbound(default: Any) -> Iterator[torch.device | None]:
+    """With a bound device, NCCL would split the default communicator, and wait for all ranks."""
+    with _unbinding:
+        _unbound_devices.append((_unbound_devices or [default.bound_device_id])[0])
+        device, default.bound_device_id = _unbound_devices[0], None
+    try:
+        yield device
+    finally:
+        with _unbinding:
+            _unbound_devices.pop()
+            if not _unbound_devices:
+                default.bound_device_id = device
 
 
 def store_host(store: Any) -> str | None:
@@ -188,7 +225,7 @@ without_transforms: Callable[[], AbstractContextManager[None]] = torch._C._Disab
 
 def stops_recomputation(error: BaseException) -> bool:
     """A checkpoint raises this through the function that it repeats, once it has all it needs."""
-    return type(error).__name__ == "_StopRecomputationError"
+    return isinstance(error, checkpoint._StopRecomputationError)
 
 
 def in_backward() -> bool:

@@ -216,7 +216,7 @@ def all_gather_samples(
         axes = AllGather(pad=pad)._plan_call(call, value)
         call.options |= total_option(total)
         value.refuse_gradients()
-        for leaf, shape in enumerate(value.shapes):
+        for leaf, shape in enumerate(getattr(each, "shape", ()) for each in value.leaves):
             if not shape or shape[0] != len(indices):
                 raise value.error(
                     leaf,
@@ -231,8 +231,12 @@ def all_gather_samples(
     rows = concatenation.finish()
     order = first_of_each(rows[-1] if rows else sample_indices(()), total)
     if rows:
-        rows = [
-            t.view(carrier(t.dtype))[upload(order, t.device)].view(t.dtype).detach() for t in rows
-        ]
+        rows = [_select(each, order) for each in rows]
     samples: T = concatenation.value.rebuild(rows).x if rows else x
     return samples
+
+
+def _select(rows: Any, order: Tensor) -> Any:
+    if not isinstance(rows, Tensor):  # an array of strings
+        return rows[order.tolist()]
+    return rows.view(carrier(rows.dtype))[upload(order, rows.device)].view(rows.dtype).detach()

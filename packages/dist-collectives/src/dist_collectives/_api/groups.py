@@ -3,6 +3,8 @@
 import json
 import os
 import socket
+import time
+import weakref
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -16,10 +18,12 @@ from .._errors import ArgumentError
 from .._ops.digests import digest
 from .._protocol.call import Call
 from .._protocol.group import Group, Scope, Tag, Timeout, resolve_group
+from .._transport.base import Stalled
 
 Color = int | str | tuple["Color", ...]
 
-_splits = 0  # it only grows, so that no name is used twice in a process
+# By parent, since only the calls on one group come in the same order on every rank.
+_splits: "weakref.WeakKeyDictionary[ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
 
 @untransformed
@@ -106,7 +110,6 @@ def _plain(color: Any) -> Color:
 class _Note(NamedTuple):
     key: str | None  # equal on the ranks of one new group
     is_live: bool  # the rank still has the group that an earlier call made
-    splits: int
     token: str  # random on the first rank, since the store may hold the keys of an earlier run
 
 
@@ -116,12 +119,11 @@ def _agree(call: Call, key: str | None, is_live: bool = False) -> list[_Note]:
         raise ArgumentError(
             "torch cannot split a group that was built by hand. Pass one from new_group."
         )
-    mine = _Note(key, is_live, _splits, "" if call.rank else os.urandom(8).hex())
+    mine = _Note(key, is_live, "" if call.rank else os.urandom(8).hex())
     return [_Note(*json.loads(note)) for note in call.agree(json.dumps(mine).encode())]
 
 
 def _new_group(call: Call, notes: list[_Note]) -> ProcessGroup | None:
-    global _splits
     parent, key = resolve_group(call.scope.group), notes[call.rank].key
     if parent is not None and dist.get_backend(parent) == "mpi":
         joining = [note for note in notes if note.key is not None]
@@ -130,10 +132,22 @@ def _new_group(call: Call, notes: list[_Note]) -> ProcessGroup | None:
                 "The MPI backend makes groups only with all ranks of the job. "
                 "Split the default group, and give every rank a color."
             )
-    if parent is None or key is None:
+    if parent is None:
         return None
-    ranks = [rank for rank, note in zip(call.state.ranks, notes, strict=True) if note.key == key]
     # The name is the same in every run, as it is part of what torch.compile caches.
-    number = max(note.splits for note in notes) + 1
-    _splits = max(_splits, number)
-    return _internals.new_subgroup(parent, ranks, f"split-{number}-{ranks[0]}", notes[0].token)
+    number = _splits[parent] = _splits.get(parent, 0) + 1
+    ranks = [rank for rank, note in zip(call.state.ranks, notes, strict=True) if note.key == key]
+    name, made = f"split-{parent.group_name}-{number}-{ranks[0]}", None
+    if key is not None:
+        seconds = call.timeout or _internals.own_timeout(parent, "cpu")  # alone, a call has none
+        store = _internals.own_connection(notes[0].token, seconds)
+        started = time.monotonic()
+        try:
+            made = _internals.new_subgroup(parent, ranks, name, store, seconds)
+        except RuntimeError as error:
+            if time.monotonic() - started < seconds:
+                raise
+            raise Stalled from error
+    if call.size > 1:
+        call.share(b"")  # so that no rank goes on if another has failed
+    return made

@@ -20,33 +20,24 @@ from .._protocol.group import Group, Scope, Tag, Timeout
 from .._values.devices import is_capturing
 from .._values.leaves import Refused, to_tensor
 from .._values.raw import CPU
+from .gather import all_gather
+from .meter_sums import NOTHING, Sum, Updates, added, mean_of, weighted, widened
 from .reduce import all_reduce
 
 
 class _Sums(NamedTuple):
-    """The totals and the weights of some updates.
-
-    `host` has every key of those updates. A device's tensor has a row of totals and a row of
-    weights, with a column for each key that the meter had then seen on a device.
-    """
+    """What a pickle of version 0.2 has in place of `Updates`, with totals on its devices."""
 
     updates: int
-    host: dict[str, tuple[float, float]]
+    host: dict[str, Sum]
     devices: dict[torch.device, Tensor]
 
-    def plus(self, later: "_Sums") -> "_Sums":
-        host, devices = {**self.host}, {**self.devices}
-        for key, (total, weight) in later.host.items():
-            before = host.get(key, (0.0, 0.0))
-            host[key] = before[0] + total, before[1] + weight
-        for device, sums in later.devices.items():
-            if device in devices:
-                earlier = devices[device]
-                if added := sums.shape[1] - earlier.shape[1]:
-                    earlier = torch.nn.functional.pad(earlier, (0, added))
-                sums = earlier + sums
-            devices[device] = sums
-        return _Sums(self.updates + later.updates, host, devices)
+    def converted(self) -> Updates:
+        tables = {
+            device: torch.stack([(totals / weights).where(weights != 0, 0.0), weights])
+            for device, (totals, weights) in self.devices.items()
+        }
+        return Updates(self.updates, self.host, tables)
 
 
 class Meter:
@@ -68,8 +59,13 @@ class Meter:
     def __init__(self, window: int | None = None) -> None:
         if window is not None and (window := arguments.integer("window", window)) < 1:
             raise ArgumentError(f"window={window} holds no update. Pass 1 or more, or None.")
-        self._sums: deque[_Sums] = deque(maxlen=window)
+        self._sums: deque[Updates] = deque(maxlen=window)
         self._columns: dict[str, None] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        parts = [each.converted() if isinstance(each, _Sums) else each for each in state["_sums"]]
+        self._sums = deque(parts, self._sums.maxlen)
 
     @untransformed
     def update(self, values: Mapping[str, Any], *, weight: float | Tensor = 1) -> None:
@@ -82,21 +78,21 @@ class Meter:
         """
         require_valid_weight(weight, "mean")
         own, scalars = _scalar("weight", _single(weight)), _scalars(values)
-        host: dict[str, tuple[float, float]] = {}
+        host: dict[str, Sum] = {}
         kinds: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
         for key, value in scalars.items():
             if isinstance(value, float):
                 if isinstance(own, float):
-                    host[key] = value * own if own else 0.0, own
+                    host[key] = weighted(value, own)
                     continue
                 value = torch.full_like(as_weight(own, "mean"), value)
-            host[key] = 0.0, 0.0
+            host[key] = NOTHING
             kinds.setdefault((value.device, value.dtype), {})[key] = value
-        sums = _Sums(1, host, {})
+        sums = Updates(1, host, {})
         for (device, _), tensors in kinds.items():
-            sums = sums.plus(_Sums(0, {}, {device: self._weigh(tensors, own, device)}))
+            sums = sums.plus(Updates(0, {}, {device: self._weigh(tensors, own, device)}))
         # Adding sums of equal length keeps rounding small, also on a device without float64.
-        while not self._sums.maxlen and self._sums and self._sums[-1].updates == sums.updates:
+        while not self._sums.maxlen and self._sums and self._sums[-1].number == sums.number:
             sums = self._sums.pop().plus(sums)
         self._sums.append(sums)
 
@@ -114,7 +110,7 @@ class Meter:
         no_value, no_weight = next(iter(tensors.values())).new_zeros(()), weight.new_zeros(())
         values = torch.stack([tensors.get(key, no_value) for key in self._columns])
         weights = torch.stack([weight if key in tensors else no_weight for key in self._columns])
-        return torch.stack([(values * weights).where(weights != 0, 0.0), weights])
+        return torch.stack([values.to(weights.dtype).where(weights != 0, 0.0), weights])
 
     @untransformed
     def compute(
@@ -130,26 +126,34 @@ class Meter:
             tag: A label that must be the same on every rank.
         """
 
-        def agree(call: Call) -> tuple[list[str], Tensor]:
+        def agree(call: Call) -> tuple[dict[str, Sum], bool]:
             mine = self._totals()
-            keys = sorted(mine)
-            if len(set(call.agree(digest(keys).encode()))) > 1:
-                notes = set(call.share(json.dumps(keys).encode()))
-                keys = sorted({key for note in notes for key in json.loads(note)})
-            rows = [mine.get(key, (0.0, 0.0)) for key in keys]
-            return keys, torch.tensor(rows, dtype=torch.float64, device=CPU)
+            keys, are_floats = sorted(mine), all(isinstance(s[0], float) for s in mine.values())
+            notes = set(call.agree(b"%d" % are_floats + digest(keys).encode()))
+            if len({note[1:] for note in notes}) > 1:
+                lists = set(call.share(json.dumps(keys).encode()))
+                keys = sorted({key for note in lists for key in json.loads(note)})
+            return {key: mine.get(key, NOTHING) for key in keys}, min(notes).startswith(b"1")
 
-        keys, table = Call("Meter.compute", Scope(group, timeout, True, tag)).run(agree)
-        rows = all_reduce(table, group=group, timeout=timeout, tag=tag).tolist()
-        pairs = zip(keys, rows, strict=True)
-        return {key: total / weight if weight else math.nan for key, (total, weight) in pairs}
+        own, are_floats = Call("Meter.compute", Scope(group, timeout, True, tag)).run(agree)
+        if are_floats:
+            table = torch.tensor([*own.values()], dtype=torch.float64, device=CPU)
+            rows = all_reduce(table, group=group, timeout=timeout, tag=tag).tolist()
+        else:
+            text = json.dumps([*own.values()], default=str)
+            ranks = map(json.loads, all_gather(text, group=group, timeout=timeout, tag=tag))
+            columns = zip(*ranks, strict=True)
+            rows = [functools.reduce(added, map(widened, parts), NOTHING) for parts in columns]
+        return dict(zip(own, map(mean_of, rows), strict=True))
 
-    def _totals(self) -> dict[str, tuple[float, float]]:
-        sums = functools.reduce(_Sums.plus, self._sums, _Sums(0, {}, {}))
+    def _totals(self) -> dict[str, Sum]:
+        sums = functools.reduce(Updates.plus, self._sums, Updates(0, {}, {}))
         for table in sums.devices.values():
             columns = zip(self._columns, *table.tolist(), strict=False)
-            found = {key: (total, weight) for key, total, weight in columns if key in sums.host}
-            sums = sums.plus(_Sums(0, found, {}))
+            found = {
+                key: weighted(mean, weight) for key, mean, weight in columns if key in sums.host
+            }
+            sums = sums.plus(Updates(0, found, {}))
         return sums.host
 
     def reset(self) -> None:

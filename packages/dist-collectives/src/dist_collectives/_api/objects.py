@@ -18,7 +18,7 @@ from .._protocol.call import Call
 from .._protocol.group import Group, Scope, Tag, Timeout
 from .._values.memory import is_allocated
 from .._values.raw import read, wrap
-from .samples import first_of_each, sample_indices, total_option
+from .samples import first_of_each, require_ordered, sample_indices, total_option
 from .types import T
 
 _DEVICELESS = {"cpu", "meta"}
@@ -141,6 +141,7 @@ def all_gather_samples_object(
     def send(call: Call) -> list[bytes]:
         call.options = total_option(total)
         indices = sample_indices(() if index is None else index).tolist()
+        require_ordered("items", items)
         mine = list(items) if isinstance(items, Iterable) else []
         if len(mine) != len(indices):
             raise ArgumentError(

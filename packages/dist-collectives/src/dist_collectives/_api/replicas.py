@@ -57,7 +57,7 @@ def assert_in_sync(
     """Raise on every rank unless `x` has the same bits on all. Only digests travel.
 
     Args:
-        x: A Module, for its parameters and buffers; an Optimizer, for its parameters, settings and
+        x: A Module, for its state dict and buffers; an Optimizer, for its parameters, settings and
             state; or a nesting of those, tensors, arrays, numbers and text.
         group: The ranks that take part; by default all.
         timeout: How long to wait for them; by default the group's own timeout.
@@ -78,7 +78,7 @@ def assert_in_sync(
 
 
 def _compare(call: Call, x: Any) -> None:
-    leaves = comparable(state_of(x))
+    leaves = comparable(state_of(x, whole=True))
     mine = digests(leaves) if call.size > 1 else {}
     for leaf in leaves.values():
         if not isinstance(leaf, str) and not leaf.is_cpu:
@@ -131,7 +131,8 @@ def _report(tables: Sequence[Mapping[str, str]], versions: Sequence[list[int]]) 
         lines.append(f"  not listed, but different again: {name_ranks(rest)}")
     lines.append(
         "Make every rank start from the same state and take the same steps. "
-        "broadcast_ copies one rank's tensors to the others."
+        "broadcast_ copies one rank's parameters and buffers to the others, and "
+        "load_state_dict(broadcast_object(state_dict())) any other state."
     )
     return "\n".join(lines)
 

@@ -1,5 +1,6 @@
 """The `index` and `total` of the two `_samples` gathers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _MOST_SHOWN = 8
 
 def sample_indices(index: Any) -> Tensor:
     """`index` as int64 on the CPU, where it is sorted."""
+    require_ordered("index", index)
     try:
         given = to_tensor(index)[0] if isinstance(index, Tensor) else list(index)
         indices = torch.as_tensor(given, device=CPU)
@@ -29,6 +31,14 @@ def sample_indices(index: Any) -> Tensor:
     raise ArgumentError(
         "index is not a flat sequence of integers. Pass each row's position in the dataset."
     )
+
+
+def require_ordered(name: str, values: object) -> None:
+    """Sets, dicts and text can be iterated too, but not as one entry for each row."""
+    if isinstance(values, (set, frozenset, Mapping, str)):
+        raise ArgumentError(
+            f"{name} is a {type(values).__name__}. Pass a list with one entry for each sample."
+        )
 
 
 def total_option(total: int | None) -> Options:

@@ -102,7 +102,7 @@ def _step(items: Iterator[T], scope: Scope) -> list[T]:
         failure = error
 
     def agree(call: Call) -> list[T]:
-        if failure:
+        if failure is not None:
             raise failure
         return step if all(call.agree(b"more" if step else b"")) else []
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._protocol.call import Call
+from .._protocol.group import require_flag
 from .._protocol.signature import Options
 from .._values.value import Value
 from . import arguments, metrics
@@ -40,6 +41,7 @@ class AllGather(Operation):
         return ReduceScatter("mean" if self.divided else "sum", axes=self.axes)
 
     def _plan(self, shapes: Shapes, rank: int, size: int) -> tuple[Options, Sequence[Axis]]:
+        require_flag("stack", self.stack)
         dim, stack, sizes = arguments.integer("dim", self.dim), bool(self.stack), None
         options: Options = {"dim": dim, "stack": True} if stack else {"dim": dim}
         if self.pad is not None:

@@ -1,5 +1,6 @@
 """The work behind every gather that joins the ranks' leaves along a dim."""
 
+import importlib
 import json
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 from .._errors import ArgumentError
 from .._protocol.call import Call
 from .._values import skeleton
-from .._values.leaves import TEXT, LeafRefused, dtype_name, restore
+from .._values.leaves import STRINGS, TEXT, LeafRefused, dtype_name, restore
 from .._values.raw import CPU, carrier, move
 from .._values.value import Value
 from . import messages
@@ -50,9 +51,15 @@ class Concatenation:
     def _agreed_shapes(self) -> tuple[Hashable, ...]:
         """The part of each shape that must be the same on all ranks, and the dim."""
         pairs = zip(self.value.shapes, self.axes, strict=True)
+        shapes: list[Hashable]
         if self._pad is not None:
-            return tuple([(len(shape), axis.dim) for shape, axis in pairs])
-        return tuple([(*whole_shape(shape, axis, -1), axis.is_new) for shape, axis in pairs])
+            shapes = [(len(shape), axis.dim) for shape, axis in pairs]
+        else:
+            shapes = [(*whole_shape(shape, axis, -1), axis.is_new) for shape, axis in pairs]
+        for leaf, (kind, _, _) in enumerate(self.value.specs if self.value.has_text else ()):
+            if kind == STRINGS:  # it travels as one text, which has no axis
+                shapes[leaf] = self._call.options["dim"]
+        return tuple(shapes)
 
     def _promised_shapes(self) -> dict[int, Shapes]:
         """Without a handshake, the shapes that this rank gets from each, with any new dim."""
@@ -117,11 +124,22 @@ class Concatenation:
                 return [move(result, messages.device_of(call, self.value, 0))]
         by_rank = [messages.views(received, rank, specs, leaves) for rank, leaves in shapes.items()]
         return [
-            [restore(part, specs[leaf][0]) for part in parts]
+            self._join_texts(leaf, [restore(part, specs[leaf][0]) for part in parts])
             if specs[leaf][0] in TEXT
             else messages.own_copy(call, self.value, leaf, self._cat(leaf, parts))
             for leaf, parts in enumerate(zip(*by_rank, strict=True))
         ]
+
+    def _join_texts(self, leaf: int, parts: list[Any]) -> Any:
+        if self.value.specs[leaf][0] != STRINGS:
+            return parts
+        numpy, options = importlib.import_module("numpy"), self._call.options
+        join = numpy.stack if "stack" in options or not parts[0].ndim else numpy.concatenate
+        try:
+            return join(parts, options["dim"] if parts[0].ndim else 0)
+        except ValueError as error:
+            reason = f"cannot be joined ({error}). Give it the same other dims on every rank."
+            raise self.value.error(leaf, reason) from None
 
     def _cat(self, leaf: int, parts: Sequence[Tensor]) -> Tensor:
         dim = self.axes[leaf].dim

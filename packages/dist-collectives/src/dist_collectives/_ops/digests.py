@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 from enum import Enum
 from numbers import Number
 from os import PathLike
@@ -48,6 +49,10 @@ def comparable(leaves: ByPath) -> dict[str, Tensor | str]:
 
 
 def _comparable(path: str, leaf: Any) -> Tensor | str:
+    if isinstance(leaf, io.BytesIO):  # as some modules keep their extra state
+        leaf = leaf.getvalue()
+    elif isinstance(leaf, Tensor) and leaf.is_quantized:
+        leaf = leaf.dequantize()
     try:
         if isinstance(leaf, Tensor) or getattr(leaf, "shape", ()) != ():
             return to_tensor(leaf)[0]

@@ -23,5 +23,5 @@ def dispatch(operation: Operation, x: Any, scope: Scope) -> Outcome:
 def result(operation: Operation, x: Any, scope: Scope, async_op: bool = False) -> Any:
     """What a public function returns."""
     if async_op:
-        return eager.start(operation, x, scope)
+        return eager.start(operation, x, scope, async_op)
     return (eager.run if scope.check else dispatch)(operation, x, scope).result

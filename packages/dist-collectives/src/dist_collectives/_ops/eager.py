@@ -11,7 +11,7 @@ from torch import Tensor
 from .._eager import untransformed
 from .._errors import GroupError
 from .._protocol.call import Call, ValuesDiffer
-from .._protocol.group import Scope
+from .._protocol.group import Scope, require_flag
 from .._protocol.signature import Term
 from .._values.tree import flatten, unflatten
 from . import unlike_values
@@ -122,7 +122,12 @@ class _Started(Pending[Any]):
 
 
 @untransformed
-def start(operation: Operation, x: Any, scope: Scope) -> Pending[Any]:
+def start(operation: Operation, x: Any, scope: Scope, async_op: object) -> Pending[Any]:
     """Shake hands and issue the transfers. The caller may then change `x`."""
+
+    def begin(call: Call) -> Finish:
+        require_flag("async_op", async_op)
+        return _start(call, operation, unflatten(x, flatten(x)))
+
     call = Call(operation.name, scope, deferred=True)
-    return _Started(call, call.run(lambda call: _start(call, operation, unflatten(x, flatten(x)))))
+    return _Started(call, call.run(begin))

@@ -92,7 +92,8 @@ def reduce(call: Call, value: Value, op: str) -> Any:
 def _plan_key(call: Call, x: Any, op: object) -> tuple[Any, ...] | None:
     """All that a call's plan depends on, with the spec last; None if it cannot have one."""
     scope = call.scope
-    if call.terms or scope.tag is not None or scope.timeout is not None or type(op) is not str:
+    is_plain = scope.tag is None and scope.timeout is None and scope.check is True
+    if call.terms or not is_plain or type(op) is not str:
         return None
     if type(x) is Tensor:
         spec = common_spec(x) if x.ndim < 2 else None

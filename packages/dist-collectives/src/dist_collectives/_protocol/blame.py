@@ -2,12 +2,11 @@
 
 import contextlib
 import json
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from .. import _clock
+from .. import _clock, _threads
 from .._errors import CollectiveTimeout, GroupError
 from .._internals import Store
 from .._transport.base import SLICE, Disconnected, Stalled
@@ -44,6 +43,7 @@ class Cause(NamedTuple):
     def group_error(self, text: str) -> GroupError:
         error = GroupError(text)
         error.lost_rank = self.lost_rank
+        vars(error)["_origin"] = "another rank" if self.absent is None else "disagreement"
         return error
 
 
@@ -196,7 +196,8 @@ class Blame:
                 answers.append(question(store))
 
         # The absent rank may be the one that hosts the store, and store calls have no timeout.
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        thread.join(_STORE_SECONDS)
+        if thread := _threads.started(run):
+            thread.join(_STORE_SECONDS)
+        else:
+            run()
         return answers[0] if answers else None

@@ -15,7 +15,7 @@ from .._internals import in_backward
 from .._transport.base import Completion, Disconnected, Stalled, Transport
 from .._values.value import Value
 from . import capture, handshake, mismatch, sites
-from .group import Scope, name_ranks, seconds
+from .group import Scope, name_ranks, require_flag, seconds
 from .handshake import ANY_VALUE, INVALID
 from .signature import (
     HEADER,
@@ -104,7 +104,7 @@ class Call:
 
     def _open(self) -> None:
         self.state = state = state_for(self.scope.group)
-        self.rank, self.size, self.timeout = state.rank, state.size, state.timeout
+        self.rank, self.size, self.timeout = state.rank, state.size, state.timeout()
         if isinstance(state, SharedState):
             state.require_usable()
             if self.check and state.routes.is_capturing():
@@ -163,6 +163,8 @@ class Call:
         """
         if self.scope.timeout is not None:
             self._read_timeout()
+        if self.scope.check is not True:
+            require_flag("check", self.scope.check)
         tag = None if self.scope.tag is None else plain_tag(self.scope.tag)
         self.completion = Completion(self.timeout, self.deferred)
         state = self.state
@@ -248,7 +250,7 @@ class Call:
         mine = self._account(error, with_outline=speaks)
         notes = self.share(json.dumps(mine, default=repr).encode())
         accounts = [mismatch.Account(*json.loads(note)) for note in notes]
-        if error and mismatch.all_have_one_error(accounts):
+        if error is not None and mismatch.all_have_one_error(accounts):
             return error
         first: dict[bytes, mismatch.Account] = {}
         accounts = [
@@ -264,14 +266,14 @@ class Call:
 
     def _account(self, error: Exception | None, with_outline: bool) -> mismatch.Account:
         options = self._shown_options()
-        terms = [] if error else mismatch.readable(self.terms, *self.argument)
+        terms = mismatch.readable(self.terms, *self.argument) if error is None else []
         return mismatch.Account(
             self.function,
             options,
             terms,
             mismatch.call_text(self.function, options, terms),
             sites.call_site(),
-            f"{type(error).__name__}: {error}" if error else "",
+            "" if error is None else f"{type(error).__name__}: {error}",
             in_backward(),
             mismatch.outline(self.value, self._shapes) if with_outline and self.value else [],
             self._value_fix,

@@ -109,6 +109,11 @@ def seconds(timeout: Timeout) -> float | None:
         raise ArgumentError(str(error)) from None
 
 
+def require_flag(name: str, value: object) -> None:
+    if isinstance(value, (str, bytes)):  # as from a command line, where "False" would count as true
+        raise ArgumentError(f"{name}={value!r} is text. Pass True or False.")
+
+
 def require_world_of_one() -> None:
     """Without a group, acting alone is right only if no launcher started other ranks."""
     if not dist_world.is_standalone() and (size := dist_world.get_world_size()) > 1:

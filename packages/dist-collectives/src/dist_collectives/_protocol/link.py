@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .. import _threads
 from .._transport import negotiation, private_gloo
 from .._transport.base import Solo, Transport
 from .._transport.gloo import Gloo
@@ -38,7 +39,8 @@ class Proposal(NamedTuple):
 
 
 def is_wanted() -> bool:
-    return negotiation.is_on("DIST_COLLECTIVES_LINK")
+    """A link needs threads."""
+    return negotiation.is_on("DIST_COLLECTIVES_LINK") and _threads.started(int) is not None
 
 
 def propose(meetings: StoreMeetings, timeout: float) -> Proposal | None:

@@ -35,7 +35,7 @@ class LongWaits:
         if now - self._since < _limit() or (site := call_site()) in self._sites:
             return False
         self._sites.add(site)
-        return all(thread.name != "dist-launch-watch" for thread in threading.enumerate())
+        return not any(hasattr(thread, "reports_long_waits") for thread in threading.enumerate())
 
     def log(self, rank: int, absent: Sequence[int], now: float) -> None:
         logging.getLogger("dist_collectives").warning(

@@ -102,7 +102,7 @@ class GroupRoutes(Routes):
                 self._settled = True
             else:
                 self._store = StoreMeetings(store, group.rank(), len(ranks), blame.on_slow)
-        self.timeout = _internals.own_timeout(group, (hosts or native)[0])
+        self.timeout = _internals.timeout_reader(group, (hosts or native)[0])
         bound = getattr(group, "bound_device_id", None)
         self._is_bound = bound is not None
         if self._native and bound is not None:

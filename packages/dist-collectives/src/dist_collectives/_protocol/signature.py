@@ -1,6 +1,7 @@
 """What the ranks of one call must agree on, and its digests. Only an error turns it into text."""
 
 import hashlib
+import numbers
 import struct
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from .._errors import ArgumentError
 from .._values.spelling import plain_key
 
 # Raise it with any change in what ranks send one another. The first release counts as 0.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 # It opens a call's packet, and never changes: the digest of the call, the digest of the value, the
 # length of the note that follows, the version, and the digest of the caller's line.
 HEADER = struct.Struct("<8s8sIB3s")
@@ -74,7 +75,9 @@ def nesting_digest(form: Hashable) -> str:
 
 def plain_tag(tag: object) -> Hashable:
     if isinstance(tag, tuple):
-        return repr(tag)
+        return repr(plain_key(tag))
     if tag is None or isinstance(tag, (str, int, float)):
         return tag
+    if isinstance(tag, numbers.Real):  # NumPy's
+        return int(tag) if isinstance(tag, numbers.Integral) else float(tag)
     raise ArgumentError(f"tag is a {type(tag).__name__}. Pass a string or a number.")

@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -34,7 +34,7 @@ class GroupState:
 
     def __init__(self, rank: int, ranks: Sequence[int], routes: Routes) -> None:
         self.rank, self.size, self.ranks, self.routes = rank, len(ranks), ranks, routes
-        self.timeout = 0.0
+        self.timeout: Callable[[], float] = float  # the group's own, which a program may change
         self.node_group: ProcessGroup | None = None
 
 

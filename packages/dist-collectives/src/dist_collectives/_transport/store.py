@@ -1,13 +1,12 @@
 """Meet through a group's store. It is slow, but needs neither a device nor a CPU backend."""
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from .. import _clock
+from .. import _clock, _threads
 from .._internals import Store
 from .base import SLICE, Disconnected, Stalled
 
@@ -33,8 +32,9 @@ class StoreMeetings:
         entry = self._token + packet
         table: Future[bytes] = Future()
         # Store calls have no timeout, and the absent rank may be the one that hosts the store.
-        threading.Thread(target=self._poll, args=(entry, table), daemon=True).start()
         deadline = _clock.now() + timeout
+        if not _threads.started(lambda: self._poll(entry, table, table.cancelled)):
+            self._poll(entry, table, lambda: _clock.now() > deadline)
         try:
             while not wait([table], min(SLICE, timeout / 4)).done:
                 self._on_slow()
@@ -46,13 +46,13 @@ class StoreMeetings:
         starts = range(0, len(entries), len(entry))
         return [entries[start + _TOKEN_BYTES : start + len(entry)] for start in starts]
 
-    def _poll(self, entry: bytes, table: "Future[bytes]") -> None:
+    def _poll(self, entry: bytes, table: "Future[bytes]", is_over: Callable[[], bool]) -> None:
         attempt = self._collect if self._rank == 0 else self._submit
         started = time.monotonic()
         try:
             while (entries := attempt(entry)) is None:
                 time.sleep(min((time.monotonic() - started) / 16, 10 * SLICE))
-                if table.cancelled():
+                if is_over():
                     return
         except Exception as error:
             failure = Disconnected()

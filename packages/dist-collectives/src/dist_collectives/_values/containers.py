@@ -20,8 +20,6 @@ from . import tensordicts
 from .nodes import Node, key_order, open_node
 from .spelling import NotPlain, attributes, spell
 
-# A state dict's metadata describes modules, and a defaultdict's factory is part of its type.
-_NOT_COMPARED = ("_metadata", "default_factory")
 _CONVERT = "Convert it to a plain dict, list or tuple first."
 
 
@@ -55,7 +53,7 @@ def recipe_for(x: Any, node: Node) -> Recipe:
         state, compared = tensordicts.state(x)
         return Recipe(cls, family, order, state=state, settings=_settings(cls, compared))
     extra = _extra(x, node)
-    needs_constructor = bool(extra.keys() - _NOT_COMPARED)
+    needs_constructor = bool(_compared(cls, extra))
     for way in ("items", "spread", "bare") if needs_constructor else ("bare", "items", "spread"):
         mirrored = _mirrored(extra, node) if way == "bare" else []
         recipe, fresh = Recipe(cls, way, order, mirrored, {}), None
@@ -123,8 +121,18 @@ def _not_derived(x: Any, old: dict[str, Any], fresh: Any, new: dict[str, Any]) -
 
 
 def _settings(cls: type, state: dict[str, Any]) -> str:
-    names = sorted(state.keys() - _NOT_COMPARED)
-    return ", ".join(_text(cls, name, state[name]) for name in names)
+    return ", ".join(_text(cls, name, state[name]) for name in sorted(_compared(cls, state)))
+
+
+def _compared(cls: type, state: dict[str, Any]) -> set[str]:
+    """Not a defaultdict's factory, which is part of its type, nor a state dict's versions."""
+    names, versions = set(state), state.get("_metadata", {})
+    if issubclass(cls, defaultdict):
+        names.discard("default_factory")
+    is_state_dict = cls is OrderedDict and type(versions) is OrderedDict
+    if is_state_dict and all(type(v) is dict and "version" in v for v in versions.values()):
+        names.discard("_metadata")
+    return names
 
 
 def _text(cls: type, name: str, value: object) -> str:

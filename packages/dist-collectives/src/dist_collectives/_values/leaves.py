@@ -1,5 +1,7 @@
 """Turn each kind of leaf into a tensor, and a result back into that kind."""
 
+import importlib
+import json
 import operator
 import sys
 from collections.abc import Sequence
@@ -15,7 +17,8 @@ from .raw import CPU, read, wrap
 
 # A leaf's kind ("tensor", "array", "numpy", "python", "int" or in TEXT), dtype and device type.
 Spec = tuple[str, torch.dtype, str]
-TEXT = ("str", "bytes", "bytearray")
+STRINGS = "array of strings"
+TEXT = ("str", "bytes", "bytearray", STRINGS)
 
 # Python ints span both int64 and uint64, so they travel as two exact halves of a complex128.
 INT_RADIX = 2**32
@@ -59,6 +62,8 @@ def to_tensor(leaf: object) -> tuple[Tensor, Spec]:
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(leaf, (numpy.str_, numpy.bytes_)):
         leaf = leaf.item()
+    elif numpy is not None and type(leaf) is numpy.ndarray and (text := _strings_as_text(leaf)):
+        return wrap(text), (STRINGS, torch.uint8, "cpu")
     elif numpy is not None and isinstance(leaf, (numpy.ndarray, numpy.generic)):
         tensor = _from_numpy(numpy, leaf)
         return tensor, (
@@ -168,6 +173,21 @@ def _from_numpy(numpy: Any, leaf: Any) -> Tensor:
     return torch.from_numpy(array.view(f"{dtype.kind}{dtype.itemsize}"))
 
 
+def _strings_as_text(array: Any) -> bytes | None:
+    kind = array.dtype.kind
+    if kind not in "USTO":
+        return None
+    items = [x.decode("latin-1") if kind == "S" else x for x in array.ravel().tolist()]
+    is_text = all(type(item) is str for item in items)
+    return json.dumps([kind, array.shape, items]).encode() if is_text else None
+
+
+def _strings_from_text(text: bytes) -> Any:
+    kind, shape, items = json.loads(text)
+    items = [item.encode("latin-1") for item in items] if kind == "S" else items
+    return importlib.import_module("numpy").array(items, dtype=kind).reshape(shape)
+
+
 def to_int(halves: complex) -> int:
     return int(halves.real) * INT_RADIX + int(halves.imag)
 
@@ -176,6 +196,8 @@ def restore(tensor: Tensor, kind: str) -> Any:
     """A result as the kind of leaf that was passed. Gathered numbers become a list."""
     if kind in TEXT:
         data = read(tensor)
+        if kind == STRINGS:
+            return _strings_from_text(data)
         if kind == "str":
             return data.decode(errors="surrogatepass")
         return data if kind == "bytes" else bytearray(data)

@@ -30,8 +30,8 @@ def plain_key(key: Hashable) -> Hashable:
         return int(key)
     if isinstance(key, complex) and not key.imag:
         return plain_key(key.real)
-    if isinstance(key, float):
-        return int(key) if key.is_integer() else float(key)
+    if isinstance(key, float) or (isinstance(key, numbers.Real) and key == float(key)):
+        return int(float(key)) if float(key).is_integer() else float(key)
     return key
 
 
