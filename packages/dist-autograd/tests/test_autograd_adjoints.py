@@ -69,6 +69,7 @@ def test_in_memory(case, size):
         in_memory(size, lambda group, seed=seed: compare(case, seed, group))
 
 
+@pytest.mark.slow
 @on_ranks(1, 3)
 def test_on_the_world_and_a_subgroup():
     rank, size = place()

@@ -191,3 +191,36 @@ def test_unwrap():
         assert unwrap(wrapped) is model
     with pytest.raises(da.ArgumentError, match=r"Pass a torch\.nn\.Module"):
         unwrap(model.state_dict())
+
+
+@on_ranks(3)
+def test_ranks_that_run_different_layers_are_told():
+    rank, _ = place()
+    x = torch.tensor([[0.0], [2.0]]) + 100 * rank
+    converted = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(1), nn.BatchNorm1d(1)))
+    for layers in ([SyncBatchNorm(1), SyncBatchNorm(1)], converted, copy.deepcopy(converted)):
+        for _ in range(2):  # before they have run, and after
+            with pytest.raises(da.MismatchError, match="different SyncBatchNorm layers"):
+                layers[rank % 2](x)
+            for layer in layers:
+                layer(x)
+        assert layers[0].num_batches_tracked == 2
+    own = [SyncBatchNorm(1) for _ in range(rank)]  # as for a model that only some ranks have
+    first, second = SyncBatchNorm(1), SyncBatchNorm(1)
+    second(first(x))
+    with pytest.raises(da.MismatchError, match="different SyncBatchNorm layers"):
+        [first, second][len(own) % 2](x)
+
+
+@on_ranks(3)
+def test_without_a_bias_and_with_narrow_parameters():
+    rank, _ = place()
+    torch.manual_seed(0)
+    x, layer = torch.randn(3, 2, 4), SyncBatchNorm(4, bias=False)
+    layer.reset_parameters()
+    assert list(dict(layer.named_parameters())) == ["weight"]
+    whole = nn.functional.batch_norm(x.flatten(0, 1), None, None, training=True)
+    assert_close(layer(x[rank]), whole.view(3, 2, 4)[rank])
+    expected = layer.eval()(x[rank].bfloat16())
+    layer.weight.data = layer.weight.data.bfloat16()  # as FSDP2's mixed precision leaves it
+    assert_close(layer(x[rank].bfloat16()), expected)

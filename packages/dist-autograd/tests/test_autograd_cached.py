@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dist_autograd as da
-from dist_autograd._cached import modules
+from dist_autograd._cached import modules, search
 from in_memory import in_memory
 
 
@@ -202,8 +202,8 @@ def test_it_finds_the_modules_that_a_function_refers_to():
         torch.no_grad()(lambda x: model(x)),
         [Trainer().__call__],
     ]:
-        assert modules.reachable_from(encoder) == [model]
-    assert modules.reachable_from(lambda xs: [GLOBAL_MODEL(x) for x in xs]) == [GLOBAL_MODEL]
+        assert search.modules_of([encoder], None) == [[model]]
+    assert search.modules_of([lambda xs: [GLOBAL_MODEL(x) for x in xs]], None) == [[GLOBAL_MODEL]]
 
 
 def test_errors_on_one_rank_or_on_all():
@@ -244,3 +244,26 @@ def test_errors_on_one_rank_or_on_all():
         assert call({}) == coupled(x)
 
     in_memory(3, body)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.5])
+def test_an_output_that_changes_is_refused_under_autocast_too(share):
+    layer, rng = nn.Linear(8, 8), np.random.default_rng(0)
+
+    def encoder(x):
+        return x + share * layer(x) * torch.from_numpy(rng.random((len(x), 8)) > 0.2)
+
+    with torch.autocast("cpu"), pytest.raises(da.ArgumentError, match="changed when its chunk"):
+        da.cached_backward(encoder, torch.randn(32, 8), torch.sum, chunk_size=16)
+
+
+def test_an_output_that_only_rounds_in_another_way_from_now_on_is_accepted():
+    layer, calls = nn.Linear(8, 8), []
+
+    def encoder(x):
+        calls.append(None)
+        return layer(x) * (1 if len(calls) == 1 else 1.01)
+
+    with torch.autocast("cpu"):
+        da.cached_backward(encoder, torch.ones(4, 8), torch.sum, chunk_size=4)
+    assert_close(layer.bias.grad, torch.full((8,), 4.0), rtol=0.02, atol=0)

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import functools
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import dist_autograd as da
+import dist_collectives as dc
 import simulated_gpus
 from dist_autograd.losses import info_nce_loss
 from routes import needs_simulator, on_ranks, place
@@ -120,6 +123,7 @@ def test_ddp_reduces_once_with_ragged_and_empty_ranks(route):
         assert train(group=pair) == [1, 1, 1, 1]
 
 
+@pytest.mark.slow
 @on_ranks(3, routes=["shm"])
 def test_compiled_ddp():
     graphs = []
@@ -256,3 +260,79 @@ def test_dropout_on_a_device_without_waiting_for_it(monkeypatch):
     with simulated_gpus.trace() as seen:  # without DDP, which copies from the host itself here
         da.cached_backward(plain, mine, lambda z: info_nce_loss(z, z.sin(), 3), chunk_size=2)
     assert not seen.syncs
+
+
+@pytest.mark.parametrize("order", ["cpcp", "ccpp"])
+@on_ranks(3, routes=["shm"])
+def test_plain_steps_follow_cached_ones_on_a_static_graph(order):
+    rank, _ = place()
+    model, plain, x = Model(), Model(), torch.randn(3, 2, 3).double()
+    wrapped = DistributedDataParallel(model, static_graph=True)
+    plain(x.flatten(0, 1))["z"].mean().backward()
+    for kind in order:
+        model.zero_grad()
+        if kind == "c":
+            da.cached_backward(wrapped, x[rank], lambda out: out["z"].mean(), chunk_size=1)
+        else:
+            wrapped(x[rank])["z"].mean().backward()
+        assert_close(*[[p.grad for p in each.parameters()] for each in (model, plain)])
+
+
+class Registry:
+    """The search for modules does not look into classes."""
+
+    model = None
+
+
+def from_the_registry(rows):
+    return Registry.model(rows)
+
+
+@dataclasses.dataclass(slots=True)
+class Trainer:
+    model: nn.Module
+
+    def encode(self, rows):
+        return self.model(rows)
+
+
+@on_ranks(3, routes=["shm"])
+def test_a_module_is_named_found_or_noticed():
+    rank, _ = place()
+    Registry.model = wrapped = DistributedDataParallel(nn.Linear(1, 1))
+    rows = torch.ones(rank, 1)
+    for encoder, modules in [(Trainer(wrapped).encode, None), (from_the_registry, [wrapped])]:
+        wrapped.zero_grad()
+        da.cached_backward(encoder, rows, torch.sum, chunk_size=1, modules=modules)
+        assert wrapped.module.weight.grad.item() == pytest.approx(1)
+    with pytest.raises(da.MismatchError, match=r"runs a DDP .*Name it in modules=\."):
+        da.cached_backward(from_the_registry, rows, torch.sum, chunk_size=1)
+
+
+def test_the_state_of_a_module_that_was_not_found_moves_once(caplog):
+    Registry.model = model = nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1))
+    rows, plain = torch.tensor([[9.0], [11.0]]), copy.deepcopy(model)
+    plain(rows)
+    da.cached_backward(from_the_registry, rows, torch.mean, chunk_size=2)
+    assert_close(model.state_dict(), plain.state_dict())
+    assert "runs a Sequential that it was not known to run" in caplog.text
+
+
+@on_ranks(3)
+def test_a_loop_may_skip_a_batch_whose_loss_raises():
+    rank, _ = place()
+    wrapped, x = DistributedDataParallel(nn.Linear(3, 4)), torch.randn(2 + rank, 3)
+
+    def loss_fn(z, failing):
+        loss = info_nce_loss(z, z.sin(), 3)
+        if rank in failing:
+            raise FloatingPointError("the loss is not finite")
+        return loss
+
+    for failing, kind in [(range(3), FloatingPointError), ([1], da.MismatchError)]:
+        with pytest.raises(kind, match="not finite"):
+            da.cached_backward(
+                wrapped, x, functools.partial(loss_fn, failing=failing), chunk_size=2
+            )
+    da.cached_backward(wrapped, x, functools.partial(loss_fn, failing=()), chunk_size=2)
+    dc.assert_in_sync([parameter.grad for parameter in wrapped.parameters()])

@@ -1,5 +1,6 @@
 """The checker passes right losses, and names the fault in wrong ones."""
 
+import contextlib
 import copy
 import dataclasses
 import random
@@ -323,3 +324,87 @@ def test_time_major_batches_and_compiled_models():
     assert named(report_on(model, lambda *x: terms(*x).mean(), steps, dim=1)) == {"ragged"}
     compiled = torch.compile(nn.Sequential(model, model.norm), backend="eager", fullgraph=True)
     assert named(report_on(compiled, vicreg(da.all_gather), batch)) == {"batch norm"}
+
+
+@on_ranks(3, routes=ROUTES)
+def test_it_says_when_it_cannot_judge():
+    model, batch = problem(3)
+    assert "cannot judge this batch" in report_on(model, mean_of_means, dc.broadcast(batch))
+
+
+@pytest.mark.versions
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP needs a GPU here")
+@on_ranks(3, routes=["shm"])
+def test_it_cannot_judge_a_sharded_model():
+    from torch.distributed.fsdp import fully_shard
+
+    model, batch = problem(3)
+    fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (3,)))
+    assert "cannot judge a sharded model" in report_on(model, right, batch)
+
+
+@pytest.mark.versions
+@on_ranks(3, routes=ROUTES)
+def test_a_parameter_that_ddp_does_not_know_of():
+    model, batch = problem(2 + place()[0])
+    model[0].bias.requires_grad_(False)
+    ddp = DistributedDataParallel(model)
+    model.scale = nn.Parameter(torch.tensor(2.0))
+    assert_same_as_one_process(ddp, lambda m, x: right(m, x) * model.scale, batch)  # equal on all
+    model[0].bias.requires_grad_(True)
+    model.append(nn.Linear(2, 2, bias=False))
+    report = report_on(ddp, right, batch)
+    assert "does not average the gradients of module.0.bias, module.3.weight," in report
+
+
+class Tagger(nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Embedding(50, 32), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 50))
+
+
+def token_losses(model, tokens):
+    return nn.functional.cross_entropy(model(tokens[:, 0]).float(), tokens[:, 1], reduction="none")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["autocast", "autocast inside", "parameters"])
+@on_ranks(3, routes=["shm"])
+def test_bfloat16_hides_no_mean_of_token_means(how):
+    rank, _ = place()
+    model = Tagger().to(torch.bfloat16 if how == "parameters" else torch.float32)
+    autocast = torch.autocast("cpu", enabled=how != "parameters")
+    wrap = autocast if how == "autocast inside" else lambda function: function
+    for counts in ([44, 51, 47], [48, 50, 49], [100, 103, 102], [48, 48, 48]):
+        torch.manual_seed(counts[0] + rank)
+        tokens = torch.randint(50, (counts[rank], 2))
+        with autocast if how == "autocast" else contextlib.nullcontext():
+            assert_same_as_one_process(model, wrap(lambda *x: true_mean(token_losses(*x))), tokens)
+            if len(set(counts)) > 1:
+                report = report_on(model, wrap(lambda *x: token_losses(*x).mean()), tokens)
+                assert named(report) == {"ragged"}, report
+
+
+@pytest.mark.parametrize("shape", [(1, -1), (-1,)])
+@on_ranks(3, routes=["shm"])
+def test_one_unpadded_sequence_on_each_rank(shape):
+    def loss_fn(model, tokens):
+        logits = model(tokens[..., :-1]).flatten(0, -2)
+        return true_mean(
+            nn.functional.cross_entropy(logits, tokens[..., 1:].flatten(), reduction="none")
+        )
+
+    model = Tagger()
+    tokens = torch.randint(1, 50, (3, 6))[place()[0], : [3, 6, 4][place()[0]]].view(shape)
+    report = report_on(model, loss_fn, tokens)
+    assert ("factor" in report) == (len(shape) == 1), report
+    assert "pad=" in report
+
+    def with_labels(model, batch):
+        logits, labels = model(batch["tokens"]).flatten(0, 1), batch["labels"].flatten()
+        total = nn.functional.cross_entropy(logits, labels, reduction="sum")
+        return da.global_mean(total, (labels != -100).sum())
+
+    batch = {"tokens": tokens.view(1, -1), "labels": tokens.view(1, -1).flip(1)}
+    assert 'pad={"labels": -100}' in report_on(model, with_labels, batch)
+    assert_same_as_one_process(model, with_labels, batch, pad={"labels": -100})

@@ -20,9 +20,11 @@ from checker_cases import (
 import dist_collectives as dc
 from dist_autograd import losses
 from dist_autograd.testing import assert_same_as_one_process
+from full_run import FULL
 from routes import on_ranks, place
 
 ROUTES = ["shm", "cuda_nccl"]
+TABLE_ROUTES = ROUTES if FULL else ROUTES[:1]
 
 pytestmark = pytest.mark.timeout(480)  # a whole table takes over a minute on simulated GPUs
 
@@ -39,8 +41,9 @@ def report_on(loss_fn, lengths, dtype=torch.float64, **options):
     return report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", ALL, ids=["ragged", "equal", "empty"])
-@on_ranks(3, routes=ROUTES)
+@on_ranks(3, routes=TABLE_ROUTES)
 def test_correct_losses_pass_and_each_fault_is_named_and_no_other(lengths):
     wrong = []
     for name, loss_fn in CORRECT.items():
@@ -61,7 +64,7 @@ def clip_in(dtype):
 
 
 @pytest.mark.slow
-@on_ranks(3, routes=ROUTES)
+@on_ranks(3, routes=TABLE_ROUTES)
 def test_the_tolerance_follows_the_precision():
     correct = ["clip", "siglip", "info_nce", "barlow twins", "dino", "moco"]
     faults = ["batch norm in clip", "no offset", "vicreg, no gather", "info_nce, plain mean"]

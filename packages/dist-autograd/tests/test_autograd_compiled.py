@@ -1,6 +1,7 @@
 """The collectives under torch.compile, against their eager selves."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.testing import assert_close
 import dist_autograd as da
 import dist_collectives as dc
 import dist_world
+from dist_collectives._ops import compile as operator
+from full_run import FULL
 from leaving import destroy_all_groups
 from routes import HOST, on_ranks, place
 
@@ -93,7 +96,6 @@ def test_compiled_code_follows_the_world(tmp_path):
     assert_compiles(compiled, small_loss)
 
 
-@pytest.mark.versions
 @pytest.mark.slow
 @quiet_compiler
 @on_ranks(3, routes=["shm", "cuda_nccl"])
@@ -117,11 +119,10 @@ def differs_between_ranks(x):
     return da.attach(total, second) + (twice[0] * twice[1]).sum() + torch.cat(parts).cos().sum()
 
 
-@pytest.mark.versions
 @pytest.mark.slow
 @quiet_compiler
 @pytest.mark.timeout(400)  # it runs a C++ compiler for every kernel
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager"] * FULL + ["inductor"])
 @on_ranks(3, routes=["shm"])
 def test_the_compiler_keeps_every_call_in_its_place(backend, tmp_path):
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(tmp_path), TORCHINDUCTOR_COMPILE_THREADS="1")
@@ -129,6 +130,24 @@ def test_the_compiler_keeps_every_call_in_its_place(backend, tmp_path):
     compiled = torch.compile(differs_between_ranks, fullgraph=True, backend=backend)
     assert_compiles(compiled, differs_between_ranks)
     assert_compiles(torch.compile(checked_gather, backend=backend), checked_gather)
+
+
+@pytest.mark.versions
+@pytest.mark.slow
+@quiet_compiler
+def test_inductor_does_not_order_the_calls_by_their_sizes(tmp_path, monkeypatch):
+    """It would save memory by reducing each result before it gathers the next."""
+
+    def calls(*xs):
+        gathered = [dc.all_gather(x, check=False) for x in xs]
+        return [dc.all_reduce(x[:1], check=False) for x in gathered]
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    lengths, options = [30, 500, 20, 7000, 100], {"compile_threads": 1, "cpp.simdlen": 1}
+    with mock.patch.object(operator, "run_linear", wraps=operator.run_linear) as run:
+        torch.compile(calls, fullgraph=True, options=options)(*map(torch.ones, lengths))
+    seen = [len(call.args[1][0]) for call in run.call_args_list]
+    assert seen == [*lengths, 1, 1, 1, 1, 1]
 
 
 def checked_gather(x):

@@ -218,3 +218,18 @@ def test_clip_loss_launches_few_kernels(normalize, most):
         losses.clip_loss(a, b, scale, normalize=normalize).backward()
     assert sum(name in ("mm", "addmm_") for name in seen.kernels) == 3  # nothing is computed twice
     assert len(seen.kernels) <= most
+
+
+@on_ranks(3, routes=["shm"])
+def test_marks_and_collectives_share_autograds_flag():
+    x = torch.ones(1, requires_grad=True)
+    with dist_world.only_ranks(range(3)):
+        awaiting = [da.all_gather(x), da.all_gather(x)]
+    assert not torch.autograd.is_multithreading_enabled()
+    awaiting.clear()
+    assert torch.autograd.is_multithreading_enabled()
+    awaiting += [da.all_gather(x), da.all_gather(x)]
+    with dist_world.standalone():
+        awaiting.clear()
+        assert not torch.autograd.is_multithreading_enabled()
+    assert torch.autograd.is_multithreading_enabled()

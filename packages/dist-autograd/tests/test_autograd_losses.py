@@ -95,6 +95,7 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ours", "knobs"), [(row[0], row[2]) for row in LOSSES])
 def test_no_tensor_is_larger_than_a_tile_and_none_is_kept(ours, knobs):
     a, b = (torch.randn(2100, 4, requires_grad=True) for _ in "ab")

@@ -113,6 +113,7 @@ def compare_all(names):
             compare(case, seed, names)
 
 
+@pytest.mark.slow
 @pytest.mark.versions
 @on_ranks(3, routes=["shm", "cuda_nccl"])
 def test_backward_mode_and_vmap():

@@ -1,6 +1,6 @@
 """Make a rank join the backward of results that its loss does not use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
 import torch
@@ -37,6 +37,10 @@ def attach(loss: Tensor, *tensors: Tensor | Sequence[Any] | Mapping[Any, Any] | 
         )
     result = loss.clone()
     for leaf in flatten(tensors):
+        if isinstance(leaf, (Iterator, Set, ValuesView, torch.nn.Module)):
+            raise ArgumentError(
+                f"attach would ignore a {type(leaf).__name__}. Pass a list or a dict of tensors."
+            )
         if may_have_derivative(leaf):
             # The sum of no elements is zero even if the tensor holds inf or NaN.
             nothing = leaf.unsqueeze(0)[:0].sum().real

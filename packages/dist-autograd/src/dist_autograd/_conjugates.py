@@ -44,6 +44,7 @@ class Map:
     x: Any
     axes: Sequence[Axis] = ()
     gather: AllGather | None = None
+    terms: Sequence[Term] = ()
 
     def apply(self) -> Any:
         tensors = tensors_in(self.x)
@@ -66,11 +67,20 @@ class Map:
         is_sum = self.name == "all_reduce"
         operation = AllReduce(op="sum") if is_sum else self.gather or AllGather(axes=self.axes)
         active = Term("requires_grad", tuple(self.active), SAME_LEAVES["requires_grad"], True)
-        outcome = run(operation, with_tensors(self.x, tensors), self.scope, (_TERM, active))
+        terms = _TERM, active, *self.terms
+        outcome = run(operation, with_tensors(self.x, tensors), self.scope, terms)
         self.axes, self.position = outcome.axes, (outcome.number, 0)
         if key is not None:
             _positions[key] = self.position
         return tensors_in(outcome.result)
+
+
+def _terms_of_forward(step: Map) -> list[Term]:
+    """What a map without a call leaves for its backward to compare."""
+    if step.name not in ("replicate", "split"):
+        return []
+    terms = [] if step.scope.tag is None else [Term("forward_tag", step.scope.tag)]
+    return terms + [Term("sizes", tuple(axis.sizes)) for axis in step.axes]
 
 
 def _part(tensor: Tensor, axis: Axis, rank: int) -> Tensor:
@@ -92,6 +102,7 @@ class _Node(Function):
         if step.active:
             ctx.name, ctx.active, ctx.count = step.name, step.active, len(output)
             ctx.axes = [step.axes[i] for i in step.active] if step.axes else ()
+            ctx.terms = _terms_of_forward(step)
             position = "{}.{}".format(*step.position)
             ctx.calls = Backward(f"model_parallel.{step.name}", position, step.group, step.scope)
 
@@ -108,6 +119,8 @@ class _Node(Function):
 def _derivative(
     ctx: Any, name: Name, scope: Scope, given: Sequence[Tensor]
 ) -> tuple[Tensor | None, ...]:
-    step = Map(name, scope, [given[index].to_dense() for index in ctx.active], ctx.axes)
+    step = Map(
+        name, scope, [given[index].to_dense() for index in ctx.active], ctx.axes, terms=ctx.terms
+    )
     found = dict(zip(ctx.active, run_together(ctx.calls.name, scope, step.apply), strict=True))
     return tuple([found.get(index) for index in range(ctx.count)])

@@ -1,6 +1,7 @@
 """Every private torch name that this package needs."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -37,6 +38,14 @@ def ddp_parameters(ddp: Any) -> list[torch.Tensor]:
     return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
 
 
+def ddp_left_out(ddp: Any) -> list[torch.Tensor]:
+    """Its parameters that it does not reduce, though nobody has told it to ignore them."""
+    buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else ()
+    known = {*ddp._delay_all_reduce_params, *(p for each in buckets for p in each.parameters())}
+    named = ddp.module.named_parameters()
+    return [p for name, p in named if p not in known and name not in ddp.parameters_to_ignore]
+
+
 def ddp_forward_without_module(ddp: Any, output: Any) -> Any:
     """All that DDP does around a forward, as if its module had returned `output`."""
     ddp._pre_forward(None)
@@ -58,3 +67,14 @@ def ddp_option_that_ignores_no_sync(ddp: Any) -> str | None:
 
 def ddp_has_yet_to_record_its_graph(ddp: Any) -> bool:
     return bool(ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued)
+
+
+def is_under_fsdp(modules: Iterable[torch.nn.Module]) -> bool:
+    """A program that has not imported FSDP has none, and importing it takes long."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    return any(isinstance(module, kinds) for module in modules)
+
+
+def global_forward_pre_hooks() -> dict[int, Callable[..., Any]]:
+    return torch.nn.modules.module._global_forward_pre_hooks

@@ -52,6 +52,8 @@ def _evaluate(
             "The tiled losses have no forward-mode derivative, and do not work in torch.func. "
             "Write the loss in plain torch over dist_autograd.all_gather, which does both."
         )
+    if isinstance(normalize, str):
+        raise ArgumentError(f"normalize={normalize!r} is text. Pass True or False.")
     _check_options(dtype, knobs)
     ids = _column_ids(batch)
     is_double = torch.float64 in (dtype, *[x.dtype for x in features])

@@ -3,6 +3,9 @@
 Autograd has a thread for the CPU and one for each device, and which of two collectives they reach
 first depends on timing. On a single thread the order is fixed: the reverse of forward. So while
 two collectives await their backward, the thread that made them keeps backward to itself.
+
+dist_world's marks need the same setting. Both note on the thread object that they have changed it,
+and the last to need it restores it.
 """
 
 import threading
@@ -24,9 +27,12 @@ class AwaitingBackward:
     def __init__(self) -> None:
         self._peers = _state.__dict__.setdefault("awaiting", set())
         self._peers.add(id(self))
-        if len(self._peers) > 1 and torch.autograd.is_multithreading_enabled():
-            torch.autograd.set_multithreading_enabled(False)
-            _state.stopped_threads = True
+        if len(self._peers) > 1:
+            _state.shared = shared = vars(threading.current_thread())
+            shared["_orders_backwards"] = True
+            if torch.autograd.is_multithreading_enabled():
+                torch.autograd.set_multithreading_enabled(False)
+                shared["_stopped_multithreading"] = True
 
     def after_backward(self) -> "AwaitingBackward | None":
         """Call this in backward, and hold what it returns instead."""
@@ -42,10 +48,10 @@ class AwaitingBackward:
 
     def __del__(self) -> None:
         self._peers.discard(id(self))
-        if _state is None or not getattr(_state, "stopped_threads", False):  # None during exit
+        shared = getattr(_state, "shared", None)  # _state is None during exit
+        if not shared or len(_state.awaiting) > 1 or _internals.in_backward():
             return
-        # dist_world's marks need the same setting.
+        shared["_orders_backwards"] = False
         is_marked = dist_world.is_standalone() or dist_world.active_ranks() is not None
-        if len(_state.awaiting) < 2 and not (is_marked or _internals.in_backward()):
+        if not is_marked and shared.pop("_stopped_multithreading", False):
             torch.autograd.set_multithreading_enabled(True)
-            _state.stopped_threads = False

@@ -10,14 +10,17 @@ from torch.nn.parameter import is_lazy
 
 from dist_collectives import ArgumentError
 from dist_collectives.lowlevel import Group, Scope, Timeout
-from dist_collectives.operations import AllGather
+from dist_collectives.operations import AllGather, Term
 
 from ._graph import apply, run_together
 from ._internals import BatchNorm, compiled_module
+from ._layer_identity import LayerIdentity
 
 __all__ = ["SyncBatchNorm", "convert_sync_batchnorm", "unwrap"]
 
 M = TypeVar("M", bound=nn.Module)
+
+_SAME_SETTINGS = "Give the layer the same eps and momentum on every rank."
 
 
 class _Peers(NamedTuple):
@@ -44,6 +47,7 @@ class SyncBatchNorm(BatchNorm):
         group: The ranks that share statistics; by default all.
         device: Where its parameters and buffers are.
         dtype: Their dtype.
+        bias: False leaves the bias out, and keeps the weight.
         timeout: How long a call waits for them; by default the group's own.
 
     Examples:
@@ -64,17 +68,43 @@ class SyncBatchNorm(BatchNorm):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
+        bias: bool = True,
         timeout: Timeout = None,
     ) -> None:
+        flags = {"affine": affine, "track_running_stats": track_running_stats, "bias": bias}
+        for name, flag in flags.items():
+            if isinstance(flag, str):
+                raise ArgumentError(f"{name}={flag!r} is text. Pass True or False.")
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
-        self._peers = _Peers(group, timeout)
+        if not bias:
+            self.register_parameter("bias", None)
+        self._peers, self._identity = _Peers(group, timeout), LayerIdentity()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_identity"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_identity": LayerIdentity()})  # type: ignore[no-untyped-call]
+
+    def reset_parameters(self) -> None:
+        """Start afresh, as after construction."""
+        self.reset_running_stats()
+        for parameter, value in (self.weight, 1), (self.bias, 0):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalise `input`, of shape `(rows, num_features, ...)`."""
         if not self.training and self.running_mean is not None:
-            return super().forward(input)
+            return self._with_running_statistics(input, self.running_mean)
         scope = Scope(*self._peers, tag="SyncBatchNorm")
         return run_together("SyncBatchNorm", scope, self._normalise, input, scope)
+
+    def _with_running_statistics(self, x: Tensor, mean: Tensor) -> Tensor:
+        """Mixed precision narrows the parameters and not the statistics, which torch refuses."""
+        self._check_input_dim(x)
+        weight, bias = (p if p is None else p.to(mean.dtype) for p in (self.weight, self.bias))
+        return nn.functional.batch_norm(x, mean, self.running_var, weight, bias, eps=self.eps)
 
     def _check_input_dim(self, input: Any) -> None:
         if not (isinstance(input, Tensor) and input.is_floating_point()):
@@ -102,7 +132,10 @@ class SyncBatchNorm(BatchNorm):
             centred.square().sum(dims),
         ]
         # The count also goes as a number, which the host can read without waiting for a device.
-        table, counts = apply(AllGather(stack=True), (torch.stack(own), count), scope).result
+        mine = torch.stack(own), count, *self._identity.facts()
+        terms = [Term(name, getattr(self, name), _SAME_SETTINGS) for name in ("eps", "momentum")]
+        table, counts, *identities = apply(AllGather(stack=True), mine, scope, terms).result
+        self._identity.compare(*identities)
         total = sum(counts)
         if total == 1:
             raise ArgumentError(
@@ -176,8 +209,9 @@ def convert_sync_batchnorm(module: M, group: Group = None, *, timeout: Timeout =
     for layer in layers.values():
         had = getattr(layer, "_peers", _Peers(vars(layer).pop("process_group", None), None))
         vars(layer)["_peers"] = _Peers(
-            had.group if group is None else group, timeout or had.timeout
+            had.group if group is None else group, had.timeout if timeout is None else timeout
         )
+        vars(layer)["_identity"] = LayerIdentity()
         if not isinstance(layer, SyncBatchNorm):
             layer.__class__ = SyncBatchNorm
     return module

@@ -1,6 +1,6 @@
 """The steps of `cached_backward`, and the points at which the ranks meet between them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from dist_collectives.operations import AllGather, Term, run, together
 from .._attach import attach
 from .._autocast import no_autocast
 from .._step import tensors_in
-from . import ddp, modules
-from .encoding import NAME, Encoding
+from . import ddp, search
+from .encoding import NAME, Encoding, before_a_meeting
 
 Encoder = Callable[[Any], Any]
 
@@ -28,6 +28,7 @@ def cached_backward(
     loss_fn: Callable[..., Tensor],
     *,
     chunk_size: int | Sequence[int],
+    modules: nn.Module | Iterable[nn.Module] | None = None,
     group: Group = None,
     timeout: Timeout = None,
     tag: str | int | None = None,
@@ -48,6 +49,8 @@ def cached_backward(
             have the same number of rows. For a list of encoders, a list with the inputs of each.
         loss_fn: Takes each encoder's output for all of this rank's rows, and returns one number.
         chunk_size: The most rows that an encoder gets at once, or a list with one for each encoder.
+        modules: The modules that the encoders run, each with its children. By default they are
+            searched for among what the encoders refer to.
         group: By default that of the encoder's DDP, if it has one.
         timeout: How long to wait for them; by default the group's own timeout.
         tag: A label that must be the same on every rank.
@@ -67,15 +70,18 @@ def cached_backward(
     """
     if not isinstance(encoder, (Sequence, nn.ModuleList)):
         encoder, inputs = [encoder], [inputs]
-    wrappers = ddp.wrappers_among(modules.reachable_from(*encoder))
-    if group is None and wrappers:
-        group = wrappers[0].process_group
     scope = Scope(group, timeout, True, tag)
+    found = together(NAME, scope, search.modules_of, encoder, modules)
+    wrappers = ddp.wrappers_among(dict.fromkeys(module for each in found for module in each))
+    if group is None and wrappers:
+        scope = scope._replace(group=wrappers[0].process_group)
     # Each step ends in a meeting or leads to one, so an error on one rank reaches the others.
-    encodings = together(NAME, scope, _plan, encoder, inputs, loss_fn, chunk_size, wrappers, scope)
+    encodings = together(
+        NAME, scope, _plan, encoder, found, inputs, loss_fn, chunk_size, wrappers, scope
+    )
     with ddp.reducing_once(wrappers, scope):
         for encoding in encodings:
-            together(NAME, scope, encoding.encode)
+            before_a_meeting(scope, encoding.encode)
         _meet("encoded", scope)
         loss = together(NAME, scope, _backward_of_loss, loss_fn, encodings, scope)
         for encoding in encodings:
@@ -87,6 +93,7 @@ def cached_backward(
 
 def _plan(
     encoders: Any,
+    found: list[list[nn.Module]],
     inputs: Any,
     loss_fn: object,
     chunk_size: Any,
@@ -106,7 +113,9 @@ def _plan(
                 "Pass at least one encoder, and a list with one item for each."
             )
     ddp.require_supported(wrappers)
-    encodings = [Encoding(*each, scope) for each in zip(encoders, inputs, chunk_size, strict=True)]
+    encodings = [
+        Encoding(*each, scope) for each in zip(encoders, found, inputs, chunk_size, strict=True)
+    ]
 
     reduces = tuple([wrapper.require_backward_grad_sync for wrapper in wrappers])
     terms = [Term(NAME), Term("encoders", len(encodings), _SAME_ENCODERS)]
@@ -126,9 +135,8 @@ def _backward_of_loss(
     loss_fn: Callable[..., Tensor], encodings: list[Encoding], scope: Scope
 ) -> Tensor:
     outputs, shared = zip(*[encoding.output() for encoding in encodings], strict=True)
-    # Apart, so that an error counts as one before a handshake even after the loss has had its own.
-    loss = together(NAME, scope, loss_fn, *outputs)
-    together(NAME, scope, _check_loss, loss)
+    loss = together(NAME, scope, _checked_loss, before_a_meeting(scope, loss_fn, *outputs))
+    _meet("computed the loss", scope)
     # The loss may share a part of the graph behind the inputs, whose backward is still to come.
     sources = [x for encoding in encodings for x in tensors_in(encoding.rows.leaves)]
     keep = any(x.grad_fn is not None for x in sources)
@@ -138,10 +146,11 @@ def _backward_of_loss(
     return loss.detach()
 
 
-def _check_loss(loss: object) -> None:
+def _checked_loss(loss: object) -> Tensor:
     if not (isinstance(loss, Tensor) and loss.numel() == 1):
         found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise ArgumentError(f"loss_fn returned {found}. Return a tensor with one element.")
+    return loss
 
 
 def _backward_of_inputs(encodings: list[Encoding]) -> None:

@@ -7,6 +7,7 @@ only the loss did.
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,13 +17,17 @@ from torch.autograd import Function
 from torch.nn.parallel import DistributedDataParallel as Wrapper
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Pinned, Scope
+from dist_collectives.lowlevel import Pinned, Scope, eager
 from dist_collectives.operations import AllReduce, run
 
 from .. import _internals
 from .._autocast import no_autocast
+from .._step import tensors_in
 
 __all__ = ["Wrapper", "reducing_once", "require_supported", "wrappers_among"]
+
+# For each wrapper whose static graph we have recorded: what no rank used in our latest step.
+_unused: "weakref.WeakKeyDictionary[Wrapper, set[Tensor]]" = weakref.WeakKeyDictionary()
 
 
 def wrappers_among(modules: Iterable[nn.Module]) -> list[Wrapper]:
@@ -47,12 +52,45 @@ def reducing_once(wrappers: Sequence[Wrapper], scope: Scope) -> Iterator[None]:
                 # no_sync, and expects as many in every step. So let it count a single one.
                 with _synchronising(wrapper, True):
                     _reduce(wrapper, _used_anywhere(wrapper, scope))
+                _unused[wrapper] = set()
+                wrapper.register_forward_hook(_complete_plain_step)
             stack.enter_context(_synchronising(wrapper, False))
             _internals.ddp_forward_without_module(wrapper, None)
         yield
     for wrapper in wrappers:
         if wrapper.require_backward_grad_sync and any(used := _used_anywhere(wrapper, scope)):
             _reduce(wrapper, used)
+            if wrapper in _unused:
+                _unused[wrapper] = {p for p in _internals.ddp_parameters(wrapper) if p.grad is None}
+
+
+@eager
+def _complete_plain_step(wrapper: Wrapper, _: object, output: object) -> None:
+    """The static graph that we recorded has every parameter, and DDP would wait for them all."""
+    outputs = [x for x in tensors_in(output) if x.requires_grad]
+    if not (wrapper in _unused and wrapper.require_backward_grad_sync and outputs):
+        return
+
+    def begin(_: object) -> None:
+        missing = dict.fromkeys(_internals.ddp_parameters(wrapper))
+
+        def note(parameter: Tensor) -> None:
+            missing.pop(parameter, None)
+
+        def end() -> None:
+            for hook in hooks:
+                hook.remove()
+            if missing:
+                never_used = [p for p in missing if p.grad is None and p in _unused[wrapper]]
+                with torch.enable_grad():
+                    _zeros_for(wrapper, list(missing)).backward()  # type: ignore[no-untyped-call]
+                for parameter in never_used:
+                    parameter.grad = None
+
+        hooks = [p.register_post_accumulate_grad_hook(note) for p in missing]  # type: ignore[no-untyped-call]
+        _internals.after_backward(end)
+
+    torch.autograd.graph.register_multi_grad_hook(outputs, begin, mode="any")
 
 
 @contextlib.contextmanager
@@ -77,15 +115,20 @@ def _reduce(wrapper: Wrapper, used: Sequence[bool]) -> None:
     parameters = _internals.ddp_parameters(wrapper)
     if not parameters:  # it was frozen after it was wrapped
         return
-    tables = [m for m in wrapper.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
-    sparse = {table.weight for table in tables if table.sparse}
-    zero = _AddZeros.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
+    zero = _zeros_for(wrapper, parameters)
     with no_autocast([zero.device]):  # a communication hook may compute
         _internals.ddp_forward_without_module(wrapper, zero).backward()
     _internals.ddp_require_reduced(wrapper)
     for parameter, is_used in zip(parameters, used, strict=True):
         if not is_used:  # as on one process, where an optimizer then skips it
             parameter.grad = None
+
+
+def _zeros_for(wrapper: Wrapper, parameters: Sequence[Tensor]) -> Tensor:
+    tables = [m for m in wrapper.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
+    sparse = {table.weight for table in tables if table.sparse}
+    zero: Tensor = _AddZeros.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
+    return zero
 
 
 class _AddZeros(Function):

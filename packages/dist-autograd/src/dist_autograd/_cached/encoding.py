@@ -1,29 +1,61 @@
 """One encoder's two passes over its chunks."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch import nn
 
 from dist_collectives import ArgumentError
 from dist_collectives.lowlevel import Scope, pin
 from dist_collectives.operations import Broadcast, together
+from dist_world import DistributedError
 
 from .._autocast import no_autocast
 from .._graph import apply
 from .._step import tensors_in
-from . import modules
+from . import ddp, modules, search
 from .inputs import Rows
-from .outputs import Outputs
+from .outputs import Outputs, require_repeat
 from .state import Buffers, RandomState
 
 NAME = "cached_backward"
+T = TypeVar("T")
+
+_MISSED = (
+    "The encoder runs a {} that it was not known to run. That would communicate in every chunk, "
+    "and the ranks have different numbers of them. Name it in modules=."
+)
+
+
+def before_a_meeting(scope: Scope, function: Callable[..., T], *args: Any) -> T:
+    """Call the user's code. The ranks meet next, so its error reaches all and the group lives on.
+
+    `together` alone would end the group if that code had made a call of its own before.
+    """
+
+    def attempt() -> T:
+        try:
+            return function(*args)
+        except Exception as error:
+            if not isinstance(error, DistributedError):
+                together(NAME, scope, _raise, error)
+            raise
+
+    return together(NAME, scope, attempt)
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 class Encoding:
     """Its steps are `agree`, `encode`, `output` and, once the loss has had its own, `backward`."""
 
-    def __init__(self, encoder: Any, inputs: Any, chunk_size: Any, scope: Scope) -> None:
+    def __init__(
+        self, encoder: Any, found: list[nn.Module], inputs: Any, chunk_size: Any, scope: Scope
+    ) -> None:
         if not callable(encoder):
             raise ArgumentError(
                 f"encoder is a {type(encoder).__name__}. Pass a module, a function or a list."
@@ -31,9 +63,9 @@ class Encoding:
         if not hasattr(chunk_size, "__index__") or operator.index(chunk_size) < 1:
             raise ArgumentError(f"chunk_size={chunk_size!r} is invalid. Pass a positive integer.")
         self._encoder, self._scope = encoder, scope
-        self._modules = modules.reachable_from(encoder)
+        self._modules, self._known = found, set(found)
         modules.require_initialised(self._modules)
-        self._generators = modules.generators_of(encoder, self._modules)
+        self._generators = search.generators_of(encoder, self._modules)
         self.rows = Rows(inputs)
         self.devices = modules.devices_of(self._modules, tensors_in(self.rows.leaves))
         count, step = self.rows.count, operator.index(chunk_size)
@@ -44,7 +76,8 @@ class Encoding:
 
     def agree(self, chunks_by_rank: list[int]) -> None:
         """Every rank comes to the same decision here."""
-        communicates = modules.first_that_communicates(self._modules)
+        self._chunks_by_rank = chunks_by_rank
+        self._communicates = communicates = modules.first_that_communicates(self._modules)
         if communicates and len({max(count, 1) for count in chunks_by_rank}) > 1:
             raise ArgumentError(
                 f"The encoder's {communicates} communicates in every chunk, but the ranks have "
@@ -64,11 +97,32 @@ class Encoding:
         show which outputs need gradients.
         """
         self._buffers = Buffers(self._modules)
-        for span in self.spans:
-            self._random_states.append(RandomState(self.devices, self._generators))
-            output = self._encoder(self.rows.chunk(span))
-            together(NAME, self._scope, self._outputs.store, output, span)
-            del output
+        with search.watching(self._note_run):
+            for span in self.spans:
+                self._random_states.append(RandomState(self.devices, self._generators))
+                output = self._encoder(self.rows.chunk(span))
+                together(NAME, self._scope, self._outputs.store, output, span)
+                del output
+
+    def _note_run(self, module: nn.Module) -> None:
+        """A module that was not found has yet to run, so its state can still be saved."""
+        if module in self._known:
+            return
+        missed = [each for each in module.modules() if each not in self._known]
+        self._known.update(missed)
+        kind = "DDP" if ddp.wrappers_among(missed) else modules.first_that_communicates(missed)
+        if kind and len(set(self._chunks_by_rank)) > 1:
+            together(NAME, self._scope, _raise, ArgumentError(_MISSED.format(kind)))
+        together(NAME, self._scope, modules.require_initialised, missed)
+        self._communicates = self._communicates or kind
+        self._buffers.add(missed)
+        generators = search.generators_of(None, missed)
+        self._generators += generators
+        self.devices |= modules.devices_of(missed, ())
+        for state in self._random_states:
+            state.add(self.devices, generators)
+        if kind or generators or modules.has_state(module):
+            modules.warn_of_a_miss(type(module).__name__)
 
     def output(self) -> tuple[Any, Any]:
         """What `loss_fn` gets, and anything else that the loss's backward must reach."""
@@ -85,16 +139,26 @@ class Encoding:
             return
         afterwards = RandomState(self.devices, self._generators)
         try:
-            with self._buffers.rewound():
+            # With the first pass's hook, so that compiled code is used again.
+            with self._buffers.rewound(), search.watching(id):
                 for span, state in zip(self.spans, self._random_states, strict=True):
-                    state.restore()
-                    self._backward_of_chunk(span)
+                    self._backward_of_chunk(span, state)
         finally:
             afterwards.restore()
 
-    def _backward_of_chunk(self, span: slice) -> None:
-        output = self._encoder(self.rows.chunk(span))
-        pairs = together(NAME, self._scope, self._outputs.with_gradients, output, span)
+    def _backward_of_chunk(self, span: slice, state: RandomState) -> None:
+        def encode() -> Any:
+            state.restore()
+            return self._encoder(self.rows.chunk(span))
+
+        output = encode()
+        if together(NAME, self._scope, self._outputs.has_changed, output, span):
+            # Compiled code may round differently once it has seen a second shape, but it then
+            # repeats itself. One rank alone cannot ask an encoder that communicates.
+            second, output = output, None if self._communicates else encode()
+            together(NAME, self._scope, require_repeat, second, output)
+            del second
+        pairs = self._outputs.with_gradients(output, span)
         del output
         if pairs:
             tensors, gradients = zip(*pairs, strict=True)

@@ -1,12 +1,8 @@
-"""Find the modules behind an encoder, and those among them that chunks affect."""
+"""Those among an encoder's modules that chunks affect."""
 
-import contextlib
 import functools
-import itertools
 import logging
-from collections.abc import Iterable, Sequence
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,58 +11,6 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from dist_collectives import ArgumentError
 
 from .._internals import BatchNorm
-
-# Enough for a function that calls a method that uses `self.models["text"]`.
-_MOST_STEPS = 6
-_LONGEST_CONTAINER = 64  # a longer one holds data
-
-
-def reachable_from(*encoders: object) -> list[nn.Module]:
-    """The encoders' modules, or those that a function refers to, in one order on all ranks.
-
-    Watching them run would be too late for DDP, and a rank without rows does not run them.
-    """
-    roots = [x for encoder in encoders for x in _nearby(encoder) if isinstance(x, nn.Module)]
-    return list(dict.fromkeys(module for root in roots for module in root.modules()))
-
-
-def generators_of(encoder: object, modules: Sequence[nn.Module]) -> list[torch.Generator]:
-    attributes = [x for module in modules for x in vars(module).values()]
-    return [x for x in (*_nearby(encoder), *attributes) if type(x) is torch.Generator]
-
-
-def _nearby(start: object) -> Iterable[object]:
-    """What a few references lead to from `start`, without entering a module."""
-    seen, level = {id(start): start}, [start]
-    for _ in range(_MOST_STEPS):
-        found = {id(x): x for each in level for x in _referents(each)}
-        level = [x for key, x in found.items() if key not in seen]
-        seen |= found
-    return seen.values()
-
-
-def _referents(x: Any) -> Iterable[object]:
-    if isinstance(x, (list, tuple, dict)):
-        return () if len(x) > _LONGEST_CONTAINER else x.values() if isinstance(x, dict) else x
-    if isinstance(x, functools.partial):
-        return x.func, *x.args, *x.keywords.values()
-    if isinstance(x, MethodType):
-        return x.__self__, x.__func__
-    if isinstance(x, FunctionType):
-        values = [x.__globals__[name] for name in _names(x.__code__) if name in x.__globals__]
-        for cell in x.__closure__ or ():
-            with contextlib.suppress(ValueError):  # a variable that has no value yet
-                values.append(cell.cell_contents)
-        return *values, *(x.__defaults__ or ()), *(x.__kwdefaults__ or {}).values()
-    if isinstance(x, (nn.Module, ModuleType, type)):
-        return ()
-    attributes = getattr(x, "__dict__", {}).values()
-    return (*attributes, type(x).__call__) if callable(x) else attributes
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [*code.co_names, *itertools.chain.from_iterable(map(_names, inner))]
 
 
 def devices_of(modules: Sequence[nn.Module], inputs: Sequence[Tensor]) -> set[torch.device]:
@@ -116,4 +60,16 @@ def _warn_once() -> None:
         "cached_backward: batch norm normalises each chunk separately, and updates its running "
         "statistics once for each. For gradients that do not depend on chunk_size, put it in "
         "eval mode or use LayerNorm or GroupNorm."
+    )
+
+
+def has_state(module: nn.Module) -> bool:
+    return any(True for _ in (*module.parameters(), *module.buffers()))
+
+
+@functools.cache
+def warn_of_a_miss(kind: str) -> None:
+    logging.getLogger("dist_autograd").warning(
+        "cached_backward: the encoder runs a %s that it was not known to run. Name it in modules=.",
+        kind,
     )

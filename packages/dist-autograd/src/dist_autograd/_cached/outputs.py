@@ -1,5 +1,6 @@
 """Join the outputs of an encoder's chunks, and hand each chunk its part of their gradients."""
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -62,18 +63,29 @@ class Outputs:
     def have_gradients(self) -> bool:
         return any(whole.grad is not None for whole in tensors_in(self._leaves))
 
+    def has_changed(self, output: Any, span: slice) -> bool:
+        """Whether a chunk's second output differs as rounding could. If by more, it raises."""
+        changed = False
+        for path, whole, leaf in self._followed(output):
+            if whole.ndim and _differ(first := whole.detach()[span], leaf):
+                coarsest = torch.bfloat16 if torch.is_autocast_enabled("cpu") else first.dtype
+                if _differ(first, leaf, coarsest):
+                    _refuse_change(path)
+                changed = True
+        return changed
+
     def with_gradients(self, output: Any, span: slice) -> list[tuple[Tensor, Tensor]]:
         """The tensors of a chunk's second output that have a gradient, each with it."""
-        pairs = []
+        return [
+            (leaf, whole.grad[span] if whole.ndim else whole.grad)
+            for _, whole, leaf in self._followed(output)
+            if whole.ndim or not span.start
+        ]
+
+    def _followed(self, output: Any) -> Iterator[tuple[str, Any, Tensor]]:
         for path, whole, leaf in zip(self._paths, self._leaves, flatten(output), strict=True):
-            if not (isinstance(leaf, Tensor) and leaf.requires_grad) or whole.grad is None:
-                continue
-            if whole.ndim:
-                _require_repeat(path, whole.detach()[span], leaf.detach())
-                pairs.append((leaf, whole.grad[span]))
-            elif not span.start:
-                pairs.append((leaf, whole.grad))
-        return pairs
+            if isinstance(leaf, Tensor) and leaf.requires_grad and whole.grad is not None:
+                yield path, whole, leaf
 
 
 def _refuse(path: str, reason: str) -> NoReturn:
@@ -98,17 +110,29 @@ def _are_equal(first: Any, later: Any) -> bool:
     return is_like and torch.allclose(first, later, 0, 0, equal_nan=True)
 
 
-def _require_repeat(path: str, first: Tensor, second: Tensor) -> None:
-    """Only on the CPU, since the host would have to wait for another device."""
+def require_repeat(second: Any, third: Any) -> None:
+    pairs = zip(tensors_in(second), tensors_in(third), strict=False)
+    if third is None or any(a.requires_grad and _differ(a, b) for a, b in pairs):
+        _refuse_change("output")
+
+
+def _differ(first: Tensor, second: Tensor, dtype: torch.dtype = torch.float32) -> bool:
+    """By more than half the digits of `dtype`, or of float32 if that has fewer.
+
+    Only on the CPU, since the host would have to wait for another device.
+    """
     if not first.is_cpu:
-        return
-    precise = torch.promote_types(first.dtype, torch.float32)
-    change, size = (torch.linalg.vector_norm(x, dtype=precise) for x in (second - first, first))
-    coarsest = torch.bfloat16 if torch.is_autocast_enabled("cpu") else first.dtype
-    # Compiled code may round differently the second time, once it has seen a second shape.
-    if change > max(torch.finfo(coarsest).eps, torch.finfo(torch.float32).eps) ** 0.5 * size:
-        raise ArgumentError(
-            f"The encoder's {path} changed when its chunk was encoded again, so the gradients "
-            "would be wrong. Draw random numbers from torch's generators, and keep any state "
-            "that a forward changes in buffers."
-        )
+        return False
+    first, precise = first.detach(), torch.promote_types(first.dtype, torch.float32)
+    change, size = (
+        torch.linalg.vector_norm(x, dtype=precise) for x in (second.detach() - first, first)
+    )
+    return bool(change > max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps) ** 0.5 * size)
+
+
+def _refuse_change(path: str) -> NoReturn:
+    raise ArgumentError(
+        f"The encoder's {path} changed when its chunk was encoded again, so the gradients "
+        "would be wrong. Draw random numbers from torch's generators, and keep any state "
+        "that a forward changes in buffers."
+    )

@@ -18,9 +18,16 @@ class RandomState:
         self._python, self._cpu = random.getstate(), torch.get_rng_state()
         numpy = sys.modules.get("numpy.random")
         self._numpy = numpy and numpy.get_state()
-        devices = [device for device in devices if device.type not in ("cpu", "meta")]
-        self._devices = {d: torch.get_device_module(d).get_rng_state(d) for d in devices}
-        self._others = [(generator, generator.get_state()) for generator in others]
+        self._devices: dict[torch.device, Tensor] = {}
+        self._others: dict[torch.Generator, Tensor] = {}
+        self.add(devices, others)
+
+    def add(self, devices: Iterable[torch.device], others: Iterable[torch.Generator]) -> None:
+        """Save those that it does not have yet, as they are now."""
+        for device in set(devices) - self._devices.keys():
+            if device.type not in ("cpu", "meta"):
+                self._devices[device] = torch.get_device_module(device).get_rng_state(device)
+        self._others |= {each: each.get_state() for each in set(others) - self._others.keys()}
 
     def restore(self) -> None:
         random.setstate(self._python)
@@ -29,7 +36,7 @@ class RandomState:
             sys.modules["numpy.random"].set_state(self._numpy)
         for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
-        for generator, state in self._others:
+        for generator, state in self._others.items():
             generator.set_state(state)
 
 
@@ -37,6 +44,10 @@ class Buffers:
     """Copies of the modules' buffers, as they are now."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._copies: dict[Place, Tensor] = {}
+        self.add(modules)
+
+    def add(self, modules: Iterable[nn.Module]) -> None:
         buffers = {
             (module, name): buffer
             for module in modules
@@ -44,7 +55,7 @@ class Buffers:
             if not buffer.requires_grad
         }
         copies = {buffer: buffer.clone() for buffer in set(buffers.values())}  # ties are kept
-        self._copies = {place: copies[buffer] for place, buffer in buffers.items()}
+        self._copies |= {place: copies[buffer] for place, buffer in buffers.items()}
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:

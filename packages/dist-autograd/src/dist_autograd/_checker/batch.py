@@ -38,6 +38,9 @@ class Batches:
     Attributes:
         lengths: Each rank's number of rows.
         padded: The fields whose other dims differ between the ranks.
+        unnamed_pads: Those of them for which the caller has named no `pad`.
+        are_alike: Whether every rank has the same rows.
+        may_be_sequences: Whether the rows are single integers, as the tokens of one sequence are.
         unequal: The fields that have no rows, yet differ between the ranks.
     """
 
@@ -69,6 +72,16 @@ class Batches:
         self._rows = {p: r for p, r in rows.items() if p in varying or self._repeats_rows(r)}
         self._constants = {path: parts[path][0] for path in parts if path not in self._rows}
         self.padded = [_spell(path) for path, r in self._rows.items() if r.is_padded]
+        self.unnamed_pads = [
+            _spell(path)
+            for path, r in self._rows.items()
+            if r.is_padded and _option(pad, path) is None
+        ]
+        self.may_be_sequences = bool(self._rows) and all(
+            isinstance(r.whole, Tensor) and r.whole.ndim == 1 and not r.whole.is_floating_point()
+            for r in self._rows.values()
+        )
+        self.are_alike = bool(self._rows) and not varying
         self.unequal = [_spell(path) for path in varying if path not in rows]
         for path in varying:
             if isinstance(self._own[path], _TEXT):

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from dist_collectives import ArgumentError, all_gather_object
 from dist_collectives.lowlevel import Group, pin
 
+from .._autocast import no_autocast
 from .._collectives import all_gather
 from .state import Generators
 
@@ -176,6 +177,20 @@ def without_dropout(call: Call) -> Call:
     else:
         changed = {"dropout_p": 0.0} if "dropout_p" in call.kwargs else {}
     return call._replace(kwargs=call.kwargs | changed)
+
+
+def without_autocast(devices: Collection[torch.device]) -> Repair:
+    """It also reaches an autocast inside the loss or the model."""
+
+    def repair(call: Call) -> Call:
+        def compute() -> Any:
+            with no_autocast(devices):
+                return call()
+
+        # The calls that switch autocast on and off must not be undone.
+        return _replaced(call, compute) if call.tensors() else call
+
+    return repair
 
 
 def global_batch_norm(group: Group) -> Repair:

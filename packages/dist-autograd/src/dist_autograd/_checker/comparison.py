@@ -15,7 +15,7 @@ _LOOSEST = max(_TOLERANCES.values())
 _GRADIENT_SHARE, _BUFFER_SHARE = 0.01, 0.1
 # Scaling a loss by these changes nothing but how its backward rounds.
 _ODD_WEIGHTS = (0.7, 1.3)
-_NOISE_MARGIN = 4
+_NOISE_MARGIN, _MEASURED_MARGIN = 4, 1.5
 _MOST_ROWS = 20
 
 
@@ -45,21 +45,36 @@ class Comparison:
         precision = max(tolerances, key=tolerances.__getitem__, default="float32")
         self.rtol = tolerances.get(precision, _TOLERANCES["float32"]) if rtol is None else rtol
         self._origin = f"for {precision}" if rtol is None else "as given"
+        self._is_measured = False
+        self.is_coarse = rtol is None and self.rtol > _TOLERANCES["float32"]
         if rtol is None and precision != "float64" and self.gradients(spread.grads, alone.grads):
             with runner.experiment():
                 self._measure_noise(spread, alone)
 
-    def _measure_noise(self, spread: Run, alone: Run) -> None:
-        """A gradient that is a small sum of large terms needs more than a relative tolerance."""
-        total = norm(alone.grads)
+    def tighten(self, spread: Run, alone: Run) -> None:
+        """Replace the most that this precision may need by what this loss does need."""
+        with self._runner.experiment():
+            share = self._runner.share(self._measure_noise(spread, alone))[0]
+            measured = max(_MEASURED_MARGIN * share, _TOLERANCES["float32"])
+            self.rtol, self._origin = min(self.rtol, measured), "as measured"
+            self._is_measured = True
+
+    def _measure_noise(self, spread: Run, alone: Run) -> float:
+        """A gradient that is a small sum of large terms needs more than a relative tolerance.
+
+        It gives the noise of the whole gradient, as a share of its norm.
+        """
+        total, largest = norm(alone.grads), 0.0
         for first, again in ((spread, self._runner.on_ranks), (alone, self._runner.on_one_process)):
             for weight in _ODD_WEIGHTS:
                 grads = again(weight=weight).grads
                 noise = {name: grads[name] / weight - first.grads[name] for name in grads}
                 # More is not rounding: the loss does not repeat, or has run its own backward.
                 if norm(noise) <= self.rtol * total:
+                    largest = max(largest, norm(noise))
                     for name, x in noise.items():
                         self._noise[name] = max(self._noise[name], float(x.norm()))
+        return largest / total
 
     def agree(self, got: Run, right: Run) -> bool:
         return not (self.gradients(got.grads, right.grads) or self.buffers(got, right))
@@ -68,16 +83,23 @@ class Comparison:
         return math.isclose(got, right, rel_tol=max(self.rtol, 1e-6) / 5, abs_tol=1e-12)
 
     def gradients(self, got: Vectors, right: Vectors) -> list[Gradient]:
+        first: list[Gradient] = self._runner.share(self.own_gradients(got, right))[0]
+        return first
+
+    def own_gradients(self, got: Vectors, right: Vectors) -> list[Gradient]:
+        """The one method whose answer is this rank's alone."""
         found, total = [], norm(right)
         for name, wanted in right.items():
             allowed = self.rtol * (float(wanted.norm()) + _GRADIENT_SHARE * total)
-            allowed += min(_NOISE_MARGIN * self._noise[name], self.rtol * total)
+            if self._is_measured:  # the noise is in rtol already
+                allowed = max(allowed, _MEASURED_MARGIN * self._noise[name])
+            else:
+                allowed += min(_NOISE_MARGIN * self._noise[name], self.rtol * total)
             if not (got[name] - wanted).norm() <= allowed < math.inf:  # also true of NaN
                 factor = float(got[name] @ wanted / (wanted @ wanted))
                 rest = (got[name] - factor * wanted).norm()
                 found.append(Gradient(name, factor, bool(rest <= allowed * max(abs(factor), 1))))
-        first: list[Gradient] = self._runner.share(found)[0]
-        return first
+        return found
 
     def buffers(self, got: Run, right: Run) -> list[Buffer]:
         wrong = self._runner.share(list(self._wrong_buffers(got.buffers, right.buffers)))
@@ -118,7 +140,7 @@ class Comparison:
         return [
             *lines,
             f"Loss: {spread.loss:.6g} averaged over the ranks, {alone.losses[0]:.6g} on one "
-            f"process. Tolerance: {self.rtol:g}, {self._origin}.",
+            f"process. Tolerance: {self.rtol:.3g}, {self._origin}.",
         ]
 
 

@@ -18,8 +18,9 @@ import dist_world
 from dist_collectives import ArgumentError, MismatchError
 from dist_collectives.lowlevel import Group, pin
 
+from .._autocast import no_autocast
 from .batch import Batches
-from .calls import NEEDS_REFERENCE, Call, Repair, Seen, Watch
+from .calls import NEEDS_REFERENCE, Call, Repair, Seen, Watch, without_autocast
 from .state import Generators, Snapshot, is_equal, overwrite
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -64,6 +65,7 @@ class Runner:
         self.rank, self.size = pin(group).rank, pin(group).size
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._devices = {tensor.device for tensor in self._state().values()}
+        self.without_autocast = False  # for all later runs
         self._snapshot = Snapshot(model)
         self._failure: Exception | None = None  # the last one that all ranks know of
         self._generators = Generators(self._devices, self._snapshot.generators)
@@ -128,7 +130,7 @@ class Runner:
             run = attempt()
         except Exception as raised:
             error = raised
-        text = error and f"{type(error).__name__}: {error}"
+        text = None if error is None else f"{type(error).__name__}: {error}"
         mine = text, isinstance(error, MismatchError), run and run._replace(grads={}, buffers={})
         while True:
             # This call breaks off any collective in which the others still await a rank that has
@@ -142,7 +144,7 @@ class Runner:
                 seen=[each.seen[0] for each in runs],
                 has_graph=any(each.has_graph for each in runs),
             )
-        if error and len(set(texts)) == 1:
+        if error is not None and len(set(texts)) == 1:
             self._failure = error
             raise error
         rank = min(range(self.size), key=lambda rank: (not texts[rank], are_echoes[rank]))
@@ -157,6 +159,8 @@ class Runner:
     ) -> Run:
         generators = self._generators
         with self._lent_state(alone), torch.enable_grad():
+            if self.without_autocast:
+                repairs = [*repairs, without_autocast(self._devices)]
             watch, other_generators = Watch(generators, repairs, alone), generators.other_digest()
             with watch:
                 loss = loss_fn(self.model, batch)
@@ -191,10 +195,7 @@ class Runner:
 
     def _backward(self, loss: Tensor, nodes: list[Any]) -> dict[Tensor, Tensor | None]:
         """It avoids `.grad` if it can: DDP counts each write, and some leaves are not ours."""
-        with contextlib.ExitStack() as stack:  # a training loop has left autocast by now
-            for kind in {device.type for device in self._devices}:
-                if torch.amp.is_autocast_available(kind):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
+        with no_autocast(self._devices):  # a training loop has left autocast by now
             if any("Checkpoint" in node.name() for node in nodes):  # the reentrant kind needs it
                 torch.autograd.backward(loss)
                 return {}
