@@ -204,3 +204,37 @@ def test_a_cleanup_that_never_ends_is_shown_beside_the_echo(tmp_path, clock):
     with pytest.raises(dist_collectives.CollectiveTimeout) as caught:
         spawn(body, nprocs=2)
     assert re.search("(?s)Rank 1 was still handling this.*the cause", str(caught.value.__cause__))
+
+
+def in_a_worker(_):
+    raise RuntimeError("download failed: Connection reset by peer")
+
+
+def loading():
+    batches = iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=in_a_worker))
+    try:
+        next(batches)
+    finally:
+        batches._shutdown_workers()  # which hold this rank's connections too
+
+
+def with_torchs_very_words():
+    raise RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer: timed out")
+
+
+@pytest.mark.parametrize("fail", [lambda: in_a_worker(0), loading, with_torchs_very_words])
+def test_an_error_of_the_programs_own_is_the_cause_whatever_it_says(fail, tmp_path, clock):
+    def body():
+        note_reports(tmp_path)
+        dist.barrier()
+        if dist.get_rank() != 1:
+            dist.all_reduce(torch.ones(1))
+        try:
+            fail()
+        finally:
+            destroy_groups(failed=False, on_devices=False)
+            wait_for_reports(tmp_path, 1, clock)
+
+    with pytest.raises(RuntimeError) as caught:
+        spawn(body, nprocs=2)
+    assert caught.value.__cause__.rank == 1

@@ -4,6 +4,7 @@ import os
 import pickle
 import socket
 import sys
+import tempfile
 from contextlib import ExitStack
 from datetime import timedelta
 from unittest import mock
@@ -296,3 +297,23 @@ def test_under_torchrun_with_a_restart_and_a_launch_inside(tmp_path):
     script = write(tmp_path, "restarts.py", source)
     out, _ = run([sys.executable, "-m", "dist_launch", *flags, "--rank-prefix", script])
     assert sorted(out.splitlines()) == ["[rank 0] 0 3 0", "[rank 1] 1 3 [3, 3, 3]"]
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    "own_tmp", [True, False], ids=["a /tmp for each task", "the port is taken"]
+)
+def test_one_node_of_slurm(own_tmp, tmp_path):
+    port = torch.tensor(free_port())
+    dist.broadcast(port, 0)
+    rank = forget_the_launch()
+    (folder := tmp_path / str(rank * own_tmp)).mkdir(exist_ok=True)
+    pretend(TMPDIR=folder, SLURM_JOB_ID=7, SLURM_STEP_ID=0, SLURM_STEP_NUM_NODES=1, SLURM_NODEID=0)
+    pretend(SLURM_STEP_NUM_TASKS=3, SLURM_PROCID=rank, SLURM_LOCALID=rank)
+    tempfile.tempdir = None
+    listener = None if own_tmp or rank else socket.create_server(("127.0.0.1", port.item()))
+    other_job = listener and host_store(listener, "127.0.0.1")
+    first = mock.patch.multiple("dist_world._slurm", _FIRST_PORT=port.item(), _PORTS=1)
+    with first, init("gloo"):
+        assert total(2**rank) == 7
+    del other_job

@@ -59,6 +59,7 @@ class TestInAClass:
             warnings.warn("harmful", stacklevel=1)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, backend="gloo")
 @pytest.mark.filterwarnings("ignore")
 def test_ranks_can_train():

@@ -1,5 +1,7 @@
 """What real training scripts do, and the machines that they run on."""
 
+import contextlib
+import io
 import json
 import os
 import pickle
@@ -9,11 +11,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -75,7 +77,7 @@ def test_each_rank_has_an_error_file_for_as_long_as_the_launch():
     def body():
         from torch.distributed.elastic.multiprocessing.errors import record
 
-        with suppress(KeyError):
+        with contextlib.suppress(KeyError):
             record(lambda: {}[dist.get_rank()])()
         path = Path(os.environ["TORCHELASTIC_ERROR_FILE"])
         dist.barrier()
@@ -203,3 +205,28 @@ def test_waiting_for_a_processor_does_not_use_up_the_time_to_exit():
         for process in processes:
             process.kill()
             process.wait()
+
+
+def test_a_rank_may_wrap_its_standard_streams_again(tmp_path):
+    def body():
+        sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding="utf-8")
+        sys.stderr = io.TextIOWrapper(sys.stderr.detach(), encoding="utf-8")
+        print("é", sys.stdout.seekable(), sys.stdout.name, flush=True)
+
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.redirect_stderr(text):
+        spawn(body, nprocs=1)  # so its streams are pipes
+    assert text.getvalue() == "é False <stdout>\n"
+
+
+def test_a_global_that_only_the_body_of_a_class_reads():
+    names = {"__name__": "__main__", "WIDTH": 7, "DEPTH": 2}
+    source = """
+        def body():
+            class Config:
+                width = WIDTH
+                class Inner:
+                    depth = DEPTH
+            return Config.width, Config.Inner.depth
+    """
+    exec(textwrap.dedent(source), names)
+    assert spawn(names["body"], nprocs=1) == [(7, 2)]

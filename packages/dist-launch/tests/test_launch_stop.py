@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from unittest import mock
@@ -180,7 +181,15 @@ def test_a_step_touches_neither_torch_nor_the_store():
         sys.setprofile(lambda _, event, what: event == "c_call" and called.append(what.__name__))
         stop.requested()
         sys.setprofile(None)
-    assert set(called) <= {"getpid", "isdisjoint", "__enter__", "__exit__", "setprofile"}
+    assert set(called) <= {
+        "getpid",
+        "isdisjoint",
+        "_getframe",
+        "append",
+        "__enter__",
+        "__exit__",
+        "setprofile",
+    }
 
 
 @three
@@ -216,13 +225,26 @@ def test_absent_and_silent_ranks_are_named():
         dist.barrier()
 
 
+class OtherIterator(torch.utils.data.dataloader._MultiProcessingDataLoaderIter):
+    """As torchdata's, it starts its workers from a module of its own."""
+
+    def __init__(self, loader):
+        start = type(self).__base__.__init__
+        names = {**start.__globals__, "__name__": __name__}
+        types.FunctionType(start.__code__, names, closure=start.__closure__)(self, loader)
+
+
+class OtherLoader(torch.utils.data.DataLoader):
+    def _get_iterator(self):
+        return OtherIterator(self)
+
+
 @pytest.mark.ranks(1)
 @pytest.mark.filterwarnings("ignore")
-def test_loader_workers_outlive_a_schedulers_signals_but_not_their_ranks():
+@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, OtherLoader])
+def test_loader_workers_outlive_a_schedulers_signals_but_not_their_ranks(kind):
     with stop_on_signal() as stop:
-        loader = torch.utils.data.DataLoader(
-            range(20), num_workers=1, multiprocessing_context="fork"
-        )
+        loader = kind(range(20), num_workers=1, multiprocessing_context="fork")
         batches = iter(loader)
         next(batches)  # torch has set its own handlers by now
         (worker,) = batches._workers
@@ -275,3 +297,21 @@ def test_misuse_is_refused():
     destroy_all_groups()
     with pytest.raises(LaunchError, match=r"Call dist_launch\.init"):
         stop_on_signal().__enter__()
+
+
+@three
+@pytest.mark.parametrize("batches", [[3, 2, 2], [0, 5, 1]])
+def test_calls_in_an_uneven_evaluation_do_not_move_the_stop(batches):
+    def should_stop():
+        return stop.requested()
+
+    with stop_on_signal() as stop:
+        for step in range(100):
+            if should_stop():
+                break
+            dist.barrier()
+            if step == 7 and dist.get_rank() == 1:
+                signal.raise_signal(signal.SIGTERM)
+            for _ in range(batches[dist.get_rank()] * (step in (1, 3))):
+                assert not should_stop()
+    assert everyones(step) in ([8] * 3, [9] * 3)

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import queue
 import re
 import signal
 import sys
@@ -10,7 +11,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 import psutil
@@ -30,11 +31,12 @@ from launch_helpers import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
+import dist_autograd
 import dist_collectives
 import dist_launch
 import dist_rankzero
 from clocks import once_inside
-from dist_launch._watch import report, stacks
+from dist_launch._watch import records, report, stacks
 from dist_launch._watch.stacks import Line, Stack
 from leaving import destroy_all_groups
 
@@ -43,7 +45,7 @@ RANKS = 3
 
 
 class Scene:
-    """Each rank takes its place, and stays there until the test has seen the report."""
+    """Each rank takes its place, and stays there until the test ends it."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -55,15 +57,8 @@ class Scene:
         return [int(path.stem.split()[1]) for path in sorted(self.folder.glob("*.placed"))]
 
     def hang(self):
-        ended = threading.Event()
-
-        def wait():
-            self.in_place()
-            wait_until((self.folder / "seen").exists)
-            ended.set()
-
-        once_inside("wait", wait)
-        ended.wait()
+        once_inside("wait", self.in_place)
+        threading.Event().wait()
 
     def will_wait(self):
         """This rank's place is its next wait for the others."""
@@ -71,6 +66,15 @@ class Scene:
 
         def note():
             wait_until(lambda: stacks.classify(stacks.frames_of(thread))[0] != "other")
+            self.in_place()
+
+        threading.Thread(target=note, daemon=True).start()
+
+    def will_issue(self):
+        """This rank's place is a call of torch's that stays incomplete."""
+
+        def note():
+            wait_until(lambda: (records.read() or records.History()).pending)
             self.in_place()
 
         threading.Thread(target=note, daemon=True).start()
@@ -127,7 +131,145 @@ def a_new_group(scene):
     dist.barrier()
 
 
+def a_stuck_iterable(scene):
+    batches = queue.Queue()
+    if dist.get_rank() == 1:
+        once_inside("get", scene.in_place)
+    else:
+        batches.put(1)
+        scene.will_wait()
+    list(dist_collectives.lockstep(iter(batches.get, None)))  # the loop
+
+
+def a_loaders_worker(scene):
+    model, rows = ddp(), torch.utils.data.DataLoader([0], num_workers=1, collate_fn=stay)
+    if dist.get_rank() == 1:
+        batches = iter(rows)
+        once_inside("_try_get_data", scene.in_place)
+        next(batches)
+    loss = model(torch.ones(1)).sum()
+    scene.will_wait()
+    loss.backward()
+
+
+def stay(_):
+    time.sleep(600)
+
+
+def more_micro_batches(scene):
+    model, count = ddp(), 2 if dist.get_rank() == 0 else 1
+    for step in range(count):
+        with model.no_sync() if step < count - 1 else nullcontext():
+            total = model(torch.ones(1)).sum()
+            if step == count - 1:
+                once_inside("global_mean" if step else "_engine_run_backward", scene.in_place)
+            dist_autograd.global_mean(total, 1).backward()
+
+
+def a_receive_without_a_send(scene):
+    scene.will_wait()
+    dist.recv(torch.ones(1), (dist.get_rank() + 1) % RANKS)
+
+
+def our_calls_on_different_groups(scene):
+    groups = [dist.new_group(), dist.new_group()]
+    for group in groups:  # from here on they use shared memory, which torch does not record
+        dist_collectives.barrier(group=group)
+    scene.will_wait()
+    dist_collectives.barrier(group=groups[dist.get_rank() % 2])
+
+
+def a_full_tensor(scene):
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (RANKS,))
+    sharded = DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
+    scene.hang() if dist.get_rank() == 1 else scene.will_issue()
+    sharded.full_tensor()  # the checkpoint
+
+
+def a_handle_that_waits_elsewhere(scene):
+    dist.get_rank() == 1 and scene.hang()
+    wait = dist.all_reduce(torch.ones(4), async_op=True).wait  # the start
+    scene.will_issue()
+    wait()
+
+
+def another_collective(scene):
+    scene.will_issue()
+    if dist.get_rank() == 1:
+        dist.broadcast(torch.ones(2, 3), 0)
+    dist.all_reduce(torch.ones(5).double())
+
+
+def uneven_epochs(scene):
+    model = ddp()
+    loss = model(torch.ones(1)).sum()
+    scene.will_issue()
+    dist.all_gather_object([0] * RANKS, 0) if dist.get_rank() == 2 else loss.backward()
+
+
+def an_earlier_extra_call(scene):
+    if dist.get_rank() == 0:
+        dist.all_reduce(torch.ones(1))
+    for step in range(3):
+        if step == 2 and dist.get_rank() == 0:
+            scene.will_issue()
+        dist.all_reduce(torch.ones(1))
+    scene.hang()
+
+
+def a_subgroup(scene):
+    pair = dist.new_group([0, 1])
+    scene.will_issue() if dist.get_rank() == 0 else scene.hang()
+    dist.all_reduce(torch.ones(1), group=pair)
+
+
+def groups_in_another_order(scene):
+    groups = [dist.new_group(), dist.new_group()]
+    scene.will_issue()
+    dist.all_reduce(torch.ones(1), group=groups[dist.get_rank() % 2])
+
+
+def each_names_another_source(scene):
+    scene.will_issue()
+    dist.broadcast(torch.ones(1), (dist.get_rank() + 1) % RANKS)
+
+
+def fsdp_with_a_step_too_many(scene):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (RANKS,))
+    model = fully_shard(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh()), mesh=mesh)
+    model(torch.ones(3)).sum().backward()
+    scene.will_issue()
+    model(torch.ones(3)) if dist.get_rank() else dist.barrier()
+
+
+DIFFERENT = r"ranks 0-2 have waited \d+ s for one another, in different calls"
+SITE = r" at test_launch_watch.py:\d+\n"
+# These need torch's flight recorder, which has Gloo's calls only after 2.6.
+RECORDED_HANGS = {
+    a_full_tensor: [r"for rank 1\.", r"0, 2, waiting in DTensor.full_tensor:\n.*the checkpoint"],
+    a_handle_that_waits_elsewhere: [r"for rank 1\.", r"all_reduce\(float\[4\]\) at test_launch"],
+    another_collective: [
+        DIFFERENT,
+        r"first differ in call 1 of group 0:\n  rank 1: broadcast\(float\[2, 3\]\)" + SITE,
+        r"ranks 0, 2: all_reduce\(double\[5\]\)" + SITE,
+    ],
+    uneven_epochs: [DIFFERENT, "rank 2: all_gather", r"0-1: all_reduce\(float\[2\]\)" + SITE],
+    an_earlier_extra_call: [r"for ranks 1-2\.", r"first differ in call 1 of group 0:\n  rank 0: "],
+    a_subgroup: [r"rank 0 has waited \d+ s for rank 1\.", r"\A(?![\s\S]*rank 2)"],
+    groups_in_another_order: [DIFFERENT, "call 1 of group 1: all_r", "call 1 of group 2: all_r"],
+    each_names_another_source: ["been in one call", "such as src, and that the network works"],
+    fsdp_with_a_step_too_many: [DIFFERENT, "rank 0: barrier", r"ranks 1-2: .*all_gather.*" + SITE],
+}
 HANGS = {
+    a_stuck_iterable: [r"rank 1, not arrived:\n.*the loop", "waiting in dist_collectives.lockstep"],
+    a_loaders_worker: [r"rank 1, not arrived:(\n.*)+waiting for a DataLoader worker"],
+    more_micro_batches: [DIFFERENT, "rank 0, waiting in dist_autograd.global_mean"],
+    a_receive_without_a_send: [r"waited \d+ s at the same line", "torch.distributed.recv"],
+    our_calls_on_different_groups: [r"waited \d+ s at the same line", "name the same group"],
     a_slow_dataset: [
         r"ranks 0, 2 have waited \d+ s for rank 1\.",
         r"rank 1, not arrived:\n.*\n  test_launch_watch.py:\d+ in __getitem__: .*the read",
@@ -141,6 +283,7 @@ HANGS = {
     a_handle: [r"ranks 0-1, waiting in an async call:\n.*the handle"],
     a_new_group: [r"ranks 0, 2, waiting in torch.distributed.new_group:\n.*the group"],
 }
+QUICK = [a_slow_dataset, more_micro_batches, another_collective]
 
 
 @contextmanager
@@ -153,7 +296,7 @@ def stderr_to(log):
 
 
 @contextmanager
-def staged(body, folder):
+def staged(body, folder, clock):
     """The ranks' process ids and their output, once each rank is in its place."""
     scene, log = Scene(folder), write(folder, "log", "")
 
@@ -167,9 +310,13 @@ def staged(body, folder):
         try:
             wait_until(lambda: len(scene.pids()) == RANKS or (job.done() and job.result()))
             yield scene.pids(), log.read_text
-        finally:
-            (folder / "seen").touch()
-        job.result()
+        finally:  # most of these hangs have no end
+            for pid in scene.pids():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            while not job.done():
+                clock.advance(5)
+                time.sleep(0.05)
 
 
 def only_report(clock, pids, output):
@@ -183,11 +330,21 @@ def only_report(clock, pids, output):
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("body", HANGS)
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(body, marks=[] if body in QUICK else pytest.mark.slow)
+        for body in HANGS | RECORDED_HANGS
+    ],
+)
 def test_common_bugs(body, tmp_path, clock):
-    with staged(body, tmp_path) as (pids, output):
+    if body in RECORDED_HANGS and not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"):
+        pytest.skip("this torch records no calls of Gloo")
+    with staged(body, tmp_path, clock) as (pids, output):
         text = only_report(clock, pids, output)
-    assert [pattern for pattern in HANGS[body] if not re.search(pattern, text)] == [], text
+    patterns = (HANGS | RECORDED_HANGS)[body]
+    assert [pattern for pattern in patterns if not re.search(pattern, text)] == [], text
+    assert ("network" in text) == (body is each_names_another_source), text
 
 
 def test_a_rank_that_is_stopped(tmp_path, clock):
@@ -196,14 +353,11 @@ def test_a_rank_that_is_stopped(tmp_path, clock):
         scene.hang_on(1)
         dist_collectives.all_reduce(1.0)  # the metric
 
-    with staged(body, tmp_path) as (pids, output):
+    with staged(body, tmp_path, clock) as (pids, output):
         stopped = psutil.Process(pids.pop(1))
         stopped.suspend()
-        try:
-            wait_until(lambda: stopped.status() == psutil.STATUS_STOPPED)
-            text = only_report(clock, pids, output)
-        finally:
-            stopped.resume()
+        wait_until(lambda: stopped.status() == psutil.STATUS_STOPPED)
+        text = only_report(clock, pids, output)
     assert "No answer from rank 1: stopped" in text
     assert re.search(r"ranks 0, 2, waiting in dist_collectives.all_reduce:\n.*the metric", text)
 
@@ -215,12 +369,12 @@ def test_a_rank_that_holds_the_gil_on_a_frameworks_group(tmp_path, clock):
         dist.init_process_group("gloo")
         with dist_launch.watch():
             if dist.get_rank() == 2:  # PyDLL keeps the GIL
-                stay = f"touch '2 {os.getpid()}.placed'; until [ -e seen ]; do sleep 0.05; done"
+                stay = f"touch '2 {os.getpid()}.placed'; sleep 600"
                 ctypes.PyDLL(None).system(f"cd {tmp_path}; {stay}".encode())
             scene.will_wait()
             dist.barrier()
 
-    with staged(body, tmp_path) as (pids, output):
+    with staged(body, tmp_path, clock) as (pids, output):
         text = only_report(clock, pids[:2], output)
     assert "No answer from rank 2: stopped, holding the GIL" in text
     assert "torch.distributed.barrier" in text
@@ -233,9 +387,8 @@ def test_the_report_comes_before_a_short_timeout(tmp_path, clock):
         with dist_launch.init(timeout=timedelta(seconds=100)):
             scene.hang_on(1)
             dist.all_reduce(torch.ones(1))
-        dist_launch.init()
 
-    with staged(body, tmp_path) as (pids, output):
+    with staged(body, tmp_path, clock) as (pids, output):
         clock.let_pass(55, *pids, step=5)
         clock.wait_for_turns(*pids)
         assert re.findall(r"ranks 0, 2 have waited (\d+) s", output()) == ["50"]
@@ -414,7 +567,7 @@ def test_a_report_on_64_ranks_fits_on_a_screen():
     assert len(lines) <= 45
     assert max(map(len, lines[1:])) <= 120
     assert "for one another" in report.text({0: answer(1, True), 1: answer(50, True)}, 2)
-    assert "been in one call" in report.text({0: answer(1, True), 1: answer(1, True)}, 2)
+    assert "at the same line" in report.text({0: answer(1, True), 1: answer(1, True)}, 2)
 
 
 def test_on_an_accelerator_the_ranks_that_are_ahead_are_the_ones_that_wait():

@@ -1,11 +1,12 @@
 """The errors of a launch, and what counts as a failure or a timeout."""
 
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dist_world import DistributedError
+
+from ._torch_errors import is_torch_timeout
 
 
 class LaunchError(DistributedError):
@@ -54,12 +55,6 @@ class LaunchTimeout(LaunchError, TimeoutError):
         self.stacks = stacks or {}
 
 
-def is_torch_timeout(error: Exception) -> bool:
-    """Torch has no class for its timeouts, so the text decides, without the C++ stack below it."""
-    found = re.search(r"\btimed? ?out\b", str(error).partition("\n")[0], re.IGNORECASE)
-    return bool(found) and not isinstance(error, DistributedError)
-
-
 @contextmanager
 def translate_timeouts() -> Iterator[None]:
     try:
@@ -84,3 +79,8 @@ def is_failure(error: BaseException | None) -> bool:
 def uncaught() -> BaseException | None:
     """The exception that is ending this process, for exit handlers."""
     return getattr(sys, "last_value", None)
+
+
+def being_handled() -> BaseException | None:
+    error = sys.exc_info()[1]
+    return uncaught() if error is None else error

@@ -1,5 +1,6 @@
 """Everything that needs a private name of torch."""
 
+import pickle
 from contextlib import suppress
 from typing import Any
 
@@ -51,6 +52,35 @@ def collective_counts() -> tuple[int, dict[str, int]]:
                 else:
                     on_gloo += count
     return on_gloo, by_group
+
+
+def recorded_calls() -> list[dict[str, Any]]:
+    """The flight recorder's collectives on live groups, oldest first, with their groups' `ranks`.
+
+    torch 2.6 records only NCCL's, and only on request. Later versions also record Gloo's, and 2.16
+    has a recorder for each backend.
+    """
+    c10d: Any = torch._C._distributed_c10d
+    groups: dict[str, Any] = {g.group_name: g for g in dist.distributed_c10d._world.pg_map}
+    configs = ",".join(map(dist.get_backend_config, groups.values()))
+    dumps = [c10d._dump_nccl_trace()] if hasattr(c10d, "_dump_nccl_trace") else []
+    if hasattr(c10d, "_dump_fr_trace"):
+        dumps.append(c10d._dump_fr_trace())
+        for name in {pair.rpartition(":")[2] for pair in configs.split(",")} - {"gloo"}:
+            with suppress(TypeError, ValueError, RuntimeError):
+                dumps.append(c10d._dump_fr_trace(backend=name))
+    ranks = {name: dist.get_process_group_ranks(group) for name, group in groups.items()}
+    return [
+        {**entry, "ranks": ranks[entry["process_group"][0]]}
+        for dump in dumps
+        for entry in pickle.loads(dump).get("entries", ())
+        if entry["process_group"][0] in groups and not entry["is_p2p"]
+    ]
+
+
+def is_loader_iterator(obj: object) -> bool:
+    """Whether it is what iterates over a DataLoader, torch's own or one derived from that."""
+    return isinstance(obj, torch.utils.data.dataloader._BaseDataLoaderIter)
 
 
 def abort_groups() -> None:

@@ -115,9 +115,9 @@ def barrier(worker_names: Iterable[str] | None = None) -> None:
         rank 0: 'ready'
         rank 1: 'ready'
     """
-    own = _worker(None).name
     if isinstance(worker_names, str):
         raise TypeError(f"worker_names is one string. Pass a list, such as [{worker_names!r}].")
+    own = _worker(None).name
     names = {_worker(name).name for name in worker_names or ()}
     if names and own not in names:
         raise ValueError(

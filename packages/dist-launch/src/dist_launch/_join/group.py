@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-import re
 import sys
 import weakref
 from contextlib import suppress
@@ -15,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from dist_world import WorldInfo, detect, get_world_info, timeout_seconds
 
-from .._errors import LaunchError, translate_timeouts, uncaught
+from .._errors import LaunchError, being_handled, translate_timeouts, uncaught
 from .._job import Job
+from .._torch_errors import is_lost_peer
 from .._watch.api import ensure_watching
 from .._watch.report import name_ranks
 from . import accelerators, devices, network, rendezvous, teardown, variables
@@ -185,7 +185,7 @@ def _leave(
         return  # left already, or this is a forked child
     _current = None
     if world.world_size > 1 and rendezvous.has_agent():  # whose store outlives every rank
-        error = sys.exc_info()[1] or uncaught()
+        error = being_handled()
         teardown.run_with_timeout(lambda: _note_or_name_finished(meeting, world, failed, error), 2)
     if _identity() == identity:  # else the user has destroyed it, and may have made another
         teardown.destroy_groups(failed=failed, on_devices=on_devices)
@@ -207,7 +207,7 @@ def _note_or_name_finished(
         if not failed:
             meeting.append("finished", f"{world.rank} ")
             meeting.check(["finished"])  # so it is there before this rank hangs up
-        elif re.search("Connection (closed|reset)", str(error)) and meeting.check(["finished"]):
+        elif error is not None and is_lost_peer(error) and meeting.check(["finished"]):
             finished = name_ranks(map(int, meeting.get("finished").split()))
             sys.stderr.write(
                 f"dist-launch: {finished} had finished while rank {world.rank} was still in a "

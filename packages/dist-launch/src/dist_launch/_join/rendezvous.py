@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -188,18 +189,34 @@ def _needs_port_file(world: WorldInfo) -> bool:
 
 
 def _open_by_file(world: WorldInfo, port_file: Path, poller: Poller) -> Store:
-    """Rank 0 takes any free port and leaves its number in a file, so jobs cannot collide."""
+    """Rank 0 takes a free port and leaves its number in a file, so jobs cannot collide.
+
+    It prefers the launcher's port, if there is one, since each task may have a /tmp of its own.
+    """
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    known, job = world.master_port, f"dist_launch/job/{port_file.name}"
 
     def published() -> int | None:
         with suppress(FileNotFoundError, ValueError):
             return int(port_file.read_text())
+        if known:
+            with suppress(OSError, RuntimeError):  # nothing listens there, or another program does
+                socket.create_connection((LOOPBACK, known), timeout=5).close()
+                if TCPStore(LOOPBACK, known, timeout=timedelta(seconds=5)).check([job]):
+                    return known
         return None
 
     if world.rank != 0:
         return connect_store(LOOPBACK, published, poller)
-    listener = listen(LOOPBACK, 0)
+    try:
+        listener = listen(LOOPBACK, known or 0)
+    except LaunchError:
+        listener = listen(LOOPBACK, 0)
     port_file.write_text(str(listener.getsockname()[1]))
-    return host_store(listener, LOOPBACK)
+    store = host_store(listener, LOOPBACK)
+    store.set(job, "")
+    return store
 
 
 def _open_by_address(world: WorldInfo, poller: Poller) -> Store:

@@ -1,24 +1,21 @@
 """Telling an error that another rank's failure may have caused from a rank's own."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 from dist_world import DistributedError
 
-from .._errors import is_torch_timeout
+from .._torch_errors import is_lost_peer, is_peer_timeout
 from .messages import Echo
 
-# Torch's errors have only their text to go by, and so have some of the other dist-* packages'.
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset)|Broken pipe|Socket closed|Failed to recv|remote process exited"
-    r"|ncclRemoteError|eof \(this error originated|pipe closed",
-    re.IGNORECASE,
+_LIBRARIES = (
+    "torch",
+    "dist_world",
+    "dist_rankzero",
+    "dist_collectives",
+    "dist_autograd",
+    "dist_launch",
 )
-_BETWEEN_RANKS = re.compile(r"gloo|[nxh]ccl|store|socket|rank|rpc|Operation timed", re.IGNORECASE)
-_PASSED_ON = re.compile(r"Lost the connection|Rank \d+ raised this in|The process group's store")
-_OUT_OF_STEP = re.compile(r"An earlier call failed|Rank \d+ (reached|left the enclosing) ")
-_LIBRARIES = re.compile(r"(torch|dist_(world|rankzero|collectives|autograd|launch))(\.|$)")
 
 
 def judge(error: BaseException, rank: int) -> Echo:
@@ -37,31 +34,31 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__ or error.__context__
+        error = error.__context__ if error.__cause__ is None else error.__cause__
 
 
 def _reached_the_program(error: BaseException) -> bool:
     """False for what a library raised and caught inside itself."""
     frames = error.__traceback__
-    return frames is not None and not _LIBRARIES.match(frames.tb_frame.f_globals["__name__"])
+    if frames is None:
+        return False
+    return frames.tb_frame.f_globals["__name__"].partition(".")[0] not in _LIBRARIES
 
 
 def _judge_one(error: BaseException, rank: int) -> Echo:
-    if not isinstance(error, RuntimeError):
-        return Echo.NO
     if not isinstance(error, DistributedError):
-        if _LOST_PEER.search(str(error)):
+        if is_lost_peer(error):
             return Echo.YES
-        # Not a DataLoader's timeout, say, which has no other rank to blame.
-        is_peers = _BETWEEN_RANKS.search(repr(error))
-        return Echo.TIMEOUT if is_peers and is_torch_timeout(error) else Echo.NO
+        return Echo.TIMEOUT if is_peer_timeout(error) else Echo.NO
     if (lost := getattr(error, "lost_rank", None)) is not None:
         return Echo.AFTER_OWN_ERROR if lost == rank else Echo.YES
     if calls := getattr(error, "calls", None):
         at_fault = [member for member, call in calls.items() if call.error]
         return Echo.NO if rank in at_fault else Echo.YES if at_fault else Echo.MISMATCH
-    if rank in getattr(error, "absent", ()) or _PASSED_ON.match(str(error)):
+    # The other packages say in `_origin` what an error follows from: see docs/architecture.md.
+    origin = getattr(error, "_origin", None)
+    if rank in getattr(error, "absent", ()) or origin == "another rank":
         return Echo.YES
     if isinstance(error, TimeoutError):
         return Echo.TIMEOUT
-    return Echo.MISMATCH if _OUT_OF_STEP.match(str(error)) else Echo.NO
+    return Echo.MISMATCH if origin == "disagreement" else Echo.NO

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from types import TracebackType
 
 from .. import _clock
-from .._errors import is_failure, uncaught
+from .._errors import being_handled, is_failure
 from .._join.accelerators import count_gpus
 from .._join.teardown import leak_groups
 from . import cpus, echoes, platform
@@ -90,7 +90,7 @@ def run_rank(channel_fd: int, stack_fd: int) -> None:
 
 def _tell_handling(pid: int, rank: int) -> None:
     """A signal handler sees the exception that the code which it has interrupted is handling."""
-    error, text = sys.exc_info()[1] or uncaught(), ""
+    error, text = being_handled(), ""
     if isinstance(error, PickledError):
         error = error.error
     if error is not None and is_failure(error) and _judge(error, rank) <= Echo.AFTER_OWN_ERROR:
@@ -112,9 +112,7 @@ def _apply_plan(plan: Plan, start: Start) -> None:
     sys.argv[:] = plan.argv
     descriptors[:] = plan.descriptors
     _clock.current = plan.clock
-    for stream in (sys.stdout, sys.stderr):
-        # Whole lines, so that those of different ranks do not mix.
-        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    _open_standard_streams()
 
     if torch := sys.modules.get("torch"):  # a fork: too late for variables, and one seed for all
         torch.default_generator.seed()
@@ -123,6 +121,18 @@ def _apply_plan(plan: Plan, start: Start) -> None:
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     random.seed()
+
+
+def _open_standard_streams() -> None:
+    """A fork's streams remember what they first led to, such as whether that could seek."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        old = getattr(sys, name)
+        # Whole lines, so that those of different ranks do not mix.
+        new = open(fd, "w" if fd else "r", 1, old.encoding, old.errors, "\n", closefd=False)  # noqa: SIM115
+        new.buffer.raw.name = f"<{name}>"  # type: ignore[attr-defined]
+        old.reconfigure(line_buffering=True, write_through=False)  # log handlers may hold it
+        setattr(sys, name, new)
+        setattr(sys, f"__{name}__", new)
 
 
 def _slow_imports() -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import io
 import linecache
 import logging
@@ -9,7 +10,7 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +23,7 @@ from . import names
 if TYPE_CHECKING:
     import torch
 
+_READS_IN_A_CLASS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _Definition = type | types.FunctionType
 # Gives what ``__reduce__`` would, or None to leave the object to the usual rules.
 Reducer = Callable[[Any], tuple[Any, ...] | None]
@@ -182,6 +184,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._locate(obj.__module__)
             if _is_unimportable(obj):
                 self.definitions[id(obj)] = obj
+            if isinstance(obj, types.FunctionType):
+                return _with_globals_of_class_bodies(obj, super().reducer_override(obj))
         elif isinstance(obj, types.CodeType):
             # cloudpickle would drop the file's name, and with it the lines of every traceback.
             self.filenames.add(obj.co_filename)
@@ -219,6 +223,32 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         storage = untyped(obj)
         content = self._storages.setdefault(id(storage), StorageBytes(storage, self._to_cpu))
         return typed, (content, torch.uint8 if obj is storage else obj.dtype)
+
+
+def _with_globals_of_class_bodies(function: types.FunctionType, reduced: Any) -> Any:
+    """cloudpickle misses them, since the body of a class reads them by another instruction."""
+    if reduced is NotImplemented:
+        return reduced
+    known = function.__globals__
+    read = {name: known[name] for name in _read_by_class_bodies(function.__code__) if name in known}
+    if not read:
+        return reduced
+    make, arguments, state, _, _, set_state = reduced
+    return make, arguments, (set_state, state, read), None, None, _set_state_and_globals
+
+
+def _read_by_class_bodies(code: types.CodeType) -> Iterator[str]:
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            steps = dis.get_instructions(inner)
+            yield from (step.argval for step in steps if step.opname in _READS_IN_A_CLASS)
+            yield from _read_by_class_bodies(inner)
+
+
+def _set_state_and_globals(function: types.FunctionType, state: tuple[Any, Any, Any]) -> None:
+    set_state, own, read = state
+    set_state(function, own)
+    function.__globals__.update(read)
 
 
 class StorageBytes:

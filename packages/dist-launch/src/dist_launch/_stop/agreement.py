@@ -2,13 +2,15 @@
 
 A step only counts. Each rank has a thread that polls the store, and once any rank has asked to
 stop, it reports how many steps its rank has been told to go on from. That rank's next step waits
-until all have reported, and the stop is at the step after the largest count. Since the threads do
+until all have reported, and the stop is at the step after the furthest rank's. Since the threads do
 the reporting, no rank waits for another's main thread, which may be in a collective.
 """
 
 from __future__ import annotations
 
 import hashlib
+import json
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Sequence
@@ -17,6 +19,7 @@ from datetime import timedelta
 
 from .._errors import LaunchError, LaunchTimeout
 from .._join import rendezvous, teardown
+from .steps import Steps, Stretch, stopping_calls
 
 
 class _EntryPoller(rendezvous.Poller):
@@ -62,7 +65,7 @@ class Agreement:
         self._pause = min(max(len(members) / 1000, 0.05), 2.0)  # spares a large job's store
 
         self._lock = threading.Lock()  # no step is counted once the count has been reported
-        self._steps = 0
+        self._steps = Steps()
         self._reported = self._leaving = self._abandoned = False
         self._stop_step: int | None = None
         self._error: Exception | None = None
@@ -88,7 +91,7 @@ class Agreement:
         """Count a step, and say whether it is the one to stop at."""
         with self._lock:
             if not self._reported and not self._wanted():
-                self._steps += 1
+                self._steps.count(sys._getframe())
                 return False
         self._wake.set()
         if not self._settled.wait(self._seconds):
@@ -104,8 +107,8 @@ class Agreement:
                 "answer. Keep the process that hosts it, usually rank 0, alive until every rank "
                 "has left the block."
             ) from self._error
-        self._steps += 1
-        return self._steps >= self._stop_step
+        self._steps.total += 1
+        return self._steps.total >= self._stop_step
 
     def leave(self, *, failed: bool) -> None:
         """Report the final count, so that the others can agree without this rank."""
@@ -125,7 +128,7 @@ class Agreement:
             self._report()
             self._poll(lambda: self._leaving or store.check(["stop"]))
             if not self._leaving:
-                self._stop_step = int(store.get("stop"))
+                self._stop_step = json.loads(store.get("stop"))[self._members.index(self._rank)]
         except Exception as error:
             self._error = error  # it matters only to a rank that has to stop
             return
@@ -140,11 +143,13 @@ class Agreement:
     def _report(self) -> None:
         store = self._store
         with self._lock:
-            self._reported, steps = True, self._steps
-        store.set(f"steps/{self._rank}", str(steps))
+            self._reported, steps = True, (self._steps.total, self._steps.stretches())
+        store.set(f"steps/{self._rank}", json.dumps(steps))
         if store.add("reported", 1) == len(self._members):
-            counts = store.multi_get([f"steps/{rank}" for rank in self._members])
-            store.set("stop", str(max(map(int, counts)) + 1))
+            reports = store.multi_get([f"steps/{rank}" for rank in self._members])
+            totals, rows = zip(*map(json.loads, reports), strict=True)
+            histories = [[Stretch(*row) for row in own] for own in rows]
+            store.set("stop", json.dumps(stopping_calls(totals, histories)))
 
     def _poll(self, ready: Callable[[], bool]) -> None:
         while not ready():

@@ -60,7 +60,11 @@ def _is_loader_worker(frame: FrameType | None) -> bool:
     """Whether a DataLoader made this fork, through multiprocessing."""
     while frame and frame.f_globals.get("__name__", "").startswith("multiprocessing."):
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
+    if frame is None or "torch" not in sys.modules:
+        return False
+    from .._torch_private import is_loader_iterator
+
+    return is_loader_iterator(frame.f_locals.get("self"))
 
 
 def _obey_only_the_rank(numbers: set[int]) -> None:

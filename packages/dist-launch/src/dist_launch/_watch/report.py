@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from .records import History, Record, first_difference
 from .stacks import Line, Stack
 
 _MOST_GROUPS, _MOST_RUNS, _WIDTH = 3, 6, 120
@@ -17,7 +18,7 @@ class Answer(NamedTuple):
 
     Attributes:
         waited: The seconds for which it has been where it is.
-        waits: Whether its stack shows a wait for other ranks.
+        waits: Whether torch's records, or else its stack, show a wait for other ranks.
         issued: How many collectives it has issued on the accelerator, for each of its groups.
         is_due: Whether a wait here would be long and new enough to report.
     """
@@ -27,16 +28,18 @@ class Answer(NamedTuple):
     waits: bool
     issued: dict[str, int]
     is_due: bool = False
+    history: History = History()
 
     @property
     def place(self) -> str:
-        where = [line[:2] for line in self.stack.lines]
+        where = [self.stack.call * self.waits, *(line[:2] for line in self.stack.lines)]
         return hashlib.blake2b(json.dumps(where).encode(), digest_size=6).hexdigest()
 
 
 def parse(text: bytes) -> Answer:
-    (call, lines, inside), *rest = json.loads(text)
-    return Answer(Stack(call, [Line(*line) for line in lines], inside and Line(*inside)), *rest)
+    (call, lines, inside, is_loading), *facts, (calls, members) = json.loads(text)
+    stack = Stack(call, [Line(*line) for line in lines], inside and Line(*inside), is_loading)
+    return Answer(stack, *facts)._replace(history=History([Record(*c) for c in calls], members))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -63,28 +66,58 @@ def waiting(answers: Mapping[int, Answer]) -> set[int]:
 
 
 def text(answers: Mapping[int, Answer], size: int) -> str:
-    waiters, silent = waiting(answers), set(range(size)) - answers.keys()
-    absent = answers.keys() - waiters
+    waiters = waiting(answers)
+    needed = {rank for waiter in waiters for rank in _awaited(answers[waiter], size)}
+    absent, silent = (needed & answers.keys()) - waiters, needed - answers.keys()
     seconds = max(answers[rank].waited for rank in waiters)
-    places = {answers[rank].place for rank in waiters}
+    differing = first_difference({rank: answer.history for rank, answer in answers.items()})
     if absent or silent:
         title = f"waited {seconds:.0f} s for {name_ranks(absent | silent)}"
         fix = "Find out why those ranks do not reach the call."
-    elif len(places) > 1:
+    elif not differing and all(_is_joined(answers[rank], answers) for rank in waiters):
+        title = f"been in one call for {seconds:.0f} s"
+        fix = "Check that they pass the same arguments, such as src, and that the network works."
+    elif differing or len({_state(answers[rank]) for rank in waiters}) > 1:
         title = f"waited {seconds:.0f} s for one another, in different calls"
         fix = "Make every rank run the same collectives in the same order."
     else:
-        title = f"been in one call for {seconds:.0f} s"
-        fix = (
-            "Check that they are at the same step, with the same sizes, and that the network works."
-        )
+        title = f"waited {seconds:.0f} s at the same line"
+        fix = "Check that they are at the same step, and name the same group or one another."
     lines = [f"dist-launch: {name_ranks(waiters)} {_have(waiters)} {title}. The job goes on."]
     if silent:
         lines += ["", f"No answer from {name_ranks(silent)}: stopped, holding the GIL, or gone."]
     lines += _stacks({rank: answers[rank] for rank in absent}, are_waiting=False)
     lines += _stacks({rank: answers[rank] for rank in waiters}, are_waiting=True)
+    lines += _difference(differing)
     lines += ["", f"{fix} If this wait is normal, raise DIST_LAUNCH_WATCH."]
     return "\n".join(lines) + "\n"
+
+
+def _awaited(answer: Answer, size: int) -> Iterable[int]:
+    """The members of the groups on which its calls are incomplete; all ranks if none is known."""
+    return [rank for ranks in answer.history.members.values() for rank in ranks] or range(size)
+
+
+def _state(answer: Answer) -> object:
+    pending = answer.history.pending
+    return answer.place, pending and (pending.group, pending.number, pending.name)
+
+
+def _is_joined(answer: Answer, answers: Mapping[int, Answer]) -> bool:
+    """Whether every member of the group is known to be in this rank's call."""
+    if (call := answer.history.pending) is None:
+        return False
+    theirs = [answers[rank].history.pending for rank in answer.history.members[call.group]]
+    return all(other and other.identity == call.identity for other in theirs)
+
+
+def _difference(parts: Mapping[int, Record]) -> list[str]:
+    ranks: dict[str, list[int]] = {}
+    for rank in sorted(parts):
+        ranks.setdefault(str(parts[rank]), []).append(rank)
+    rarest = sorted(ranks, key=lambda call: len(ranks[call]))[:_MOST_GROUPS]
+    rows = [f"  {name_ranks(ranks[call])}: {call}"[:_WIDTH] for call in rarest]
+    return ["", f"The ranks first differ in {parts[min(parts)].title}:", *rows] if rows else []
 
 
 def text_without_store(rank: int, own: Answer) -> str:
@@ -103,10 +136,9 @@ def _have(ranks: Iterable[int]) -> str:
 
 def _stacks(answers: Mapping[int, Answer], are_waiting: bool) -> list[str]:
     """The rarest stacks come first, since the odd rank is usually the cause."""
-    groups: dict[tuple[str, str], list[int]] = {}
+    groups: dict[object, list[int]] = {}
     for rank in sorted(answers):
-        answer = answers[rank]
-        groups.setdefault((answer.place, answer.stack.call * answer.waits), []).append(rank)
+        groups.setdefault(_state(answers[rank]), []).append(rank)
     ordered = sorted(groups.values(), key=len)
     rest = [rank for ranks in ordered[_MOST_GROUPS - 1 : -1] for rank in ranks]
     lines = []
@@ -118,7 +150,8 @@ def _stacks(answers: Mapping[int, Answer], are_waiting: bool) -> list[str]:
             state = "waiting for a collective on the device" if are_waiting else "not arrived"
         shown = list(map(str, stack.lines[: 2 if are_waiting else 4]))
         if stack.inside and not waits:
-            is_loading = stack.inside.file.endswith("dataloader.py")
-            shown.append(_FOR_A_WORKER if is_loading else f"(inside {stack.inside})")
+            shown.append(_FOR_A_WORKER if stack.is_loading else f"(inside {stack.inside})")
+        if pending := answers[ranks[0]].history.pending:
+            shown.append(f"({pending.title}: {pending})")
         lines += ["", f"{name_ranks(ranks)}, {state}:", *[f"  {s}"[:_WIDTH] for s in shown]]
     return [*lines, "", f"{name_ranks(rest)}: in other places."] if rest else lines

@@ -1,12 +1,20 @@
-"""What a rank's stack says: whether it waits for other ranks, in which call, and from where."""
+"""What a rank's stack says: whether it waits for other ranks, in which call, and from where.
 
+Only this module reads anything into the names of frames. It serves the waits that torch does not
+record, such as those in shared memory, in `new_group` or for a single peer.
+"""
+
+import functools
 import inspect
 import linecache
 import os
+import site as sites
 import sys
+import sysconfig
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from types import FrameType
 from typing import Literal, NamedTuple
 
@@ -44,6 +52,7 @@ class Stack(NamedTuple):
     call: str
     lines: list[Line]
     inside: Line | None
+    is_loading: bool = False  # that library is a DataLoader's iterator
 
 
 def _module(frame: FrameType) -> str:
@@ -56,6 +65,10 @@ def _is_standard(frame: FrameType) -> bool:
 
 def _is_ours(frame: FrameType) -> bool:
     return _module(frame).partition(".")[0] in _OURS
+
+
+def _is_installed(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_installed_in())
 
 
 def _is_backward(frame: FrameType) -> bool:
@@ -81,7 +94,8 @@ def classify(frames: list[FrameType]) -> tuple[Kind, FrameType]:
     if not relevant:
         return "other", frames[0]
     frame = relevant[0]
-    if _module(frame).startswith(_WAITING):
+    # A generator of ours only draws from the user's iterable, which may have no frame of its own.
+    if _module(frame).startswith(_WAITING) and not frame.f_code.co_flags & inspect.CO_GENERATOR:
         for outer in relevant:
             if not _module(outer).startswith(_WAITING):
                 break
@@ -116,20 +130,40 @@ def cpu_seconds(thread: int) -> float:
 def _line(frame: FrameType) -> Line:
     code, number = frame.f_code, frame.f_lineno or 0
     source = linecache.getline(code.co_filename, number).strip()
-    path = code.co_filename.rpartition("-packages" + os.sep)[2]
-    # Without the user's folder, which may differ between hosts.
-    return Line(
-        os.path.basename(path) if os.path.isabs(path) else path, number, code.co_name, source
-    )
+    return Line(_short(code.co_filename), number, code.co_name, source)
+
+
+@functools.cache
+def _installed_in() -> tuple[str, ...]:
+    folders = *sites.getsitepackages(), sites.getusersitepackages()
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def _short(path: str) -> str:
+    """Without the folder, which may differ between hosts; but with an installed package's name."""
+    inside = (path.removeprefix(root) for root in _installed_in() if path.startswith(root))
+    return next(inside, os.path.basename(path))
+
+
+def site(lines: Iterable[tuple[str, int]]) -> str:
+    """The user's line among these files and numbers, which come innermost first."""
+    ours = [getattr(sys.modules.get(name), "__path__", ()) for name in _OURS]
+    skipped = ("<", *(os.path.join(folder, "") for folders in ours for folder in folders))
+    standard = os.path.join(sysconfig.get_path("stdlib"), "")
+    foreign = [line for line in lines if not line[0].startswith(skipped)]
+    own = [line for line in foreign if not line[0].startswith((standard, *_installed_in()))]
+    return next((f"{_short(path)}:{number}" for path, number in own + foreign), "an unknown line")
 
 
 def describe(frames: list[FrameType]) -> Stack:
+    from .._torch_private import is_loader_iterator
+
     launcher = [
         i for i, frame in enumerate(frames) if _module(frame).startswith("dist_launch._run")
     ]
     frames = frames[: launcher[0]] if launcher and launcher[0] else frames
     foreign = [frame for frame in frames if not (_is_standard(frame) or _is_ours(frame))]
-    own = [frame for frame in foreign if "-packages" not in frame.f_code.co_filename] or foreign
+    own = [frame for frame in foreign if not _is_installed(frame)] or foreign
     below = frames[: frames.index(foreign[0])] if foreign else frames
     named = [
         frame
@@ -142,6 +176,7 @@ def describe(frames: list[FrameType]) -> Stack:
         _call_name(named[-1]) if named else "",
         list(map(_line, own)),
         None if inner in own else _line(inner)._replace(source=""),
+        inner not in own and is_loader_iterator(inner.f_locals.get("self")),
     )
 
 

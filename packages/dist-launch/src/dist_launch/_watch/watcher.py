@@ -14,17 +14,15 @@ from contextlib import suppress
 from typing import Any
 
 from .. import _clock
-from . import report, stacks
+from . import records, report, stacks
 from .board import Board, Notice, StoreSilent
 from .report import Answer
 
-# dist-collectives looks for this name, and then leaves long waits to the report.
-_THREAD_NAME = "dist-launch-watch"
 _LONGEST_TICK, _SHORTEST_TICK, _TICKS_PER_WAIT = 5.0, 0.05, 12
 _TICK_WITHOUT_GROUP = 0.25
 _LEAST_ANSWER_SECONDS = 3.0
 _LATE = 0.8  # of the group's timeout
-_IDLE_SHARE = 0.02  # of a core: a backward that uses less is not computing
+_IDLE_SHARE = 0.02  # of a core: a thread that uses less is not computing
 
 
 class _Position:
@@ -34,7 +32,9 @@ class _Position:
         self._thread = thread
         self._progress: object = None
         self._cpu = self.looked = self._since = 0.0
-        self.waits = self.is_answered = False
+        self.waits = self.is_answered = self._is_idle = False
+        self._kind: stacks.Kind = "other"
+        self._has_pending: bool | None = None  # None until the records have been read here
         self.issued: dict[str, int] = {}
         self.waited = 0.0
 
@@ -46,21 +46,33 @@ class _Position:
         kind, frame = stacks.classify(frames)
         on_host, self.issued = collective_counts()
         cpu = stacks.cpu_seconds(self._thread)
-        if kind == "backward" and (cpu - self._cpu > _IDLE_SHARE * (now - self.looked)):
-            kind = "other"
+        self._is_idle = cpu - self._cpu <= _IDLE_SHARE * (now - self.looked)
+        self._kind = kind = "other" if kind == "backward" and not self._is_idle else kind
         progress = (kind,) if kind == "call" else (kind, on_host, self.issued)
         is_new_call = kind in ("call", "backward") and not stacks.mark(frame)
         if has_moved := is_new_call or progress != self._progress:
-            self._since, self.is_answered = now, False
+            self._since, self.is_answered, self._has_pending = now, False, None
         self._progress, self._cpu, self.looked, self.waited = progress, cpu, now, now - self._since
         # On an accelerator, the counts tell a backward that waits from one that computes.
         uses_gloo = bool(on_host) and not any(self.issued.values())
         self.waits = kind == "call" or (kind != "other" and uses_gloo)
         return has_moved
 
+    def may_wait(self) -> bool:
+        """Ask only after a long stay. The records are then read once, since none can be added."""
+        if self.waits or any(self.issued.values()):
+            return True
+        if self._is_idle and self._has_pending is None:
+            self._has_pending = self.answer().waits
+        return self._is_idle and bool(self._has_pending)
+
     def answer(self) -> Answer:
-        stack = stacks.describe(stacks.frames_of(self._thread))
-        return Answer(stack, self.waited, self.waits, self.issued)
+        stack, history = stacks.describe(stacks.frames_of(self._thread)), records.read()
+        if history is None:
+            return Answer(stack, self.waited, self.waits, self.issued)
+        # A backward that waits for other ranks has an incomplete call.
+        waits = history.pending is not None or (self.waits and self._kind != "backward")
+        return Answer(stack, self.waited, waits, self.issued, history=history)
 
 
 class Watcher:
@@ -75,7 +87,9 @@ class Watcher:
         self._group: weakref.ref[Any] | None = None
         self._board: Board | None = None
         self._limit = self._timeout = seconds
-        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
+        self._thread = threading.Thread(target=self._run, name="dist-launch-watch", daemon=True)
+        # dist-collectives then leaves long waits to the report. Its 0.2 goes by the name.
+        vars(self._thread)["reports_long_waits"] = True
         self._thread.start()
 
     def stop(self) -> None:
@@ -109,9 +123,10 @@ class Watcher:
         if group is None or group.size() == 1:
             self._group = self._board = None
             return False
+        self._timeout = default_timeout()  # a program may change it at any time
+        self._limit = min(self._seconds, self._timeout / 2 if self._may_shorten else math.inf)
         if self._group is None or self._group() is not group:
-            self._rank, self._size, self._timeout = group.rank(), group.size(), default_timeout()
-            self._limit = min(self._seconds, self._timeout / 2 if self._may_shorten else math.inf)
+            self._rank, self._size = group.rank(), group.size()
             self._position = _Position(self._watched.ident or 0)
             self._board, self._group = Board(default_store, self._size), weakref.ref(group)
             self._answered, self._next_inquiry = 0, 0.0
@@ -148,8 +163,7 @@ class Watcher:
 
     def _is_long(self) -> bool:
         position = self._position
-        may_wait = position.waits or any(position.issued.values())
-        return may_wait and position.waited >= self._limit and not position.is_answered
+        return position.waited >= self._limit and not position.is_answered and position.may_wait()
 
     def _answer(self, notice: Notice) -> Answer:
         """A place is reported once; and once more if a later wait there nears the timeout."""
