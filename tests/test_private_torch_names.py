@@ -18,14 +18,15 @@ pytestmark = pytest.mark.versions
 
 SOURCES = sorted(Path(__file__).parents[1].glob("packages/*/src/**/*.py"))
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
-# Those of the standard library, pytest and the trainers.
+# Those of the standard library, pytest and the trainers, and those that we share.
 NOT_TORCHS = {
     *("_actions", "_asdict", "_current_frames", "_data", "_exit", "_fd", "_fields", "_getframe"),
     *("_replace", "_resource_tracker", "_run_module_as_main", "_semlock"),
     *("_fixtureinfo", "_pytest", "_reprcompare", "_use_item_location", "_DatasetSamplerWrapper"),
     *("_VISIBLE_DEVICES", "_dist_launch_operands", "_dist_launch_rank_fixture"),
-    "_dist_launch_world_size",
+    *("_dist_launch_world_size", "_origin", "_orders_backwards", "_stopped_multithreading"),
 }
+IN_SOME_BUILDS = {"_dump_fr_trace", "_dump_nccl_trace"}
 
 
 def private_names():
@@ -55,6 +56,8 @@ def owners():
         ("torch._C", "_autograd _distributed_c10d _dynamo _functorch"),
         (torch._C._autograd, "_get_current_graph_task_keep_graph"),
         (torch._C._distributed_c10d, "_resolve_process_group PrefixStore Store"),
+        (torch._C._distributed_c10d, "_dump_fr_trace" * (torch.__version__ >= "2.8")),
+        (torch._C._distributed_c10d, "_dump_nccl_trace" * dist.is_nccl_available()),
         (torch._C._dynamo.eval_frame, "set_eval_frame"),
         (torch._C._functorch, "is_functorch_wrapped_tensor"),
         ("torch._higher_order_ops.effects", "_register_effectful_op _EffectType"),
@@ -66,10 +69,12 @@ def owners():
         ("torch.distributed", "_functional_collectives"),
         ("torch.distributed.rpc.api", "_all_gather"),
         ("torch.nn.modules.batchnorm", "_BatchNorm"),
+        ("torch.nn.modules.module", "_global_forward_pre_hooks"),
         ("torch.utils", "_device _pytree"),
         ("torch.utils._pytree", "SUPPORTED_NODES"),
         ("torch.utils.checkpoint", "_StopRecomputationError"),
         ("torch.utils.data", "_utils"),
+        ("torch.utils.data.dataloader", "_BaseDataLoaderIter"),
         ("torch.utils.data._utils", "fetch worker"),
         (c10d, "_abort_process_group _get_default_group _get_default_store"),
         (c10d, "_new_process_group_helper _world"),
@@ -86,6 +91,7 @@ def owners():
         (vars(torch.compiler.assume_constant_result(lambda: None)), "_dynamo_marked_constant"),
         (torch.compile(module, backend="eager"), "_orig_mod"),
         (module.state_dict(), "_metadata"),
+        (dist.Reducer, "_get_zeros_like_grad_buckets"),
         (torch.nn.BatchNorm1d, "_check_input_dim"),
         (
             torch.nn.parallel.DistributedDataParallel(module, static_graph=True),
@@ -108,6 +114,6 @@ def test_every_private_name_that_we_use_is_listed_and_exists():
     pairs = [(owner, name) for owner, names in owners() for name in names.split()]
     assert [name for owner, name in pairs if not has(owner, name)] == []
     used, defined = private_names()
-    listed = {name for _, name in pairs if PRIVATE.fullmatch(name)}
+    listed = {name for _, name in pairs if PRIVATE.fullmatch(name)} | IN_SOME_BUILDS
     assert used - defined - NOT_TORCHS - listed == set(), "add these to `owners`"
     assert (listed | NOT_TORCHS) - used == set(), "the source no longer uses these"
