@@ -175,7 +175,7 @@ def tests_python(session: nox.Session) -> None:
 @nox.session(name="tests-launchers")
 def tests_launchers(session: nox.Session) -> None:
     """Real torchrun, MPI, SLURM, Lightning, Accelerate and two hosts. Needs root: see .ci/run."""
-    install(session, "torch-default", "test", "frameworks")
+    install(session, "torch-default", "test", "examples", "frameworks")
     session.run("pytest", "-m", "launchers", "tests/launchers", *session.posargs)
 
 
