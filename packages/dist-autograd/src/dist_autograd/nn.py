@@ -81,7 +81,9 @@ class SyncBatchNorm(BatchNorm):
         self._peers, self._identity = _Peers(group, timeout), LayerIdentity()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_identity"}
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        del state["_identity"]  # a copy is another layer
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_identity": LayerIdentity()})  # type: ignore[no-untyped-call]
