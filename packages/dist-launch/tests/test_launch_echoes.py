@@ -143,8 +143,11 @@ def test_a_timeout_is_reported_if_the_absent_rank_only_hangs(tmp_path, clock):
             threading.Event().wait()
         our_timeout()
 
-    with pytest.raises(dist_collectives.CollectiveTimeout, match="waiting for rank 1"):
+    with pytest.raises(dist_collectives.CollectiveTimeout, match="waiting for rank 1") as caught:
         spawn(body, nprocs=2)
+    stacks = str(caught.value.__cause__).partition("rank 1 had this stack")[2]
+    assert "in body" in stacks
+    assert "watcher.py" not in stacks
 
 
 def test_a_node_reports_its_own_error_after_another_has_reported_the_echo(tmp_path):

@@ -1,14 +1,17 @@
 """The stacks of a launch's ranks, for the error after a timeout."""
 
+import inspect
 import re
+import threading
 import time
 from collections.abc import Mapping, Sequence
 
+from .._stop.agreement import Agreement
+from .._watch.board import Board
 from .._watch.report import name_ranks
+from .._watch.watcher import Watcher
 from .rank_process import RankProcess
 from .signals import DUMP_STACK
-
-_OUR_THREADS = re.compile(r"dist_launch/_(watch|stop)/(watcher|board|agreement)\.py.* in _?run\b")
 
 
 def dump_stacks(ranks: Sequence[RankProcess]) -> dict[int, str]:
@@ -26,7 +29,17 @@ def dump_stacks(ranks: Sequence[RankProcess]) -> dict[int, str]:
 
 
 def _own_threads(stack: str) -> str:
-    return "\n\n".join(thread for thread in stack.split("\n\n") if not _OUR_THREADS.search(thread))
+    return "\n\n".join(thread for thread in stack.split("\n\n") if not _is_started_by_us(thread))
+
+
+def _is_started_by_us(thread: str) -> bool:
+    """faulthandler gives only text, in which a thread's target is its last frame but Thread's."""
+
+    def is_in(line: str, cls: type) -> bool:
+        return inspect.getfile(cls).encode("ascii", "backslashreplace").decode() in line
+
+    lines = [line for line in thread.splitlines() if not is_in(line, threading.Thread)]
+    return any(is_in(last, cls) for last in lines[-1:] for cls in (Watcher, Board, Agreement))
 
 
 def merge_stacks(stacks: Mapping[int, str]) -> str:
