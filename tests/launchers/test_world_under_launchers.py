@@ -3,12 +3,13 @@
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.launchers
 
-REPORT = [sys.executable, "-m", "dist_world", "--json"]
+REPORT = [sys.executable, str(Path(__file__).with_name("short_report.py"))]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PLACE = ("rank", "world_size", "local_rank", "local_world_size", "node_rank", "num_nodes")
 
