@@ -33,6 +33,7 @@ import dist_launch
 import dist_world
 from clocks import once_inside
 from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, spawn
+from dist_launch._run.signals import DUMP_STACK
 from full_run import FULL
 from leaving import destroy_all_groups
 
@@ -153,6 +154,40 @@ def test_a_timeout_gives_every_ranks_stack(tmp_path, clock):
     assert "holding_the_gil" in stacks[1]
     assert all(stack in str(caught.value) for stack in stacks.values())
     assert alive(noted_pids(tmp_path)) == []
+
+
+def test_the_stacks_have_the_programs_threads_and_not_ours(clock):
+    def in_a_thread():
+        clock.advance(3)
+        time.sleep(600)
+
+    def body():
+        if dist.get_rank() == 0:
+            threading.Thread(target=in_a_thread, daemon=True).start()
+        time.sleep(600)
+
+    with pytest.raises(LaunchTimeout) as caught:
+        spawn(body, nprocs=2, timeout=3)
+    assert " in in_a_thread\n" in caught.value.stacks[0]
+    assert caught.value.stacks[0].count("most recent call first") == 2
+
+
+def test_the_signal_for_a_stack_does_not_crash_a_rank_whose_threads_are_busy():
+    def descend(depth):
+        return depth and descend(depth - 1)
+
+    def body():
+        loop = f"for _ in $(seq 500); do kill -{DUMP_STACK} {os.getpid()}; sleep 0.001; done"
+        sender = subprocess.Popen(["bash", "-c", loop])
+
+        def busy():
+            while sender.returncode is None:
+                descend(600)  # so deep that Python maps and unmaps memory for the frames
+
+        threading.Thread(target=busy).start()
+        return sender.wait()
+
+    assert spawn(body, nprocs=1, timeout=60) == [0]
 
 
 def test_a_rank_with_a_call_still_queued_returns(capfd):

@@ -1,6 +1,5 @@
 """A rank's process: it runs the plan's task, and reports how that ended."""
 
-import faulthandler
 import os
 import random
 import signal
@@ -20,7 +19,8 @@ from .._join.teardown import leak_groups
 from . import cpus, echoes, platform
 from .imports import refresh_imports
 from .messages import Channel, Echo, Failure, Handling, Plan, Returned, Start
-from .signals import ASK_HANDLING, DUMP_STACK
+from .signals import ASK_HANDLING
+from .stacks import serve_stacks
 
 # This process's copies of `Plan.descriptors`.
 descriptors: list[int] = []
@@ -41,17 +41,16 @@ class SecondaryError(BaseException):
     """Is reported only if no other rank has a real failure."""
 
 
-def run_rank(channel_fd: int, stack_fd: int) -> None:
+def run_rank(channel_fd: int, request_fd: int, stack_fd: int) -> None:
     """A rank's main function. It ends the process by raising SystemExit."""
     global payload, supervisor
     platform.die_with_parent()
-    for fd in (channel_fd, stack_fd):
+    for fd in (channel_fd, request_fd, stack_fd):
         os.set_inheritable(fd, False)
     supervisor = Channel(socket.socket(fileno=channel_fd))
     # A DataLoader worker must not keep the channel open once its rank has died.
     os.register_at_fork(after_in_child=supervisor.socket.close)
-    faulthandler.enable(stack_fd)
-    faulthandler.register(DUMP_STACK, stack_fd)
+    serve_stacks(request_fd, stack_fd)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     plan, start, data = supervisor.receive(), supervisor.receive(), supervisor.receive()

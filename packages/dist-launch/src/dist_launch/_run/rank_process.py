@@ -39,7 +39,8 @@ class RankProcess:
         pipes = {fd: os.pipe() for fd in plan.relayed}
         self._outputs = {fd: source for fd, (source, _) in pipes.items()}
         sinks = {fd: sink for fd, (_, sink) in pipes.items()}
-        fds = theirs.detach(), os.dup(self._stack.fileno())
+        requests, self._stack_requests = os.pipe()
+        fds = theirs.detach(), requests, os.dup(self._stack.fileno())
 
         if not fork:
             command = python_command(run_rank, *fds)
@@ -80,6 +81,7 @@ class RankProcess:
     def _close(self) -> None:
         self.channel.socket.close()
         self._stack.close()
+        os.close(self._stack_requests)
         for source in self._outputs.values():
             os.close(source)
 
@@ -94,8 +96,12 @@ class RankProcess:
                 if number in STOP_SIGNALS:
                     os.kill(self.pid, signal.SIGCONT)  # a stopped process would not act on it
 
+    def ask_for_stacks(self) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._stack_requests, b"?")
+
     def stack(self) -> str:
-        """What faulthandler has written, on request or at a crash."""
+        """What the rank has written, on request or at a crash."""
         fd = self._stack.fileno()
         return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace").strip()
 
