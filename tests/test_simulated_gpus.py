@@ -49,6 +49,53 @@ def test_backward_has_a_thread_for_the_device():
     assert threads not in ([], [threading.get_ident()])
 
 
+def test_a_stream_runs_only_what_it_must():
+    side, x = torch.cuda.Stream(), torch.ones(2, device="cuda")
+    made = torch.cuda.current_stream().record_event()
+    x += 1
+    assert not made.query()
+    with torch.cuda.stream(side):
+        assert x.isnan().all()
+        side.wait_event(made)
+        assert x.tolist() == [1, 1]
+    assert x.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_freed_block_is_reused_at_once_unless_another_stream_is_recorded(is_recorded):
+    own, side = torch.cuda.Stream(), torch.cuda.Stream()
+    simulated_gpus.take_early_frees()
+    with torch.cuda.stream(own):
+        x = torch.ones(13, device="cuda")
+    side.wait_stream(own)
+    with torch.cuda.stream(side):
+        copy = x.clone()
+    if is_recorded:
+        x.record_stream(side)
+    del x
+    with torch.cuda.stream(own):
+        assert torch.full((13,), 7.0, device="cuda").sum() == 91
+    side.synchronize()
+    assert copy.tolist() == 13 * [1 if is_recorded else 7]
+    assert simulated_gpus.take_early_frees() == (not is_recorded)
+
+
+@pytest.mark.ranks(2, backend="cpu:gloo,cuda:nccl2")
+def test_nccl_holds_only_the_inputs_and_runs_when_any_rank_needs_it():
+    rank, _ = place()
+    out, x = torch.empty(14, device="cuda"), torch.full((7,), float(rank), device="cuda")
+    dist.all_gather_single(out, x, async_op=True)
+    del out, x
+    victim = torch.full((14,), 5.0, device="cuda")
+    assert victim.tolist() == 14 * [5]
+    dist.all_reduce(torch.ones(1))
+    if rank == 0:
+        torch.cuda.synchronize()  # while rank 1 waits on the host
+    dist.all_reduce(torch.ones(1))
+    torch.cuda.synchronize()
+    assert victim.tolist() == 7 * [0] + 7 * [1]
+
+
 @on_ranks(2, routes=["cuda_nccl"])
 def test_nccl_refuses_what_the_real_one_refuses_or_gets_wrong():
     for tensor, op in [

@@ -115,7 +115,9 @@ def _use(route):
         if route == "nccl_rules":  # the simulator needs one version of torch, and this takes any
             stack.enter_context(mock.patch.object(_routes, "Gloo", DeviceBackend))
             stack.enter_context(mock.patch.object(_value, "to_tensor", _floats_on_a_device))
+        simulated_gpus.take_early_frees()
         yield
+    assert not simulated_gpus.take_early_frees(), "a buffer was freed while the device needed it"
 
 
 def group_of(route, **options):

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import dist_collectives as dc
 from clocks import wait_until
-from dist_collectives._internals import registered_store
+from dist_collectives._internals import own_store
 from dist_collectives._protocol.call import Call
 from dist_collectives._protocol.group import Scope
 from dist_collectives._protocol.state import state_for
@@ -75,7 +75,7 @@ def call(method, group):
 def assert_rank_one_is_named_as_late(method, group, number, clock):
     rank, size = place()
     if rank == 1:
-        run_out_the_time(clock, registered_store(group), {*range(size)} - {1}, number)
+        run_out_the_time(clock, own_store(group), {*range(size)} - {1}, number)
         wait_until(lambda: others_have(f"timed out in {method}"))
         return
     with pytest.raises(dc.CollectiveTimeout, match=f"for rank 1 in call {number} of") as caught:
@@ -154,7 +154,7 @@ def test_ctrl_c_interrupts_a_wait_and_the_others_learn_of_it(route):
 
 
 def interrupt_when_waiting(group):
-    wait_until(lambda: registered_store(group).add("dist_collectives/at/0", 0) == 2)
+    wait_until(lambda: own_store(group).add("dist_collectives/at/0", 0) == 2)
     os.kill(os.getpid(), signal.SIGINT)
 
 
@@ -167,7 +167,7 @@ def test_the_default_timeout_is_the_one_that_the_group_has_now(clock):
     dist.barrier()
     with going_by(clock):
         if place()[0] == 1:
-            run_out_the_time(clock, registered_store(group), [0], 2)
+            run_out_the_time(clock, own_store(group), [0], 2)
         else:
             with pytest.raises(dc.CollectiveTimeout, match=f"after {TIMEOUT} s waiting for rank 1"):
                 dc.barrier(group=group)
@@ -182,7 +182,7 @@ def test_calls_work_where_no_thread_can_start(route):
     with mock.patch.object(threading.Thread, "start", side_effect=refusal):
         assert dc.all_reduce(1, group=group) == 3
         if place()[0] == 1:
-            wait_until(lambda: registered_store(group).add("dist_collectives/at/0", 0) == 2)
+            wait_until(lambda: own_store(group).add("dist_collectives/at/0", 0) == 2)
         assert dc.all_reduce(torch.ones(9000), group=group).unique() == 3
 
 

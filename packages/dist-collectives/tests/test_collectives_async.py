@@ -9,7 +9,7 @@ from random_values import REAL, assert_same, cases, draw, random_form
 from torch.nn.parallel import DistributedDataParallel
 
 import dist_collectives as dc
-from dist_collectives._transport import gloo
+from dist_collectives._transport import lifetimes
 from in_memory import in_memory
 from programs import run_in_a_group
 from routes import CUDA, on_ranks, place
@@ -156,7 +156,7 @@ def test_dropped_calls_are_freed():
         dc.all_reduce(torch.ones(400_000), async_op=True)
         dist.barrier()  # Gloo's waits for the calls before it
     dc.all_reduce(torch.ones(9000))
-    assert not gloo._running
+    assert not lifetimes._transfers
 
 
 @on_ranks(2, routes=["gloo_only"])

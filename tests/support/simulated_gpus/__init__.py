@@ -2,7 +2,7 @@
 
 `nox -s tests-cuda-simulated` turns them on; docs/contributing.md says what they can show.
 
-    native/    memory, devices and operators, in C++
+    native/    streams, memory, devices, operators and NCCL's queue, in C++
     cuda.py    the functions of torch.cuda
     nccl.py    NCCL's rules, over Gloo
     startup/   loads those into each process that imports torch
@@ -24,8 +24,9 @@ def native():
     library = ctypes.CDLL(_LIBRARY)
     library.is_capturing.restype = ctypes.c_bool
     library.take_events.restype = ctypes.c_char_p
-    for count in (library.get_bytes_in_use, library.get_bytes_on_device, library.get_peak_bytes):
-        count.restype = ctypes.c_int64
+    for name in ("address", "bytes_in_use", "bytes_on_device", "peak_bytes"):
+        getattr(library, f"get_{name}").restype = ctypes.c_int64
+    library.take_early_frees.restype = ctypes.c_int64
     return library
 
 
@@ -64,8 +65,13 @@ def trace():
         lists[kind].append(detail)
 
 
+def take_early_frees():
+    """How many blocks were freed, since the last call, under another stream's queued work."""
+    return native().take_early_frees() if ACTIVE else 0
+
+
 def capture():
-    """Refuses what the capture of a CUDA graph refuses. The work runs at once, with no replay."""
+    """Refuses what the capture of a CUDA graph refuses. The work is queued, with no replay."""
     return _switched_on(native().set_capturing)
 
 

@@ -14,7 +14,7 @@ def build(library):
     if library.exists() and library.stat().st_mtime > max(p.stat().st_mtime for p in inputs):
         return
     library.parent.mkdir(parents=True, exist_ok=True)
-    command = ["g++", "-std=c++20", "-shared", "-fPIC", "-Wall", "-Werror"]
+    command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-Wall", "-Werror"]
     command += ["-isystem", torch / "include", SOURCES / "library.cpp", "-o", library]
     command += [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
     subprocess.run(command, check=True)

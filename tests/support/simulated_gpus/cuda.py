@@ -102,13 +102,29 @@ def current_stream(device=None):
 
 
 @_in_cuda
+def set_stream(chosen):
+    torch.accelerator.set_stream(chosen)
+
+
+@_in_cuda
 def stream(chosen):
-    return contextlib.nullcontext()
+    return contextlib.nullcontext() if chosen is None else _on_stream(chosen)
+
+
+@contextlib.contextmanager
+def _on_stream(chosen):
+    with torch.cuda.device(chosen.device):
+        before = current_stream()
+        set_stream(chosen)
+        try:
+            yield
+        finally:
+            set_stream(before)
 
 
 @_in_cuda
 def synchronize(device=None):
-    current_stream(device).synchronize()
+    torch.accelerator.synchronize(device)
 
 
 @_in_cuda

@@ -1,12 +1,14 @@
-"""The "nccl" backend: Gloo moves the data, after NCCL's rules have been checked."""
+"""The backends "nccl" and "nccl2": NCCL's rules are checked here. native/nccl.h does the rest."""
 
+import ctypes
 import functools
+import types
 import warnings
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch._C import DispatchKey
+from torch._C import DispatchKey, DispatchKeySet
 from torch.distributed import distributed_c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -26,11 +28,22 @@ class SimulatedNccl(dist.ProcessGroupGloo):
     class Options:
         """torch sets attributes on this."""
 
-    def __init__(self, store, rank, size, options):
-        super().__init__(store, rank, size, timeout=options._timeout)
+    def __init__(self, store, rank, size, options, name="nccl"):
         self._store = dist.PrefixStore("communicators", store)
-        self._devices = []
+        self._devices, self._name, self.calls = [], name, 0
+        self.number = native().new_communicator(rank)
+        self._store.set(f"address/{rank}", f"{native().get_address()} {self.number}")
+        super().__init__(store, rank, size, timeout=options._timeout)  # which waits for all ranks
+        for entry in self._store.multi_get([f"address/{peer}" for peer in range(size)]):
+            address, number = map(int, entry.split())
+            native().add_peer(self.number, ctypes.c_int64(address), number)
         _backends.append(self)
+
+    def name(self):
+        return self._name
+
+    def _get_sequence_number_for_group(self):
+        return self.calls
 
     def eager_connect_single_device(self, device):
         """Make the device's communicator on first use, which waits until all ranks make one."""
@@ -70,30 +83,37 @@ def require_valid(arguments, tensors):
         assert op != _OPS.AVG or dtype.is_floating_point, "NCCL would truncate the mean"
 
 
-def _see(operator, values):
+def _run(operator, keys, *values):
+    """The kernel of each c10d operator."""
+    keys = keys.remove(DispatchKey.BackendSelect)
+    if not keys.has(DispatchKey.CUDA):
+        return operator.redispatch(keys, *values)
     arguments = dict(zip((a.name for a in operator._schema.arguments), values, strict=False))
     group = dist.ProcessGroup.unbox(arguments["process_group"])
     backend = group._get_backend(torch.device("cuda"))
+    if not isinstance(backend, SimulatedNccl):
+        return _run_on_gloo(operator, keys, values)
     name = operator.__name__.partition(".")[0]
-    if isinstance(backend, SimulatedNccl) and name != "barrier":
+    if name != "barrier":
         tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
         require_valid(arguments, tensors)
         if group.bound_device_id not in (None, tensors[0].device):
             raise dist.DistBackendError(f"The group is bound to {group.bound_device_id}")
         backend.eager_connect_single_device(tensors[0].device)
         native().add_event(b"nccl", name.encode())
+    backend.calls += name not in ("send", "recv_")
+    native().choose_communicator(backend.number)
+    with torch._C.DisableTorchFunction():
+        return operator.redispatch(DispatchKeySet(DispatchKey.Lazy), *values)
 
 
-def _run(operator, keys, *values):
-    """The kernel of each c10d operator. The backend of the device gets the tensors' host memory."""
-    keys = keys.remove(DispatchKey.BackendSelect)
-    if not keys.has(DispatchKey.CUDA):
-        return operator.redispatch(keys, *values)
-    _see(operator, values)
+def _run_on_gloo(operator, keys, values):
+    """It gets the tensors' host memory, once the work that is queued on them has run."""
     originals = {}
 
     def to_host(tensor):
-        alias = torch.ops.simulated_gpus.host_alias(tensor) if tensor.is_cuda else tensor
+        torch.ops.simulated_gpus.run_queued(tensor)
+        alias = torch.ops.simulated_gpus.host_alias(tensor)
         originals[alias] = tensor
         return alias
 
@@ -102,10 +122,24 @@ def _run(operator, keys, *values):
         return tree_map_only(torch.Tensor, lambda alias: originals.get(alias, alias), results)
 
 
+def _batch_isend_irecv(operations, one_by_one=dist.batch_isend_irecv):
+    native().begin_batch()
+    try:
+        return one_by_one(operations)
+    finally:
+        native().end_batch()
+
+
+def _new_nccl2(store, rank, size, timeout):
+    return SimulatedNccl(store, rank, size, types.SimpleNamespace(_timeout=timeout), "nccl2")
+
+
 def install():
     dist.ProcessGroupNCCL = distributed_c10d.ProcessGroupNCCL = SimulatedNccl
     distributed_c10d._NCCL_AVAILABLE = True
     distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
+    dist.batch_isend_irecv = distributed_c10d.batch_isend_irecv = _batch_isend_irecv
+    dist.Backend.register_backend("nccl2", _new_nccl2, devices=["cuda"])
     torch.cuda.nccl.version = lambda: (2, 28, 0)
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
@@ -114,6 +148,7 @@ def install():
         ):
             operator = getattr(torch.ops.c10d, name).default
             if any(argument.name == "process_group" for argument in operator._schema.arguments):
+                native().register_nccl_operator(name.encode())
                 kernel = functools.partial(_run, operator)
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # about overriding a kernel

@@ -1,6 +1,7 @@
 """Every private or version-dependent torch name that this package needs."""
 
 import contextlib
+import hashlib
 import importlib
 import sys
 import threading
@@ -28,6 +29,18 @@ def registered_store(group: Any) -> Store | None:
     return None if entry is None else entry[1]
 
 
+def own_store(group: Any) -> Store | None:
+    """The group's store, with keys that no other live group has.
+
+    Before torch 2.10, the groups of one `split_group` or mesh dim share a name and a prefix.
+    """
+    store = registered_store(group)
+    ranks = distributed_c10d._world.pg_group_ranks.get(group)
+    if store is None or ranks is None or len(ranks) == dist.get_world_size():
+        return store
+    return PrefixStore(hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16], store)
+
+
 def registered_groups() -> list[ProcessGroup]:
     return list(distributed_c10d._world.pg_map)
 
@@ -42,11 +55,18 @@ def was_registered(group: ProcessGroup) -> bool:
 
 def backend_names(group: ProcessGroup) -> dict[str, str]:
     """The group's backend for each type of device."""
-    if registered_store(group) is not None:
-        return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
     kinds = [device.type for device in getattr(group, "_device_types", ())]
+    if registered_store(group) is not None:
+        listed = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        # Before torch 2.9, a split group lists its parent's Gloo, but has none.
+        return {kind: name for kind, name in listed.items() if kind in kinds} or listed
     names = {kind: backend_for(group, kind).name().lower() for kind in kinds}
     return names or {"cpu": group.name().lower()}
+
+
+def needs_own_device(backend: str) -> bool:
+    """NCCL and its relatives, such as "nccl-lazy" and "xccl2", do. Only the name tells."""
+    return "ccl" in backend
 
 
 def backend_for(group: Any, device_type: str) -> Any:
@@ -125,8 +145,10 @@ def new_subgroup(
         )[0]
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     for device_type in backend_names(group) if seconds != own else ():
-        with contextlib.suppress(AttributeError):  # not every backend has a timeout
-            backend_for(group, device_type)._set_default_timeout(timedelta(seconds=own))
+        made = backend_for(group, device_type)
+        # nccl2 has only the first name, older backends only the second, and some have neither.
+        if setter := getattr(made, "set_timeout", getattr(made, "_set_default_timeout", None)):
+            setter(timedelta(seconds=own))
     return group
 
 

@@ -25,14 +25,26 @@ def process_groups() -> list[Any]:
     return [*groups, *backends]
 
 
-def default_timeout() -> float:
-    """The default group's timeout in seconds. Third-party backends may not tell."""
-    group: Any = dist.group.WORLD
+def _timeouts(group: Any) -> list[float]:
+    """In seconds. Third-party backends may not tell."""
     seconds = []
     for device in group._device_types:
         with suppress(RuntimeError, AttributeError):
-            seconds.append(group._get_backend(device).options._timeout.total_seconds())
-    return float(min(seconds, default=dist.default_pg_timeout.total_seconds()))
+            seconds.append(float(group._get_backend(device).options._timeout.total_seconds()))
+    return seconds or [dist.default_pg_timeout.total_seconds()]
+
+
+def default_timeout() -> float:
+    return min(_timeouts(dist.group.WORLD))
+
+
+def longest_timeout() -> float:
+    return max(max(_timeouts(group)) for group in list(dist.distributed_c10d._world.pg_map))
+
+
+def _group_key(group: Any) -> str:
+    """Its name and first rank. Before torch 2.10, the groups of a mesh dim share one name."""
+    return f"{group.group_name} {dist.get_global_rank(group, 0)}"
 
 
 def collective_counts() -> tuple[int, dict[str, int]]:
@@ -44,18 +56,18 @@ def collective_counts() -> tuple[int, dict[str, int]]:
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     for group in groups:
         for device in group._device_types:
-            with suppress(RuntimeError, AttributeError):
+            with suppress(RuntimeError, AttributeError, ValueError, KeyError):  # or just destroyed
                 backend = group._get_backend(device)
                 count = backend._get_sequence_number_for_group()
-                if backend.name().lower().endswith("ccl"):
-                    by_group[group.group_name] = count
+                if "ccl" in backend.name().lower():  # also "nccl2", "nccl-lazy" and the like
+                    by_group[_group_key(group)] = count
                 else:
                     on_gloo += count
     return on_gloo, by_group
 
 
 def recorded_calls() -> list[dict[str, Any]]:
-    """The flight recorder's collectives on live groups, oldest first, with their groups' `ranks`.
+    """The flight recorder's collectives on live groups, oldest first, with `group` and `ranks`.
 
     torch 2.6 records only NCCL's, and only on request. Later versions also record Gloo's, and 2.16
     has a recorder for each backend.
@@ -69,13 +81,29 @@ def recorded_calls() -> list[dict[str, Any]]:
         for name in {pair.rpartition(":")[2] for pair in configs.split(",")} - {"gloo"}:
             with suppress(TypeError, ValueError, RuntimeError):
                 dumps.append(c10d._dump_fr_trace(backend=name))
-    ranks = {name: dist.get_process_group_ranks(group) for name, group in groups.items()}
+    facts = {
+        name: {"group": _group_key(group), "ranks": dist.get_process_group_ranks(group)}
+        for name, group in groups.items()
+    }
     return [
-        {**entry, "ranks": ranks[entry["process_group"][0]]}
+        {**entry, **facts[entry["process_group"][0]]}
         for dump in dumps
         for entry in pickle.loads(dump).get("entries", ())
         if entry["process_group"][0] in groups and not entry["is_p2p"]
     ]
+
+
+def has_queued_gloo_calls() -> bool | None:
+    """None if there have been calls, but this torch has not recorded them."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
+    entries = pickle.loads(dump(includeStackTraces=False)).get("entries") if dump else None
+    if not entries:
+        return None if collective_counts()[0] else False
+    names = {group.group_name for group in list(dist.distributed_c10d._world.pg_map)}
+    return any(
+        not (entry["retired"] or entry["is_p2p"]) and entry["process_group"][0] in names
+        for entry in entries
+    )
 
 
 def is_loader_iterator(obj: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import weakref
@@ -13,6 +14,8 @@ from dist_world import DistributedError
 
 from . import _lightning
 from ._store import Store, StoreState
+
+_TLS_SETTINGS = ("PSK", "PSK_FILE", "CERT")
 
 _of_groups: weakref.WeakKeyDictionary[object, StoreState] = weakref.WeakKeyDictionary()
 _without_group: dict[tuple[object, int], StoreState] = {}
@@ -78,7 +81,7 @@ def _before_the_group(what: str) -> StoreState:
     connect: Callable[[], Store | None]
     if has_agent and world.launcher == "torchrun" and world.master_addr and world.master_port:
         name, socket_name = "the launcher's store", None
-        connect = partial(_connect_to_agent, world.master_addr, world.master_port)
+        connect = _agent_connector(world.master_addr.strip("[]"), world.master_port)
     elif socket_name := _one_host.socket_name(world):
         address = socket_name
         name, connect = "rank 0's store", partial(_one_host.connect, socket_name, world.rank)
@@ -92,12 +95,20 @@ def _before_the_group(what: str) -> StoreState:
     return _without_group[address, world.rank]
 
 
+def _agent_connector(host: str, port: int) -> Callable[[], Store]:
+    """Only torch's own client speaks TLS, so then torch is imported."""
+    if not any(os.environ.get(f"TORCH_TCPSTORE_TLS_{name}") for name in _TLS_SETTINGS):
+        return partial(_connect_to_agent, host, port)
+    dist = importlib.import_module("torch.distributed")
+    return lambda: dist.PrefixStore("dist_rankzero", dist.TCPStore(host, port))
+
+
 def _connect_to_agent(host: str, port: int) -> Store:
     import socket
 
     from ._wire import Client
 
-    server = socket.create_connection((host.strip("[]"), port))
+    server = socket.create_connection((host, port))
     server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return Client(server)
 

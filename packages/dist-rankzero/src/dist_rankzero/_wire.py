@@ -1,6 +1,6 @@
 """A client and a server for the part of TCPStore's protocol that messages need.
 
-A launcher's store is up before the program has imported torch, and this package never imports it.
+A launcher's store is up before the program has imported torch, which this package avoids.
 A request is a byte for its kind, then its fields. Numbers are in the machine's byte order.
 """
 

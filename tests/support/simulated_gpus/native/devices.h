@@ -1,4 +1,4 @@
-// What torch asks of a device type. Work is done at once, so each device needs only one stream.
+// What torch asks of a device type.
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -8,7 +8,6 @@
 #include <cstdlib>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
-#include "events.h"
 #include "memory.h"
 
 namespace simulated {
@@ -27,6 +26,11 @@ inline DeviceIndex index_of(Device device) {
   return device.has_index() ? device.index() : current_device;
 }
 
+struct Event {
+  Mark mark;
+  int polls = 0;
+};
+
 class DeviceGuard : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::kCUDA; }
@@ -42,21 +46,56 @@ class DeviceGuard : public c10::impl::DeviceGuardImplInterface {
   }
 
   Stream getStream(Device device) const override {
-    return Stream(Stream::DEFAULT, Device(c10::kCUDA, index_of(device)));
+    return stream(device, current_streams[index_of(device)]);
   }
-  Stream getDefaultStream(Device device) const override { return getStream(device); }
-  Stream getNewStream(Device device, int) const override { return getStream(device); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getStream(device); }
-  Stream exchangeStream(Stream only) const override { return only; }
+  Stream getDefaultStream(Device device) const override { return stream(device, 0); }
+  Stream getNewStream(Device device, int) const override {
+    static std::atomic<c10::StreamId> made{0};
+    return stream(device, 1 + made++ % kPooledStreams);
+  }
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    return getNewStream(device, 0);
+  }
+  Stream exchangeStream(Stream next) const override {
+    return stream(next.device(), std::exchange(current_streams[next.device_index()], next.id()));
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& pointer, const Stream& on) const override {
+    record_stream(pointer, on);
+  }
 
-  void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  bool queryStream(const Stream&) const override { return true; }
+  void record(void** event, const Stream& on, DeviceIndex, c10::EventFlag) const override {
+    delete static_cast<Event*>(std::exchange(*event, new Event{end_of(queue_of(on))}));
+  }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
+  void block(void* event, const Stream& waiting) const override {
+    wait_on_stream(queue_of(waiting), static_cast<Event*>(event)->mark);
+  }
+  bool queryEvent(void* event) const override {
+    return poll(static_cast<Event*>(event)->mark, static_cast<Event*>(event)->polls);
+  }
+  bool queryStream(const Stream& asked) const override {
+    return poll(end_of(queue_of(asked)), queue_of(asked).polls);
+  }
 
-  void synchronizeEvent(void*) const override { host_waits("an event"); }
-  void synchronizeStream(const Stream&) const override { host_waits("a stream"); }
-  void synchronizeDevice(DeviceIndex) const override { host_waits("a device"); }
+  void synchronizeEvent(void* event) const override {
+    host_waits("an event");
+    wait_on_host(static_cast<Event*>(event)->mark);
+  }
+  void synchronizeStream(const Stream& awaited) const override {
+    host_waits("a stream");
+    wait_on_host(end_of(queue_of(awaited)));
+  }
+  void synchronizeDevice(DeviceIndex index) const override {
+    host_waits("a device");
+    wait_for_device(index);
+  }
+
+ private:
+  static Stream stream(Device device, c10::StreamId id) {
+    return Stream(Stream::UNSAFE, Device(c10::kCUDA, index_of(device)), id);
+  }
 };
 
 class Hooks : public at::CUDAHooksInterface {

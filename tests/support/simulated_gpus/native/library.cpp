@@ -1,7 +1,8 @@
 // Registers the simulated GPUs with torch, and gives Python its way in.
+#include <pthread.h>
 #include <torch/library.h>
 
-#include "operators.h"
+#include "nccl.h"
 
 // torch looks these two up once, so the library must be loaded before torch is imported.
 namespace at {
@@ -13,6 +14,10 @@ C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, simulated::NoTimer)
 
 TORCH_LIBRARY(simulated_gpus, library) {
   library.def("host_alias", simulated::host_alias);
+  // Unlike a synchronize, this is no wait of the program's.
+  library.def("run_queued", [](const at::Tensor& on_device) {
+    simulated::wait_on_host(simulated::end_of(simulated::current_queue(on_device.get_device())));
+  });
   library.def("resize_storage", simulated::resize_storage);
 }
 
@@ -39,7 +44,33 @@ void register_devices() {
       kernels.impl(text.c_str(), torch::CppFunction::makeFromBoxedFunction<run_on_host>());
     }
   }
-  kernels.impl("record_stream", [](Tensor&, Stream) {});
+  kernels.impl("record_stream", [](Tensor& tensor, Stream stream) {
+    record_stream(tensor.storage().data_ptr(), stream);
+  });
+
+  // A forked DataLoader worker may free device tensors.
+  auto unlock = [] { scheduler.mutex.unlock(); };
+  pthread_atfork([] { scheduler.mutex.lock(); }, unlock, unlock);
+}
+
+// Under a key that no tensor has, since the kernel for CUDA is still needed to reach Gloo.
+void register_nccl_operator(const char* name) {
+  static auto& kernels =
+      *new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::Lazy, __FILE__, __LINE__);
+  kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<queue_nccl_call>());
+}
+
+int64_t get_address() { return nccl().address; }
+int new_communicator(int rank) { return nccl().add(rank); }
+void add_peer(int communicator, int64_t address, int its_number) {
+  nccl()[communicator].peers.emplace_back(address, its_number);
+}
+void choose_communicator(int number) { chosen_communicator = number; }
+void begin_batch() { open_batch = std::make_shared<Transfer>(); }
+void end_batch() {
+  if (const auto batch = std::exchange(open_batch, nullptr); !batch->calls.empty()) {
+    nccl().enqueue(nccl()[chosen_communicator], batch);
+  }
 }
 
 int get_device() { return current_device; }
@@ -60,6 +91,7 @@ const char* take_events() {
 
 int64_t get_bytes_in_use() { return bytes_in_use; }
 int64_t get_bytes_on_device(int index) { return bytes_on_device[index]; }
+int64_t take_early_frees() { return early_frees.exchange(0); }
 int64_t get_peak_bytes() { return peak_bytes; }
 void reset_peak_bytes() { peak_bytes = bytes_in_use.load(); }
 }

@@ -13,6 +13,7 @@ from .._errors import GroupError
 from .._protocol.call import Call, ValuesDiffer
 from .._protocol.group import Scope, require_flag
 from .._protocol.signature import Term
+from .._transport.lifetimes import Streams
 from .._values.tree import flatten, unflatten
 from . import unlike_values
 from .base import Finish, Operation, Outcome, Template
@@ -94,7 +95,8 @@ class Pending(ABC, Generic[T_co]):
 
 
 class _Started(Pending[Any]):
-    def __init__(self, call: Call, finish: Finish) -> None:
+    def __init__(self, call: Call, finish: Finish, streams: Streams) -> None:
+        self._streams = streams
         self._rest: tuple[Call, Finish] | None = call, finish
         self._in_inference_mode = torch.is_inference_mode_enabled()
         self._lock = threading.RLock()
@@ -110,7 +112,10 @@ class _Started(Pending[Any]):
                 (call, finish), self._rest = self._rest, None
                 try:
                     # Buffers that were made in that mode can be written only in it.
-                    with torch.inference_mode(self._in_inference_mode):
+                    with (
+                        torch.inference_mode(self._in_inference_mode),
+                        self._streams.continued(call.completion.steps(), finish),
+                    ):
                         call.complete()
                         self._outcome = finish()
                 except BaseException as error:
@@ -118,6 +123,7 @@ class _Started(Pending[Any]):
                     raise
             if self._outcome is None:
                 raise self._error
+            self._streams.hand_over(self._outcome.result)
             return self._outcome.result
 
 
@@ -125,9 +131,11 @@ class _Started(Pending[Any]):
 def start(operation: Operation, x: Any, scope: Scope, async_op: object) -> Pending[Any]:
     """Shake hands and issue the transfers. The caller may then change `x`."""
 
-    def begin(call: Call) -> Finish:
+    def begin(call: Call) -> Pending[Any]:
         require_flag("async_op", async_op)
-        return _start(call, operation, unflatten(x, flatten(x)))
+        leaves = flatten(x)
+        finish = _start(call, operation, unflatten(x, leaves))
+        devices = {leaf.device for leaf in leaves if isinstance(leaf, Tensor)}
+        return _Started(call, finish, Streams(devices | call.devices))
 
-    call = Call(operation.name, scope, deferred=True)
-    return _Started(call, call.run(begin))
+    return Call(operation.name, scope, deferred=True).run(begin)

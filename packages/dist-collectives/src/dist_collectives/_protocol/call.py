@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from enum import Enum, auto
 from typing import TypeVar
 
+import torch
+
 import dist_world
 from dist_world import DistributedError
 
@@ -75,6 +77,7 @@ class Call:
     unlike: Collection[int] = ()  # the ranks whose digest is not this rank's
     without_value: Sequence[int] = ()  # the ranks that passed None
     idle: Collection[int] = ()  # the ranks that passed None to a reduction, and do not count
+    devices: frozenset[torch.device] = frozenset()  # of a deferred call's transports
     value: Value | None = None  # from `expect` on
     _site = sites.NO_SITE
     _phase = _Phase.OPENING
@@ -151,10 +154,12 @@ class Call:
         routes = self.state.routes
         if device_type == "cpu":
             routes.open_host(self.timeout)
-            return routes.host
-        if self.check:  # without a handshake, every rank has a tensor that shows its device
+        elif self.check:  # without a handshake, every rank has a tensor that shows its device
             routes.open_device(self.timeout)
-        return routes.device
+        transport = routes.host if device_type == "cpu" else routes.device
+        if self.deferred:
+            self.devices |= {transport.device}
+        return transport
 
     def agree(self, note: bytes = b"", fold: handshake.Fold | None = None) -> list[bytes]:
         """The handshake: every rank's note. One longer than NOTE_BYTES costs a second round.

@@ -84,13 +84,12 @@ class GroupRoutes(Routes):
         self._ranks, self._blame, self._default = ranks, blame, default
         self._negotiated, self.tree = False, None
         self._link: link.Link | None = None
-        backends, store = _internals.backend_names(group), _internals.registered_store(group)
+        backends, store = _internals.backend_names(group), _internals.own_store(group)
         self._device_types = {"cuda", *backends} - {"cpu"}
         # Gloo would stage device tensors through the host anyway, so it is never given any.
         native = [kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"]
         self._native = DeviceBackend(group, blame.on_slow, native[0]) if native else None
-        # NCCL and its relatives need a device for each rank. MPI and the like do not.
-        self._settled = not (native and backends[native[0]].endswith("ccl"))
+        self._settled = not (native and _internals.needs_own_device(backends[native[0]]))
         self._store: StoreMeetings | None = None  # stands in for `host` until that is chosen
         hosts = ["cpu"] if "cpu" in backends else [kind for kind in backends if kind not in native]
         self._gloo = _internals.plain_gloo(group, hosts[0]) if hosts else None

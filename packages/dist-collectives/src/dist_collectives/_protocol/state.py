@@ -156,7 +156,7 @@ def _new_state(group: ProcessGroup, is_registered: bool) -> SharedState:
     ranks = dist.get_process_group_ranks(group) if is_registered else list(range(group.size()))
     name = "the default group" if group is dist.group.WORLD else f"the group of {name_ranks(ranks)}"
     reference = weakref.ref(group)  # or the group could never be freed
-    blame = Blame(lambda: _internals.registered_store(reference()), group.rank(), ranks)
+    blame = Blame(lambda: _internals.own_store(reference()), group.rank(), ranks)
     routes = GroupRoutes(group, ranks, blame, _default_routes)
     state = SharedState(group.rank(), ranks, routes, blame, name)
     state.timeout, state.is_registered = routes.timeout, is_registered

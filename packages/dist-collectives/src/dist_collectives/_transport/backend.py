@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from .._values.raw import as_bytes, carrier
+from . import lifetimes
 from .base import FEW_RANKS, PACKET_BYTES, Completion, Transport, fold
 
 _NATIVE = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "min": ReduceOp.MIN, "max": ReduceOp.MAX}
@@ -26,12 +27,32 @@ class Backend(Transport):
         super().__init__(group.rank(), group.size())
         self._group: Callable[[], Any] = weakref.ref(group)  # or it could never be freed
         self._on_slow = on_slow
+        self._issuing: list[object] = []
 
     @abstractmethod
     def _wait(self, work: Work, timeout: float) -> None: ...
 
-    def _await(self, work: Work, done: Completion) -> None:
-        done.then(self._wait, work, done.timeout)
+    def _issue(
+        self, start: Callable[[], list[Work]], buffers: Sequence[Tensor], done: Completion
+    ) -> list[Work]:
+        """Every call into the backend is a `start`, and uses no other memory than `buffers`."""
+        lifetimes.release_finished()
+        # An exception may lose a work. It ends the group, and the buffers then stay with that.
+        self._issuing.append(buffers)
+        works = start()
+        for work in works:
+            if done.is_deferred:
+                lifetimes.hold(self, work, buffers, self.device, done)
+                done.then(self._wait_and_release, work, buffers, done.timeout)
+            else:
+                self._wait(work, done.timeout)
+        self._issuing.pop()
+        return works
+
+    def _wait_and_release(self, work: Work, buffers: Sequence[Tensor], timeout: float) -> None:
+        """The step has `buffers` so that a wait on another stream can keep them longer."""
+        self._wait(work, timeout)
+        lifetimes.release(self, work)
 
     def _options(self, kind: Any, timeout: float) -> Any:
         return kind()
@@ -46,14 +67,19 @@ class Backend(Transport):
         if is_many:
             self._reduce_natively(recv, "sum", done)
             return
-        works = []
-        for rank, piece in enumerate(pieces):
-            if counts[rank]:
-                options = self._options(dist.BroadcastOptions, done.timeout)
-                options.rootRank = rank
-                works.append(self._group().broadcast([piece], options))
-        for work in works:
-            self._await(work, done)
+        self._each_rooted(self._group().broadcast, dist.BroadcastOptions, pieces, done)
+
+    def _each_rooted(
+        self, method: Callable[..., Work], kind: Any, parts: Sequence[Tensor], done: Completion
+    ) -> None:
+        """One call for each part that is not empty, whose root is that part's rank."""
+
+        def call(root: int) -> Work:
+            options = self._options(kind, done.timeout)
+            options.rootRank = root
+            return method([as_real(parts[root])], options)
+
+        self._issue(lambda: [call(r) for r, part in enumerate(parts) if len(part)], parts, done)
 
     def exchange(
         self,
@@ -75,8 +101,10 @@ class Backend(Transport):
     ) -> None:
         """`exchange`, of bytes that stay as they are until the call completes."""
         options = self._options(dist.AllToAllOptions, done.timeout)
-        work = self._group().alltoall_base(recv, send, recv_counts, send_counts, options)
-        self._await(work, done)
+        method = self._group().alltoall_base
+        self._issue(
+            lambda: [method(recv, send, recv_counts, send_counts, options)], (send, recv), done
+        )
 
     def all_reduce(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         if send.is_complex() and how == "prod":  # no backend multiplies complex numbers
@@ -101,7 +129,7 @@ class Backend(Transport):
     def _reduce_natively(self, tensor: Tensor, how: str, done: Completion) -> None:
         options = self._options(dist.AllreduceOptions, done.timeout)
         options.reduceOp = _NATIVE[how]
-        self._await(self._group().allreduce([as_real(tensor)], options), done)
+        self._issue(lambda: [self._group().allreduce([as_real(tensor)], options)], [tensor], done)
 
     def _gather_and_fold(self, send: Tensor, recv: Tensor, how: str, done: Completion) -> None:
         parts = send.new_empty((self.size, send.numel()))

@@ -72,6 +72,10 @@ class Completion:
         """`send` for a backend to read later, when the caller may have changed its input."""
         return send if self._steps is None else send.clone()
 
+    def steps(self) -> list[Callable[[], object]]:
+        """Those that are left, which hold the buffers that they use."""
+        return list(self._steps or ())
+
     def finish(self) -> None:
         while self._steps:
             self._steps.popleft()()

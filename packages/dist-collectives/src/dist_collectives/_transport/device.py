@@ -47,7 +47,8 @@ class DeviceBackend(Backend):
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
         send = wrap(packet.ljust(PACKET_BYTES, b"\0")).to(self.device)
         recv = empty_bytes(PACKET_BYTES * self.size, self.device)
-        work = self._all_gather(send, recv)
+        done = Completion(timeout, deferred=True)
+        (work,) = self._all_gather(send, recv, done)
         self._stuck = True
         started = _clock.now()
         while not work.is_completed():  # work.wait(timeout) would abort the communicator
@@ -57,18 +58,18 @@ class DeviceBackend(Backend):
             if waited > timeout:
                 raise Stalled
             time.sleep(min(waited / 16, SLICE))
-        self._await(work, Completion(timeout))
+        done.finish()
         self._stuck = False
         return split_packets(read(recv.cpu()))
 
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         if min(counts) == max(counts) > 0:
-            self._await(self._all_gather(done.snapshot(send), recv), done)
+            self._all_gather(done.snapshot(send), recv, done)
         elif _worth_padding(counts, 1):
             table = send.new_empty((self.size, -(-max(counts) // _ALIGNMENT) * _ALIGNMENT))
             padded = send.new_empty(table.shape[1])
             padded[: len(send)].copy_(send)
-            self._await(self._all_gather(padded, table.view(-1)), done)
+            self._all_gather(padded, table.view(-1), done)
             parts = [row[:count] for row, count in zip(table, counts, strict=True)]
             done.then(lambda: torch.cat(parts, out=recv))
         else:
@@ -100,8 +101,8 @@ class DeviceBackend(Backend):
             for peer, piece in enumerate(pieces)
             if peer != self.rank and piece.numel()
         ]
-        for work in dist.batch_isend_irecv(batch) if batch else ():
-            self._await(work, done)
+        if batch:
+            self._issue(lambda: dist.batch_isend_irecv(batch), (send, recv), done)
 
     def reduce_scatter(
         self, send: Tensor, recv: Tensor, counts: Sequence[int], how: str, done: Completion
@@ -128,29 +129,30 @@ class DeviceBackend(Backend):
         self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion
     ) -> None:
         parts = send.clone().split_with_sizes(counts)  # a backend may write on every rank
-        works = []
-        for rank, part in enumerate(parts):
-            if counts[rank]:
-                options = self._options(dist.ReduceOptions, done.timeout)
-                options.rootRank = rank
-                works.append(self._group().reduce([as_real(part)], options))
-        for work in works:
-            self._await(work, done)
+        self._each_rooted(self._group().reduce, dist.ReduceOptions, parts, done)
         done.then(recv.copy_, parts[self.rank])
 
     def _sum_scatter(self, send: Tensor, recv: Tensor, done: Completion) -> None:
         native = renamed("reduce_scatter_single", "reduce_scatter_tensor")
-        work = native(as_real(recv), as_real(send), group=self._group(), async_op=True)
-        self._await(work, done)
+        self._into(native, as_real(recv), as_real(send), done)
 
-    def _all_gather(self, send: Tensor, recv: Tensor) -> Work:
-        native = renamed("all_gather_single", "all_gather_into_tensor")
-        work: Work = native(recv, send, group=self._group(), async_op=True)
-        return work
+    def _all_gather(self, send: Tensor, recv: Tensor, done: Completion) -> list[Work]:
+        return self._into(renamed("all_gather_single", "all_gather_into_tensor"), recv, send, done)
 
-    def _await(self, work: Work, done: Completion) -> None:
-        self.is_connected = True
-        super()._await(work, done)
+    def _into(
+        self, native: Callable[..., Work], recv: Tensor, send: Tensor, done: Completion
+    ) -> list[Work]:
+        group = self._group()
+        return self._issue(
+            lambda: [native(recv, send, group=group, async_op=True)], (send, recv), done
+        )
+
+    def _issue(
+        self, start: Callable[[], list[Work]], buffers: Sequence[Tensor], done: Completion
+    ) -> list[Work]:
+        works = super()._issue(start, buffers, done)
+        self.is_connected |= bool(works)
+        return works
 
     def _wait(self, work: Work, timeout: float) -> None:
         try:

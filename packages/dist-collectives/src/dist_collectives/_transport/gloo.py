@@ -1,6 +1,5 @@
 """The transport over a group's backend for CPU tensors."""
 
-import atexit
 import contextlib
 import functools
 import os
@@ -36,24 +35,6 @@ _SMALL_BYTES = 64 << 10
 # Up to this many bytes in all, one gather is sooner done than the many steps of Gloo's ring.
 _FOLD_EVERYWHERE_BYTES = 1 << 20
 _ABORT_TAG = 0x0D157C00
-
-# The transfers of async calls, which the program may drop. If Gloo's thread held the last reference
-# to one, it would need the GIL to free it, which aborts a process that is exiting.
-_running: dict[Work, int] = {}  # and the process that started each
-
-
-@atexit.register
-def _finish_running() -> None:
-    """The other ranks need this one's part of a transfer, even if it does not want the result."""
-    for work, pid in list(_running.items()):
-        while pid == os.getpid() and not work.is_completed():
-            time.sleep(SLICE)
-
-
-def _forget_finished() -> None:
-    for work in list(_running):
-        if work.is_completed():
-            _running.pop(work, None)
 
 
 @functools.lru_cache(maxsize=8)
@@ -145,20 +126,15 @@ class Gloo(Backend):
         done: Completion,
     ) -> None:
         options = _exchange_options(done.timeout)
-        work = self._backend.alltoall_base(recv, send, recv_counts, send_counts, options)
-        self._await(work, done)
+        method = self._backend.alltoall_base
+        self._issue(
+            lambda: [method(recv, send, recv_counts, send_counts, options)], (send, recv), done
+        )
 
     def _options(self, kind: Any, timeout: float) -> Any:
         options = kind()
         options.timeout = _durations(timeout)[1]
         return options
-
-    def _await(self, work: Work, done: Completion) -> None:
-        if _running:
-            _forget_finished()
-        if done.is_deferred:
-            _running[work] = os.getpid()
-        done.then(self._wait, work, done.timeout)
 
     def _wait(self, work: Work, timeout: float) -> None:
         started, spin_until = _clock.now(), time.monotonic() + SPIN

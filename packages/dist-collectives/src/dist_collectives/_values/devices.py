@@ -1,5 +1,7 @@
 """What an accelerator can do, asked in a way that serves any kind of them."""
 
+from typing import Any
+
 import torch
 
 from .._internals import constant_when_compiled
@@ -21,6 +23,12 @@ def is_capturing(device_type: str) -> bool:
         return False
     # Asking about the stream first would initialise the device.
     return bool(module.is_initialized() and module.is_current_stream_capturing())
+
+
+def current_stream(device: torch.device) -> Any:
+    """None on a device without streams, such as the CPU or MPS."""
+    ask = getattr(getattr(torch, device.type, None), "current_stream", None)
+    return None if ask is None or device.type == "cpu" else ask(device)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

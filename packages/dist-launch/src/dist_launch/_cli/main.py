@@ -122,9 +122,8 @@ def _signals(extra: str | None) -> set[int]:
 def _exec_torchrun(options: argparse.Namespace) -> NoReturn:
     flags = [flag for flag in options.flags if flag not in ("--rank-prefix", "--rank_prefix")]
     # As variables, since a torchrun that does not know these options would refuse them.
-    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2")
     if options.rank_prefix:
         os.environ.setdefault("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[rank ${rank}] ")
         os.environ.setdefault("PET_TEE", "3")
-    command = [sys.executable, "-m", "torch.distributed.run", *flags, *options.program]
+    command = [sys.executable, "-m", f"{__package__}.elastic", *flags, *options.program]
     os.execv(sys.executable, command)

@@ -27,6 +27,23 @@ def own_backends() -> dict[str, str]:
     return {kind: name for kind, name in known.items() if name not in ("gloo", "fake")}
 
 
+def is_known(backend: str) -> bool:
+    """Asking also registers a backend that torch loads on first use, such as "nccl-lazy"."""
+    import torch.distributed as dist
+
+    return backend in dist.Backend.backend_list or dist.is_backend_available(backend)
+
+
+def kinds_of(backend: str) -> list[str]:
+    """The accelerators that a backend is made for: none if it also serves the CPU, as Gloo does."""
+    import torch.distributed as dist
+
+    kinds = [kind for kind, own in own_backends().items() if own == backend]
+    if not kinds and dist.is_available() and is_known(backend):
+        kinds = dist.Backend.backend_capability.get(backend, [])
+    return [] if "cpu" in kinds else kinds
+
+
 def usable_backend(kind: str) -> str | None:
     import torch.distributed as dist
 
@@ -72,3 +89,15 @@ def select(kind: str, index: int) -> None:
 def any_initialised() -> bool:
     """Whether this process has used an accelerator, which its forks then cannot."""
     return any(getattr(module(kind), "is_initialized", bool)() for kind in own_backends())
+
+
+def in_use() -> list[tuple[Any, int]]:
+    """The module and index of each device on which this process has memory."""
+    modules = [module(kind) for kind in own_backends()]
+    return [
+        (each, index)
+        for each in modules
+        if getattr(each, "is_initialized", bool)() and hasattr(each, "memory_reserved")
+        for index in range(each.device_count())
+        if each.memory_reserved(index)
+    ]

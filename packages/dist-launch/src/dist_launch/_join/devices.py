@@ -54,7 +54,7 @@ def _kinds_named(backend: str, *, gloo_too: bool) -> list[str]:
     kinds = []
     for kind, _, name in (part.rpartition(":") for part in backend.split(",")):
         if not kind:
-            kinds += [k for k, own in accelerators.own_backends().items() if own == name]
+            kinds += accelerators.kinds_of(name)
         elif kind != "cpu" and (gloo_too or name != "gloo"):
             kinds.append(kind)
     return kinds
@@ -62,8 +62,18 @@ def _kinds_named(backend: str, *, gloo_too: bool) -> list[str]:
 
 def needs_own_devices(backend: str) -> bool:
     """Whether it includes NCCL, or another accelerator's equivalent."""
-    names = {part.rpartition(":")[2] for part in backend.split(",")}
-    return bool(names.intersection(accelerators.own_backends().values()))
+    return any(accelerators.kinds_of(part.rpartition(":")[2]) for part in backend.split(","))
+
+
+def may_bind(backend: str) -> bool:
+    """Whether to pass `device_id`, with which a mesh's groups are split from the default one.
+
+    torch 2.8 and 2.9 fail to split a group that has several backends.
+    """
+    import torch
+
+    cannot_split = "," in backend and torch.__version__.split(".")[:2] in (["2", "8"], ["2", "9"])
+    return needs_own_devices(backend) and not cannot_split
 
 
 def describe_rank(

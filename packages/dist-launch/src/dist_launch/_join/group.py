@@ -49,8 +49,8 @@ def init(
         backend: A backend of torch's. The default is the device's own, such as NCCL, with Gloo for
             CPU tensors, if every rank has a device to itself, and else Gloo. Without ``device``,
             ``"gloo"`` keeps the job on the CPU.
-        timeout: How long to wait for the other ranks, here and in each collective. The default is
-            torch's.
+        timeout: How long to wait for the other ranks: here, in each collective, and at the end for
+            calls that are still queued. The default is torch's.
         device: One device, such as ``"cuda:1"``, or a type such as ``"cuda"``, ``"xpu"``, ``"mps"``
             or ``"cpu"``. With a type, each rank picks a device by its local rank. The default is
             this machine's accelerator if torch has a backend for it, which rules out MPS.
@@ -103,7 +103,7 @@ def join(
     world = detect(os.environ)
     backend = backend.lower() if backend else None
     for part in backend.split(",") if backend else ():
-        if part.split(":")[-1] not in dist.Backend.backend_list:
+        if not accelerators.is_known(part.split(":")[-1]):
             raise ValueError(f"{part!r} is not a backend. Pass 'gloo', 'nccl' or None.")
     ensure_watching(world.world_size)
     info = devices.describe_rank(backend, wanted, world, master_ip(world))
@@ -118,6 +118,7 @@ def join(
     on_devices = devices.needs_own_devices(backend)
     _exported.update(choose_interface(info["master"], [other["master"] for other in infos]))
     _exported.update(variables.export(variables.as_torchrun(world, infos)))
+    _exported.update(variables.export(variables.for_this_torch()))
     group_timeout = timedelta(seconds=min(seconds, _LONGEST)) if seconds else None
     meeting.set_timeout(group_timeout or timedelta(seconds=JOIN_TIMEOUT))
     try:
@@ -128,7 +129,7 @@ def join(
                 rank=world.rank,
                 world_size=world.world_size,
                 timeout=group_timeout,
-                device_id=device if on_devices else None,
+                device_id=device if devices.may_bind(backend) else None,
             )
     except BaseException:
         variables.restore(_exported)
@@ -184,10 +185,12 @@ def _leave(
     if not _current or _current[1] is not identity or identity[0] != os.getpid():
         return  # left already, or this is a forked child
     _current = None
-    if world.world_size > 1 and rendezvous.has_agent():  # whose store outlives every rank
+    if world.world_size > 1 and (not failed or rendezvous.has_agent()):  # its store outlives all
         error = being_handled()
         teardown.run_with_timeout(lambda: _note_or_name_finished(meeting, world, failed, error), 2)
     if _identity() == identity:  # else the user has destroyed it, and may have made another
+        if not failed:
+            teardown.finish_queued_work(lambda: _have_all_finished(meeting, world))
         teardown.destroy_groups(failed=failed, on_devices=on_devices)
     variables.restore(_exported)
     if failed or rendezvous.has_agent():
@@ -213,6 +216,13 @@ def _note_or_name_finished(
                 f"dist-launch: {finished} had finished while rank {world.rank} was still in a "
                 "collective. Make every rank run the same steps and collectives.\n"
             )
+
+
+def _have_all_finished(meeting: rendezvous.Store, world: WorldInfo) -> bool:
+    with suppress(RuntimeError):  # the store goes with rank 0
+        finished = meeting.get("finished") if meeting.check(["finished"]) else b""
+        return len(finished.split()) == world.world_size
+    return False
 
 
 def _at_exit() -> None:

@@ -1,12 +1,19 @@
-"""Leaving a process group without ever waiting long for a peer."""
+"""Leaving a process group: queued work is finished, and nothing else waits long for a peer."""
 
 import ctypes
+import gc
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from .. import _clock
+from . import accelerators
+
 TIMEOUT = 5.0
+_LONGEST_PAUSE = 0.25
 
 # Groups that were destroyed while a model, say, still referred to them.
 _destroyed: list[weakref.ref[object]] = []
@@ -21,26 +28,64 @@ def leak_groups() -> None:
     _destroyed.clear()
 
 
+def finish_queued_work(have_all_finished: Callable[[], bool]) -> None:
+    """A call that has returned may only be queued, and a slower rank needs this rank's part.
+
+    The wait ends at the groups' timeout, or soon after every rank has come this far.
+    """
+    dist = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized()):
+        return
+    from .._torch_private import has_queued_gloo_calls, longest_timeout
+
+    started, limit = _clock.current.now(), longest_timeout()
+    devices, on_gloo, thread = accelerators.in_use(), has_queued_gloo_calls(), None
+    if devices:
+        thread = _start_or_call(lambda: [module.synchronize(index) for module, index in devices])
+    elif on_gloo is None and not have_all_finished():
+        gc.collect()  # only Gloo's destructor can tell, and a dead model may still hold the group
+        thread = _start_or_call(lambda: _destroy(abort=False))
+    pause = 0.001
+    while on_gloo or (thread and thread.is_alive()):
+        waited = _clock.current.now() - started
+        if pause >= _LONGEST_PAUSE and have_all_finished():
+            limit = min(limit, waited + TIMEOUT)
+        if waited >= limit:
+            return
+        time.sleep(pause)
+        pause, on_gloo = min(2 * pause, _LONGEST_PAUSE), on_gloo and has_queued_gloo_calls()
+
+
+def _start_or_call(action: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=action, name="dist-launch-teardown", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 starts no thread at exit; the backends' timeouts still hold
+        action()
+    return thread
+
+
 def destroy_groups(*, failed: bool, on_devices: bool) -> None:
     """Destroy the default group and its subgroups, in a thread that is not waited for long."""
+    if failed:
+        leak_groups()
+    run_with_timeout(lambda: _destroy(abort=failed and on_devices), TIMEOUT)
+
+
+def _destroy(*, abort: bool) -> None:
     import torch.distributed as dist
 
     from .._torch_private import abort_groups, process_groups
 
-    def destroy() -> None:
-        groups = process_groups()
-        if failed and on_devices:
-            with suppress(Exception):  # it must not hide the failure that is being handled
-                abort_groups()
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        _destroyed[:] = [ref for ref in _destroyed if ref()] + list(map(weakref.ref, groups))
-        while groups:
-            del groups[0]
-
-    if failed:
-        leak_groups()
-    run_with_timeout(destroy, TIMEOUT)
+    groups = process_groups()
+    if abort:
+        with suppress(Exception):  # it must not hide the failure that is being handled
+            abort_groups()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    _destroyed[:] = [ref for ref in _destroyed if ref()] + list(map(weakref.ref, groups))
+    while groups:
+        del groups[0]
 
 
 def run_with_timeout(action: Callable[[], object], seconds: float) -> None:

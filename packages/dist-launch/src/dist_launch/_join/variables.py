@@ -30,6 +30,14 @@ def restore(undo: Undo) -> None:
             os.environ[name] = before
 
 
+def for_this_torch() -> dict[str, str]:
+    """On torch 2.7.0, `device_id` turns on a mode of NCCL that hangs at random."""
+    import torch
+
+    name = "TORCH_NCCL_USE_COMM_NONBLOCKING"
+    return {name: "0"} if torch.__version__.startswith("2.7.0") and name not in os.environ else {}
+
+
 def as_torchrun(world: WorldInfo, infos: Sequence[RankInfo]) -> dict[str, str]:
     """torchrun's variables for a rank that SLURM, MPI or the like has started.
 

@@ -1,5 +1,6 @@
 """A rank's process: it runs the plan's task, and reports how that ended."""
 
+import atexit
 import os
 import random
 import signal
@@ -13,9 +14,9 @@ from multiprocessing.connection import wait
 from types import TracebackType
 
 from .. import _clock
-from .._errors import being_handled, is_failure
+from .._errors import being_handled, is_failure, uncaught
 from .._join.accelerators import count_gpus
-from .._join.teardown import leak_groups
+from .._join.teardown import finish_queued_work, leak_groups
 from . import cpus, echoes, platform
 from .imports import refresh_imports
 from .messages import Channel, Echo, Failure, Handling, Plan, Returned, Start
@@ -58,6 +59,8 @@ def run_rank(channel_fd: int, request_fd: int, stack_fd: int) -> None:
         os._exit(1)  # the launch was cancelled
     pid, rank, payload = os.getpid(), int(start.variables["RANK"]), data
     signal.signal(ASK_HANDLING, lambda *_: _tell_handling(pid, rank))
+    if plan.program:
+        atexit.register(_finish_program, pid)  # first, so that it runs after the program's own
 
     outcome: Returned | Failure
     try:
@@ -80,11 +83,18 @@ def run_rank(channel_fd: int, request_fd: int, stack_fd: int) -> None:
     # Exiting breaks the peers' connections. After a failure that must wait until they have been
     # stopped; after success they get a moment to complete a group that this rank has completed.
     wait([supervisor.socket], None if failed else 1)
+    if not failed:
+        finish_queued_work(lambda: bool(wait([supervisor.socket], 0)))
     if not plan.program:
         platform.quick_exit = int(failed)
     elif "torch.distributed" in sys.modules:
         leak_groups()
     sys.exit(int(failed))
+
+
+def _finish_program(pid: int) -> None:
+    if os.getpid() == pid and uncaught() is None:
+        finish_queued_work(lambda: False)
 
 
 def _tell_handling(pid: int, rank: int) -> None:

@@ -13,7 +13,7 @@ _SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 class Record(NamedTuple):
     """One collective. `number` counts those of its group, and `site` is the user's line."""
 
-    group: str
+    group: str  # its name, a space and its first rank
     number: int
     name: str
     sizes: str
@@ -25,7 +25,7 @@ class Record(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"call {self.number} of group {self.group}"
+        return f"call {self.number} of group {self.group.partition(' ')[0]}"
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -51,7 +51,7 @@ def read() -> History | None:
 
     by_group: dict[str, list[dict[str, Any]]] = {}
     for entry in recorded_calls():
-        entries = by_group.setdefault(entry["process_group"][0], [])
+        entries = by_group.setdefault(entry["group"], [])
         if entries and entry["collective_seq_id"] < entries[-1]["collective_seq_id"]:
             entries.clear()  # those were an earlier group's, of the same name
         entries.append(entry)
@@ -73,7 +73,7 @@ def _record(entry: Mapping[str, Any]) -> Record:
     inputs = zip(entry["input_dtypes"], entry["input_sizes"], strict=False)
     frames = [(frame["filename"], frame["line"]) for frame in entry.get("frames", ())]
     return Record(
-        entry["process_group"][0],
+        entry["group"],
         entry["collective_seq_id"],
         entry["profiling_name"].rpartition(":")[2].strip("_"),
         ", ".join(f"{dtype.lower()}{list(shape)}" for dtype, shape in list(inputs)[:4]),
