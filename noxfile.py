@@ -20,6 +20,9 @@ PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 TORCHES = ["torch-oldest", "torch-default", "torch-newest"]
 QUICK = "not (cuda or launchers or trainers or slow)"
 SLOW = "slow and not cuda"
+OPEN_CLIP = "open_clip_torch==4.3.0"  # its loss needs only torch
+CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
+GPU_SUMMARIES: list[str] = []
 # Few, since each of their ranks imports torch.
 FRESH_TESTS = {
     "collectives_values": ["test_known_answers", "test_containers_keep_their_types"],
@@ -49,6 +52,13 @@ def install(session: nox.Session, *groups: str, packages: list[str] = PACKAGES) 
     install_editable(session, [Path("packages", name) for name in packages])
     # Without bytecode, each of the tests' thousands of ranks would compile the packages again.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
+
+
+def install_cpu_build(session: nox.Session) -> None:
+    """On Linux the default wheel is the CUDA build, whose devices the simulator cannot replace."""
+    wanted = ["--quiet", "--no-compile", "--no-deps", f"{group('torch-default')[0]}+cpu"]
+    session.install(*wanted, success_codes=[0, 1])  # pip's own sources come first
+    session.install(*wanted, f"--index-url={CPU_BUILDS}")
 
 
 def install_editable(session: nox.Session, folders: Iterable[Path]) -> None:
@@ -189,6 +199,7 @@ def tests_trainers(session: nox.Session) -> None:
 @nox.session(name="tests-cuda-simulated")
 def tests_cuda_simulated(session: nox.Session) -> None:
     """The CUDA tests and the demo on three simulated GPUs. Needs g++."""
+    install_cpu_build(session)
     install(session, "torch-default", "test", "test-slow")
     simulator = Path("tests/support/simulated_gpus").resolve()
     library = session.cache_dir.resolve() / "simulated_gpus.so"
@@ -204,17 +215,22 @@ def tests_cuda_simulated(session: nox.Session) -> None:
 
 
 @nox.session(name="tests-cuda")
-def tests_cuda(session: nox.Session) -> None:
-    """The CUDA tests on real GPUs, on every route. Skipped without one."""
+@nox.parametrize("torch", TORCHES[1:], ids=versions(TORCHES[1:]))
+def tests_cuda(session: nox.Session, torch: str) -> None:
+    """The CUDA tests on real GPUs and both NCCLs, with a summary to paste. Skipped without one."""
     smi = shutil.which("nvidia-smi")
     if not smi or b"GPU 0" not in subprocess.run([smi, "-L"], capture_output=True).stdout:
         session.skip("nvidia-smi finds no GPU, so no CUDA test has run")
-    install(session, "torch-newest", "test", "test-slow")
-    # Or every test would be skipped and the session would pass.
-    session.run(
-        "python", "-c", "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-    )
-    session.run("pytest", "-m", "cuda", *session.posargs, env={"DIST_TESTS_FULL": "1"})
+    install(session, torch, "test", "test-slow")
+    session.install("--quiet", "--no-deps", OPEN_CLIP)
+    summary = Path(session.create_tmp(), "summary.txt")
+    summary.write_text(f"torch {versions([torch])[0]}: the run ended early. See above.\n")
+    command = ["python", "benchmarks/gpu_report.py", f"--summary={summary}", *session.posargs]
+    try:
+        session.run(*command, env={"DIST_TESTS_FULL": "1"})
+    finally:
+        GPU_SUMMARIES.append(summary.read_text())
+        print("\nTo paste into a report:\n", *GPU_SUMMARIES, sep="\n", flush=True)
 
 
 @nox.session
@@ -278,5 +294,5 @@ def docs(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Every benchmark beside its peers, or those named after `--`."""
     install(session, "torch-default", "runtime", "bench")
-    session.install("--quiet", "--no-deps", "open_clip_torch==4.3.0")  # its loss needs only torch
+    session.install("--quiet", "--no-deps", OPEN_CLIP)
     session.run("python", "benchmarks/run.py", *session.posargs)

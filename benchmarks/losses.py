@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional
 import torch.nn.functional as F
-from measuring import extra_megabytes, race, seconds
+from measuring import extra_megabytes, gpu_megabytes, race, seconds
 from torch import nn
 
 import dist_collectives
@@ -52,23 +52,49 @@ def _measure(contenders, rounds: int) -> Results:
     return {name: (samples[name], extra_megabytes(step)) for name, step in contenders.items()}
 
 
-def _measure_losses(contenders, rounds: int) -> Results:
+def _assert_agree(contenders) -> None:
     # The peer's loss and scale gradient are per rank, and match ours once DDP has averaged them.
     ours, (loss, *d_features, d_scale) = (step() for step in contenders.values())
     loss, d_scale = dist_collectives.all_reduce((loss, d_scale), "mean")
     torch.testing.assert_close(ours, (loss, *d_features, d_scale), rtol=1e-3, atol=1e-7)
+
+
+def _measure_losses(contenders, rounds: int) -> Results:
+    _assert_agree(contenders)
     return _measure(contenders, rounds)
+
+
+def _clip_steps(batch: int, wrap=lambda loss_of: loss_of):
+    warnings.simplefilter("ignore")  # it uses a deprecated gather
+    peer = open_clip_loss(dist.get_rank(), dist.get_world_size())
+
+    def theirs(a, b, scale):
+        return peer(F.normalize(a), F.normalize(b), scale)
+
+    return {"clip_loss": _step(wrap(clip_loss), batch), "open_clip": _step(wrap(theirs), batch)}
 
 
 def beside_open_clip(batch: int, rounds: int) -> Results:
     """`clip_loss` beside open_clip's ClipLoss in its best mode."""
-    warnings.simplefilter("ignore")  # it uses a deprecated gather
-    peer = open_clip_loss(dist.get_rank(), dist.get_world_size())
-    contenders = {
-        "clip_loss": _step(clip_loss, batch),
-        "open_clip": _step(lambda a, b, scale: peer(F.normalize(a), F.normalize(b), scale), batch),
-    }
-    return _measure_losses(contenders, rounds)
+    return _measure_losses(_clip_steps(batch), rounds)
+
+
+def on_gpus(batch: int, rounds: int) -> dict[str, Results]:
+    """The same on each rank's GPU, by precision. A step ends when the GPU has finished it."""
+    with torch.device("cuda"):
+        precisions = {
+            "float32": _clip_steps(batch),
+            "bfloat16 autocast": _clip_steps(batch, torch.autocast("cuda", torch.bfloat16)),
+        }
+    _assert_agree(precisions["float32"])
+    results = {}
+    for precision, steps in precisions.items():
+        awaited = {
+            name: lambda s=step: (s(), torch.cuda.synchronize()) for name, step in steps.items()
+        }
+        samples = race(awaited, rounds)
+        results[precision] = {name: (samples[name], gpu_megabytes(steps[name])) for name in steps}
+    return results
 
 
 def alone(batch: int) -> Results:

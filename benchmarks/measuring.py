@@ -58,6 +58,14 @@ def extra_megabytes(call: Callable[[], object]) -> float:
     return _largest([(_status("VmHWM") - before) * 1024 / 1e6])[0]
 
 
+def gpu_megabytes(call: Callable[[], object]) -> float:
+    """The same for the tensors on this rank's GPU."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
 def _status(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 

@@ -1,30 +1,56 @@
 """`stop_on_signal` with the signal that SLURM sends, and on groups that frameworks made."""
 
+import os
 import re
 import shlex
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from pathlib import Path
 
 import pytest
 from test_frameworks import ACCELERATE, FABRIC
 
 import stopping
+from clocks import wait_until
 
-pytestmark = [pytest.mark.launchers, pytest.mark.timeout(240)]
+pytestmark = [pytest.mark.launchers, pytest.mark.timeout(300)]
+
+LAUNCHERS = ["python", "torchrun", "dist-launch", "dist-launch --max-restarts=1"]
 
 
-def test_the_signal_before_the_time_limit(slurm, tmp_path):
-    step = shlex.join(["srun", sys.executable, stopping.__file__, str(tmp_path)])
-    script = f"echo $SLURM_JOB_ID > {tmp_path}/id\n{step}"
-    with ThreadPoolExecutor() as pool:
-        flags = "-N2 -n3 --time=60 --signal=USR1@600"
-        job = pool.submit(slurm.sbatch, flags, script, timeout=200)
-        stopping.wait_for_pids(tmp_path, 3, lambda: not job.done())
-        # The signal becomes due only now that the ranks are ready. SLURM looks every 30 s.
-        job_id = (tmp_path / "id").read_text().strip()
-        slurm.run(["scontrol", "update", f"JobId={job_id}", "TimeLimit=9"])
-        job.result()
-    stopping.assert_stopped_together(tmp_path, 3)
+def job_script(launcher):
+    """The manual's, for this cluster: it has no GPUs, and four CPUs a node."""
+    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    scripts = re.findall(r"```sh\n(#!/bin/bash\n.*?)```", page, re.DOTALL)
+    (script,) = [each for each in scripts if re.search(f"srun.* {launcher.split()[0]} ", each)]
+    script = script.replace(launcher.split()[0], launcher).replace(" --gpus-per-node=8", "")
+    script = script.replace("USR1@120", "USR1@600")  # so that a slow machine has time to save
+    return script.replace("per-node=8", "per-node=1").replace("per-node gpu", "per-node 1")
+
+
+def test_the_manuals_job_scripts_save_before_the_time_limit(slurm, tmp_path):
+    """They run side by side, since SLURM looks for signals to send only every 30 s."""
+    folders = {}
+    for port, launcher in enumerate(LAUNCHERS, 21_000):
+        (folder := tmp_path / str(port)).mkdir()
+        program = shlex.join([stopping.__file__, str(folder)])
+        (folder / "job.sh").write_text(job_script(launcher).replace("train.py", program))
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        flags = ["--parsable", "--time=60", f"--output={folder}/out"]
+        env = {"PATH": path, "PET_MASTER_PORT": str(port)}
+        folders[slurm.run(["sbatch", *flags, folder / "job.sh"], env=env).stdout.strip()] = folder
+
+    def state(job):
+        return slurm.run(["squeue", "-h", "--states=all", "--format=%T", "-j", job]).stdout.strip()
+
+    for folder in folders.values():
+        wait_until(lambda folder=folder: len(stopping.marks(folder, "ready")) == 2, 180)
+    for job in folders:  # the signal becomes due only now that the ranks are ready
+        slurm.run(["scontrol", "update", f"JobId={job}", "TimeLimit=9"])
+    for job, folder in folders.items():
+        wait_until(lambda job=job: time.sleep(0.5) or state(job) not in ("RUNNING", "COMPLETING"))
+        assert state(job) == "COMPLETED", (folder / "out").read_text()
+        stopping.assert_stopped_together(folder, 2)
 
 
 STOP = """

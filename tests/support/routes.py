@@ -38,6 +38,8 @@ NCCL = CUDA[:3]
 EVERY_ROUTE = (*HOST, "unlinked", "private_hosts", "nccl_rules", *CUDA, "cuda_shm")
 _BACKENDS = dict.fromkeys(["cuda_nccl", "cuda_shm", "cuda_hosts"], "nccl")
 _BACKENDS["cuda_mixed"] = "cpu:gloo,cuda:nccl"
+if simulated_gpus.ACTIVE:
+    _BACKENDS["cuda_hosts"] = "nccl2"
 
 needs_simulator = pytest.mark.skipif(
     not simulated_gpus.ACTIVE, reason="only the simulated GPUs can count or refuse this"
@@ -151,7 +153,7 @@ def _floats_on_a_device(leaf, to_tensor=_value.to_tensor):
 
 def gpu_marks(count):
     missing = torch.cuda.device_count() < count
-    return [pytest.mark.cuda, pytest.mark.skipif(missing, reason="needs more GPUs")]
+    return [pytest.mark.cuda, pytest.mark.skipif(missing, reason=f"needs {count} GPUs")]
 
 
 def needs_gpus(count):

@@ -1,7 +1,7 @@
 """A job that runs until it is asked to stop, and what the tests that signal it need.
 
-Run it with a folder. Each rank leaves its process id there when it is ready for a signal, and the
-number of its steps when it has stopped.
+Run it with a folder. Each rank leaves its process id there when it is ready for a signal, and a
+checkpoint with the number of its steps when it has stopped.
 """
 
 import itertools
@@ -25,9 +25,12 @@ def work(folder):
             if stop.requested():
                 break
             torch.distributed.all_reduce(batch)
+            time.sleep(0.05 if step > 10 else 0)  # it may be long until the signal
             if step == 10:
                 Path(folder, f"ready-{rank}-{os.getpid()}").touch()
-        Path(folder, f"stopped-{rank}-{step}").touch()
+        # As a sharded checkpoint would, saving needs the store and the other ranks.
+        torch.distributed.barrier(torch.distributed.new_group())
+        torch.save(step, Path(folder, f"stopped-{rank}-{step}"))
         torch.distributed.barrier()
 
 

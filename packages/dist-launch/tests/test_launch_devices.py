@@ -10,9 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import simulated_gpus
 from dist_launch import LaunchError, init, spawn
 from dist_launch._cli.main import _count_ranks
 from dist_launch._join.devices import RankInfo, choose
+from dist_launch._torch_private import collective_counts
 from leaving import destroy_all_groups
 from routes import needs_gpus
 
@@ -145,6 +147,66 @@ def test_the_device_is_set_before_the_group_is_made_and_given_to_it(kind, backen
     assert device == torch.device(kind, rank)
     assert calls == [device, (f"cpu:gloo,{kind}:{backend}", device)]
     assert {_count_ranks(text) for text in ("auto", "gpu", kind)} == {4}
+
+
+def init_as_far_as_torch(backend):
+    """The backend, device and NCCL's mode with which `init` calls torch."""
+    seen, real = [], dist.init_process_group
+
+    def init_process_group(backend, *, device_id, **options):
+        seen.append((backend, device_id, os.environ.get("TORCH_NCCL_USE_COMM_NONBLOCKING")))
+        real("gloo", **options)
+
+    with mock.patch.object(dist, "init_process_group", init_process_group), init(backend):
+        return seen[0]
+
+
+@pytest.mark.ranks(1, backend="gloo")
+def test_what_init_avoids_on_each_torch():
+    destroy_all_groups()
+    pretend_to_have("cuda", "nccl", 1, [])
+    gpu = torch.device("cuda", 0)
+    for version, backend, expected in [
+        ("2.7.0+cu126", None, (BOTH, gpu, "0")),
+        ("2.7.1", None, (BOTH, gpu, None)),
+        ("2.8.0", None, (BOTH, None, None)),
+        ("2.9.1+cu128", None, (BOTH, None, None)),
+        ("2.9.1", "nccl", ("nccl", gpu, None)),
+        ("2.10.0", None, (BOTH, gpu, None)),
+    ]:
+        with mock.patch.object(torch, "__version__", type(torch.__version__)(version)):
+            assert init_as_far_as_torch(backend) == expected
+    os.environ["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "1"
+    with mock.patch.object(torch, "__version__", type(torch.__version__)("2.7.0")):
+        assert init_as_far_as_torch(None)[2] == "1"
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("backend", ["nccl2", "nccl-lazy", "cuda:nccl-lazy"])
+@pytest.mark.ranks(1, backend="gloo")
+def test_a_backend_that_torch_registers_on_first_use(backend):
+    destroy_all_groups()
+    torchs = dist.is_backend_available
+
+    def register(name):
+        if torch.__version__ < "2.16" and name not in dist.Backend.backend_list and "nccl" in name:
+            dist.Backend.register_backend(name, print, devices=["cuda"])
+            return True
+        return torchs(name)
+
+    pretend_to_have("cuda", "nccl", 1, [])
+    with mock.patch.object(dist, "is_backend_available", register):
+        assert init_as_far_as_torch(backend)[:2] == (backend, torch.device("cuda", 0))
+        with pytest.raises(ValueError, match="'mccl' is not a backend"):
+            init("mccl")
+
+
+@needs_gpus(2)
+@pytest.mark.ranks(2, backend="nccl2" if simulated_gpus.ACTIVE else "nccl")
+def test_the_hang_report_counts_the_calls_of_any_nccl():
+    before = collective_counts()[1]
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    assert collective_counts()[1] == {group: count + 1 for group, count in before.items()} != {}
 
 
 @pytest.mark.ranks(2, backend="gloo")

@@ -190,6 +190,7 @@ def test_the_signal_for_a_stack_does_not_crash_a_rank_whose_threads_are_busy():
     assert spawn(body, nprocs=1, timeout=60) == [0]
 
 
+@pytest.mark.slow
 def test_a_rank_with_a_call_still_queued_returns(capfd):
     def body():
         group = dist.new_group([0, 1])

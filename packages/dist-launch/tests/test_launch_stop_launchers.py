@@ -48,6 +48,16 @@ def test_torchrun_which_signals_the_loaders_workers_too(tmp_path):
     stopping.assert_stopped_together(tmp_path, 2)
 
 
+@pytest.mark.slow
+def test_an_elastic_job_outlives_sigusr1(tmp_path):
+    flags = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
+    with started([*COMMAND, *flags, stopping.__file__, tmp_path], LOOPBACK) as job:
+        stopping.wait_for_pids(tmp_path, 2, lambda: job.poll() is None)
+        job.send_signal(signal.SIGUSR1)
+        finish(job)
+    stopping.assert_stopped_together(tmp_path, 2)
+
+
 RESTARTED = """
     import os, torch.distributed as dist, dist_launch
     import torch.testing._internal.distributed.fake_pg

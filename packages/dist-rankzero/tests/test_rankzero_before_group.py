@@ -76,12 +76,14 @@ def step(size):
 
 
 @pytest.fixture(params=["rank 0", "agent"])
-def job(request):
+def job(request, monkeypatch):
     """Gives each rank's variables, for a store on rank 0 or for torch's own in a launcher."""
     if request.param == "rank 0":
         yield step
         return
     dist = pytest.importorskip("torch.distributed")
+    if request.param == "agent with TLS":  # torch before 2.16 ignores it
+        monkeypatch.setenv("TORCH_TCPSTORE_TLS_PSK", uuid.uuid4().hex)
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
     options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
@@ -114,6 +116,13 @@ except KeyError as error:
 def test_rank_zero_goes_first(start, job):
     ranks = [start(IN_ORDER, variables) for variables in reversed(job(3))]
     assert [output(rank) for rank in ranks] == ["0 False\n"] * 3
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("job", ["agent with TLS"], indirect=True)
+def test_a_store_that_wants_tls(start, job):
+    source = "import warnings; warnings.simplefilter('ignore'); say(echo(rank + 7))"
+    assert [output(rank) for rank in [start(source, v) for v in job(2)]] == ["7\n"] * 2
 
 
 def test_two_jobs_at_once(start):

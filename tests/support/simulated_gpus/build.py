@@ -10,6 +10,8 @@ SOURCES = Path(__file__).parent / "native"
 
 def build(library):
     torch = Path(importlib.util.find_spec("torch").origin).parent
+    if (torch / "lib/libtorch_cuda.so").exists():
+        sys.exit("The simulator needs torch's CPU build. Run `nox -s tests-cuda-simulated`.")
     inputs = [*SOURCES.iterdir(), torch / "version.py"]
     if library.exists() and library.stat().st_mtime > max(p.stat().st_mtime for p in inputs):
         return

@@ -143,6 +143,21 @@ def memory_reserved(device=None):
 
 
 @_in_cuda
+def memory_allocated():
+    return native().get_bytes_in_use()
+
+
+@_in_cuda
+def max_memory_allocated():
+    return native().get_peak_bytes()
+
+
+@_in_cuda
+def reset_peak_memory_stats():
+    native().reset_peak_bytes()
+
+
+@_in_cuda
 def empty_cache():
     pass
 

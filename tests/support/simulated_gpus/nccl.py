@@ -65,6 +65,7 @@ class SimulatedNccl(dist.ProcessGroupGloo):
     def _ignore(self, *arguments):
         pass
 
+    comm_split_count = int
     _group_start = _group_end = perform_nocolor_split = _ignore
 
 
@@ -130,6 +131,25 @@ def _batch_isend_irecv(operations, one_by_one=dist.batch_isend_irecv):
         native().end_batch()
 
 
+def _split_group(parent, ranks, *, timeout, group_name, group_desc, **ignored):
+    """torch's own would split the simulated backend into a plain Gloo."""
+    if parent.rank() not in ranks:
+        return None
+    store = dist.PrefixStore(f"{group_name}/", parent.get_group_store())
+    place = ranks.index(parent.rank()), len(ranks)
+    group, kinds = dist.ProcessGroup(store, *place), dist.ProcessGroup.BackendType
+    for device in parent._device_types:
+        own = dist.PrefixStore(device.type, store)
+        if device.type == "cpu":
+            group._register_backend(device, kinds.GLOO, dist.ProcessGroupGloo(own, *place, timeout))
+        else:
+            group._register_backend(device, kinds.NCCL, _new_nccl2(own, *place, timeout))
+    group._set_default_backend(kinds.NCCL)
+    group._set_group_name(group_name)
+    group._set_group_desc(group_desc)
+    return group
+
+
 def _new_nccl2(store, rank, size, timeout):
     return SimulatedNccl(store, rank, size, types.SimpleNamespace(_timeout=timeout), "nccl2")
 
@@ -139,6 +159,8 @@ def install():
     distributed_c10d._NCCL_AVAILABLE = True
     distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
     dist.batch_isend_irecv = distributed_c10d.batch_isend_irecv = _batch_isend_irecv
+    dist.ProcessGroupGloo._Options.__deepcopy__ = lambda options, memo: options
+    dist.ProcessGroup.split_group = _split_group
     dist.Backend.register_backend("nccl2", _new_nccl2, devices=["cuda"])
     torch.cuda.nccl.version = lambda: (2, 28, 0)
     for qualified in torch._C._dispatch_get_all_op_names():

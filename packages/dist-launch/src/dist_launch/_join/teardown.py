@@ -52,7 +52,7 @@ def finish_queued_work(have_all_finished: Callable[[], bool]) -> None:
             limit = min(limit, waited + TIMEOUT)
         if waited >= limit:
             return
-        time.sleep(pause)
+        time.sleep(_clock.current.real_seconds(pause))
         pause, on_gloo = min(2 * pause, _LONGEST_PAUSE), on_gloo and has_queued_gloo_calls()
 
 
