@@ -110,6 +110,9 @@ def tests_versions(session: nox.Session, torch: str) -> None:
 @nox.session
 def ci(session: nox.Session) -> None:
     """Types and the slow, fresh, simulated and trainers' tests, in one environment."""
+    install_cpu_build(session)
+    # Also what .ci/run needs for the launchers. All at once, so that no pin undoes another's work.
+    install(session, "torch-default", "test", "test-slow", "types", "trainers", "frameworks")
     types(session)
     tests_slow(session)
     tests_fresh(session)
