@@ -1,5 +1,6 @@
 """`stop_on_signal` with the signal that SLURM sends, and on groups that frameworks made."""
 
+import functools
 import os
 import re
 import shlex
@@ -28,7 +29,7 @@ def job_script(launcher):
     return script.replace("per-node=8", "per-node=1").replace("per-node gpu", "per-node 1")
 
 
-def test_the_manuals_job_scripts_save_before_the_time_limit(slurm, tmp_path):
+def test_the_manuals_job_scripts_save_before_the_time_limit(slurm, tmp_path, request):
     """They run side by side, since SLURM looks for signals to send only every 30 s."""
     folders = {}
     for port, launcher in enumerate(LAUNCHERS, 21_000):
@@ -38,7 +39,9 @@ def test_the_manuals_job_scripts_save_before_the_time_limit(slurm, tmp_path):
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         flags = ["--parsable", "--time=60", f"--output={folder}/out"]
         env = {"PATH": path, "PET_MASTER_PORT": str(port)}
-        folders[slurm.run(["sbatch", *flags, folder / "job.sh"], env=env).stdout.strip()] = folder
+        job = slurm.run(["sbatch", *flags, folder / "job.sh"], env=env).stdout.strip()
+        request.addfinalizer(functools.partial(slurm.run, ["scancel", job], check=False))
+        folders[job] = folder
 
     def state(job):
         return slurm.run(["squeue", "-h", "--states=all", "--format=%T", "-j", job]).stdout.strip()

@@ -98,7 +98,7 @@ def test_compiled_code_follows_the_world(tmp_path):
 
 @pytest.mark.slow
 @quiet_compiler
-@on_ranks(3, routes=["shm", "cuda_nccl"])
+@on_ranks(3, routes=["shm"] + ["cuda_nccl"] * FULL)
 def test_checked_calls_break_the_graph():
     compiled = torch.compile(checked_loss, backend="aot_eager")
     for rows in (5, 6):
@@ -122,7 +122,7 @@ def differs_between_ranks(x):
 @pytest.mark.slow
 @quiet_compiler
 @pytest.mark.timeout(400)  # it runs a C++ compiler for every kernel
-@pytest.mark.parametrize("backend", ["aot_eager"] * FULL + ["inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager"] + ["inductor"] * FULL)
 @on_ranks(3, routes=["shm"])
 def test_the_compiler_keeps_every_call_in_its_place(backend, tmp_path):
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(tmp_path), TORCHINDUCTOR_COMPILE_THREADS="1")

@@ -189,10 +189,9 @@ def test_a_backend_that_torch_registers_on_first_use(backend):
     torchs = dist.is_backend_available
 
     def register(name):
-        if torch.__version__ < "2.16" and name not in dist.Backend.backend_list and "nccl" in name:
+        if torch.__version__ < "2.16" and name in backend and name not in dist.Backend.backend_list:
             dist.Backend.register_backend(name, print, devices=["cuda"])
-            return True
-        return torchs(name)
+        return name == "nccl" or torchs(name)
 
     pretend_to_have("cuda", "nccl", 1, [])
     with mock.patch.object(dist, "is_backend_available", register):

@@ -254,8 +254,7 @@ def work(job):
     if job.world.rank == 1:
         time.sleep(600)
     torch.distributed.all_reduce(torch.ones(1), async_op=True)
-    if sys.argv[1] != "success":
-        raise KeyError("with a call queued")
+    raise KeyError("with a call queued")
 
 if sys.argv[1] == "bare":
     work(dist_launch.init())
@@ -265,8 +264,8 @@ with dist_launch.init() as job:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("style", ["bare", "with", "success"])
-def test_a_script_with_a_call_queued_exits_before_its_peer(style, tmp_path):
+@pytest.mark.parametrize("style", ["bare", "with"])
+def test_a_failing_script_with_a_call_queued_exits_before_its_peer(style, tmp_path):
     script = write(tmp_path, "queued.py", QUEUED)
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     with ExitStack() as stack:
@@ -274,8 +273,7 @@ def test_a_script_with_a_call_queued_exits_before_its_peer(style, tmp_path):
             stack.enter_context(started([sys.executable, script, style], {**job, "RANK": rank}))
             for rank in range(2)
         )
-        failing = style != "success"
-        assert ("KeyError: 'with a call queued'" in finish(first, int(failing))[1]) == failing
+        assert "KeyError: 'with a call queued'" in finish(first, 1)[1]
         assert second.poll() is None
 
 

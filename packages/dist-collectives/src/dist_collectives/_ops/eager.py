@@ -114,7 +114,7 @@ class _Started(Pending[Any]):
                     # Buffers that were made in that mode can be written only in it.
                     with (
                         torch.inference_mode(self._in_inference_mode),
-                        self._streams.continued(call.completion.steps(), finish),
+                        self._streams.continued(call.completion, finish),
                     ):
                         call.complete()
                         self._outcome = finish()

@@ -126,9 +126,10 @@ class Streams:
         return pairs
 
     @contextlib.contextmanager
-    def continued(self, *kept: object) -> Iterator[None]:
-        """Queue the rest of the call on the current streams. `kept` leads to all its buffers."""
+    def continued(self, done: Completion, finish: object) -> Iterator[None]:
+        """Queue the rest of the call on the current streams. The two lead to all its buffers."""
         pairs = self._join()
+        kept = (done.steps(), finish) if pairs else ()
         try:
             yield
         finally:

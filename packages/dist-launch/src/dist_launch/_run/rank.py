@@ -20,8 +20,8 @@ from .._join.teardown import finish_queued_work, leak_groups
 from . import cpus, echoes, platform
 from .imports import refresh_imports
 from .messages import Channel, Echo, Failure, Handling, Plan, Returned, Start
+from .own_stacks import serve_stacks
 from .signals import ASK_HANDLING
-from .stacks import serve_stacks
 
 # This process's copies of `Plan.descriptors`.
 descriptors: list[int] = []
