@@ -198,9 +198,12 @@ class Launch {
     std::vector<std::pair<Tensor, Tensor>> stand_ins;  // and the operand of each
     for (size_t position = 0; position < late.size(); position++) {
       map_tensors(late[position], [&](const Tensor& tensor) {
-        const bool is_read_now = !is_operand(tensor) && !(position == 0 && copies_to_host());
-        const bool can_change = !tensor.unsafeGetTensorImpl()->is_wrapped_number();
-        return is_read_now && can_change ? tensor.clone() : tensor;
+        if (is_operand(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+          return tensor;
+        }
+        // The program may reshape or overwrite a host tensor before the task runs.
+        return position == 0 && copies_to_host() ? tensor_in(tensor.storage(), tensor)
+                                                 : tensor.clone();
       });
       map_tensors(trial[position], [&](const Tensor& tensor) {
         const bool stays = !is_operand(tensor) && !(position == 0 && copies_to_host());
@@ -231,7 +234,8 @@ class Launch {
     }
     stack_.resize(first_);
     stack_.insert(stack_.end(), trial.begin(), trial.end());
-    return [op = op_, late, draws, drawn, targets = tensors_in(trial)]() mutable {
+    const std::vector<Tensor> targets = tensors_in(copies_to_host() ? c10::Stack() : trial);
+    return [op = op_, late, draws, drawn, targets]() mutable {
       if (!draws) {
         op.redispatchBoxed(kOnHost, &late);
       }
