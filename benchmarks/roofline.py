@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dist_autograd import _contrastive, _kernels, losses
+from dist_autograd import losses
+from dist_autograd._losses import contrastive, kernels
 from dist_collectives.operations import AllGather, Axis, Outcome, ReduceScatter
 
 FEATURES = 768
@@ -112,8 +113,8 @@ def _pretend_ranks(ranks):
         return Outcome(tree_map_only(torch.Tensor, lambda leaf: leaf.clone().mul_(1), x))
 
     with (
-        mock.patch.object(_contrastive, "run", run),
-        mock.patch.object(_kernels, "all_reduce_", lambda x, op, **scope: x.mul_(1)),
+        mock.patch.object(contrastive, "run", run),
+        mock.patch.object(kernels, "all_reduce_", lambda x, op, **scope: x.mul_(1)),
         mock.patch.object(
             importlib.import_module("open_clip.loss"),
             "_all_gather_with_grad",

@@ -8,6 +8,7 @@ import graphlib
 import importlib
 import inspect
 import re
+import subprocess
 import sys
 import textwrap
 from importlib.metadata import requires
@@ -26,6 +27,7 @@ NEEDS = {
 # Each layer imports only from those before it. A package's other files come last if they are
 # public, and first if they are private.
 LAYERS = {
+    "dist_autograd": ["_graph", "_collectives", "_losses", "_cached", "_checker"],
     "dist_collectives": ["_values", "_transport", "_protocol", "_ops", "_api"],
     "dist_launch": ["_watch", "_join", "_stop", "_run", "_spawn", "_cli", "_pytest"],
 }
@@ -156,6 +158,39 @@ def test_layers_import_one_way(package):
 
     for module, imported in own_imports(package).items():
         assert not [other for other in imported if level(other) > level(module)], module
+
+
+def test_only_a_turn_changes_itself():
+    for path in source_files("dist_collectives"):
+        assert not re.search(r"\bturn\.\w+(, [\w.]+)* [|+]?= ", path.read_text()), path.name
+
+
+def test_dist_autograd_has_one_seam():
+    for path in source_files("dist_autograd"):
+        assert not [name for name in imports(path) if "dist_collectives.lowlevel" in name], path
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_importing_dist_autograd_loads_no_more_than_it_needs():
+    """Nor does it need the private names of features that the program does not use."""
+    program = """
+import sys, torch, torch._higher_order_ops.effects as effects, torch.utils.checkpoint as checkpoint
+
+del effects._register_effectful_op, checkpoint._StopRecomputationError
+del torch._C._distributed_c10d._resolve_process_group, torch._is_functional_tensor
+del torch._C._functorch.is_functorch_wrapped_tensor, torch.nn.modules.batchnorm._BatchNorm
+import dist_autograd
+
+dist_autograd.all_gather(torch.ones(2, requires_grad=True)).sum().backward()
+print(*{name.split(".")[1] for name in sys.modules if name.startswith("dist_autograd.")})
+assert dist_autograd.losses.clip_loss and dist_autograd.cached_backward
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (sorted(done.stdout.split()), done.returncode) == (
+        ["_collectives", "_graph", "_internals"],
+        0,
+    ), done.stderr
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """An exception at each line of a call, on one rank: no hang and no wrong value follows.
 
 The lines that count start where a call takes charge. An exception before them cannot be told from
-one in the caller's own code.
+one in the caller's own code. Only the full run takes every line, and the others take each third.
 """
 
 import functools
@@ -17,13 +17,13 @@ import torch.distributed as dist
 import dist_autograd as da
 import dist_collectives as dc
 import dist_world
-from dist_collectives._protocol.call import Call
-from dist_collectives._protocol.together import together
+from dist_collectives._protocol.turn import Turn, together
+from full_run import FULL
 from in_memory import in_memory
 from routes import HOST, on_ranks, place
 
 SOURCES = tuple(os.path.dirname(package.__file__) for package in (dc, da))
-IN_CHARGE = (Call.run.__code__, together.__code__)
+IN_CHARGE = (Turn.run.__code__, together.__code__)
 
 
 class Injected(Exception):
@@ -121,7 +121,7 @@ def test_at_each_line(name, hosts):
         turns.setdefault(line, []).append(turn)
 
     recovered = 0
-    for line, candidates in turns.items():
+    for line, candidates in list(turns.items())[:: 1 if FULL else 3]:
         tracer = Tracer(rng.choice(candidates), rng.choice([Injected, Injected, KeyboardInterrupt]))
         rows = run(lambda g, t=tracer: three_steps(call, g, victim, t), timeout=10)
         for outcomes, right in zip(rows, expected, strict=True):
@@ -129,7 +129,9 @@ def test_at_each_line(name, hosts):
         if all(isinstance(row[0], Exception) for row in rows):
             recovered += [row[1:] for row in rows] == [row[1:] for row in expected]
     assert len(turns) > 50
-    assert recovered > 10 or name == "unchecked"  # which has no handshake to carry an error
+    assert (
+        recovered > (10 if FULL else 3) or name == "unchecked"
+    )  # which has no handshake to carry an error
 
 
 @pytest.mark.slow

@@ -21,10 +21,10 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*")
 # Those of the standard library, pytest and the trainers, and those that we share.
 NOT_TORCHS = {
     *("_actions", "_asdict", "_current_frames", "_data", "_exit", "_fd", "_fields", "_getframe"),
-    *("_replace", "_resource_tracker", "_run_module_as_main", "_semlock"),
+    *("_make", "_replace", "_resource_tracker", "_run_module_as_main", "_semlock"),
     *("_fixtureinfo", "_pytest", "_reprcompare", "_use_item_location", "_DatasetSamplerWrapper"),
     *("_VISIBLE_DEVICES", "_dist_launch_operands", "_dist_launch_rank_fixture"),
-    *("_dist_launch_world_size", "_origin", "_orders_backwards", "_stopped_multithreading"),
+    *("_dist_launch_world_size", "_origin"),
 }
 IN_SOME_BUILDS = {"_dump_fr_trace", "_dump_nccl_trace"}
 

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from dist_collectives import _clock
-from dist_collectives._protocol.blame import Blame
+from dist_collectives._protocol.failures import CauseFinder
 from dist_collectives._protocol.routes import Routes
 from dist_collectives._protocol.state import SharedState, states
 from dist_collectives._transport.base import (
@@ -182,7 +182,7 @@ def in_memory(size, body, timeout=60, hosts=None, store=None):
     def run(rank):
         group, ranks = dist.ProcessGroup(rank, size), range(size)
         if size > 1:
-            blame, counts = Blame(lambda: store, rank, ranks), Traffic()
+            blame, counts = CauseFinder(lambda: store, rank, ranks), Traffic()
             wire_to = functools.partial(_Wire, hub, rank, traffic=counts)
             tree = hosts and SpanningTree(rank, hosts, wire_to, blame.on_slow)
             routes = Routes(InMemory(hub, rank, blame.on_slow), tree)

@@ -116,7 +116,7 @@ def _use(route):
             stack.enter_context(torch.device("cuda", torch.cuda.current_device()))
         if route == "nccl_rules":  # the simulator needs one version of torch, and this takes any
             stack.enter_context(mock.patch.object(_routes, "Gloo", DeviceBackend))
-            stack.enter_context(mock.patch.object(_value, "to_tensor", _floats_on_a_device))
+            stack.enter_context(mock.patch.object(_value, "inspect_leaf", _floats_on_a_device))
         simulated_gpus.take_early_frees()
         yield
     assert not simulated_gpus.take_early_frees(), "a buffer was freed while the device needed it"
@@ -145,10 +145,11 @@ def group_without_cpu_backend(**options):
     return dist.new_group(backend="unusable", **options)
 
 
-def _floats_on_a_device(leaf, to_tensor=_value.to_tensor):
+def _floats_on_a_device(leaf, inspect_leaf=_value.inspect_leaf):
     """Send float tensors the way device tensors go: apart, and never in the handshake."""
-    tensor, (kind, dtype, place) = to_tensor(leaf)
-    return tensor, (kind, dtype, "cpu:0" if kind == "tensor" and dtype.is_floating_point else place)
+    data, spec, shape = inspect_leaf(leaf)
+    is_float = spec[0] == "tensor" and spec[1].is_floating_point
+    return data, (*spec[:2], "cpu:0") if is_float else spec, shape
 
 
 def gpu_marks(count):
@@ -219,6 +220,7 @@ def run_examples(module):
     An example's output is the same on all ranks, or has a line `rank N: ...` for each.
     """
     names = {"torch": torch, "rank": dist.get_rank(), **vars(module)}
+    names |= {name: getattr(module, name) for name in module.__all__}  # some load on first use
     for name in module.__all__:
         member = getattr(module, name)
         if inspect.isclass(member) and issubclass(member, torch.autograd.Function):

@@ -13,7 +13,7 @@ import dist_autograd as da
 import dist_collectives as dc
 import dist_world
 from dist_autograd.nn import SyncBatchNorm, convert_sync_batchnorm, unwrap
-from dist_collectives._protocol.call import counts
+from dist_collectives._protocol.turn import counts
 from routes import needs_simulator, on_ranks, place
 from simulated_gpus import trace
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dist_autograd as da
-from dist_autograd._cached import modules, search
+from dist_autograd._cached import modules
 from in_memory import in_memory
 
 
@@ -202,8 +202,8 @@ def test_it_finds_the_modules_that_a_function_refers_to():
         torch.no_grad()(lambda x: model(x)),
         [Trainer().__call__],
     ]:
-        assert search.modules_of([encoder], None) == [[model]]
-    assert search.modules_of([lambda xs: [GLOBAL_MODEL(x) for x in xs]], None) == [[GLOBAL_MODEL]]
+        assert modules.modules_of([encoder], None) == [[model]]
+    assert modules.modules_of([lambda xs: [GLOBAL_MODEL(x) for x in xs]], None) == [[GLOBAL_MODEL]]
 
 
 def test_errors_on_one_rank_or_on_all():

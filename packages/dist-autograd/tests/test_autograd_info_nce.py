@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dist_autograd as da
 import simulated_gpus
-from dist_autograd import _tiles
+from dist_autograd._losses import kernels
 from dist_autograd.losses import info_nce_loss
 from in_memory import in_memory
 from routes import needs_simulator, on_ranks, place
@@ -75,7 +75,7 @@ def test_values_and_gradients():
     n, m = sum(ns), sum(filter(None, ms))
     ids, negative_ids = some_ids(n), some_ids(m).flip(0)
     for side in (4, 512):
-        with mock.patch.multiple(_tiles, _CPU_SIDE=side, _DEVICE_SIDE=side):
+        with mock.patch.multiple(kernels, _CPU_SIDE=side, _DEVICE_SIDE=side):
             compare(ns, ms, normalize=False)
             compare(ns, [None] * size, ids)
             compare(ns, ms, ids)
@@ -110,7 +110,7 @@ def test_half_precision_products_with_tiles_left_out(dtype):
     features, ids = torch.randn(3, 40, 32, requires_grad=True), torch.arange(40) // 20
     results = []
     for products in (None, dtype):
-        with mock.patch.object(_tiles, "_CPU_SIDE", 8):
+        with mock.patch.object(kernels, "_CPU_SIDE", 8):
             loss = info_nce_loss(*features[:2], 5, negatives=features[2], ids=ids, dtype=products)
             results.append([loss, *torch.autograd.grad(loss, features)])
     for exact, got in zip(*results, strict=True):
@@ -128,7 +128,7 @@ def test_no_tensor_is_larger_than_a_tile():
 
     with Sizes():
         info_nce_loss(*features[:2], 5, negatives=features[2], ids=ids, negative_ids=ids).backward()
-    assert max(sizes) == _tiles._CPU_SIDE**2
+    assert max(sizes) == kernels._CPU_SIDE**2
 
 
 def test_bad_arguments_on_one_rank_or_on_all():

@@ -11,7 +11,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dist_autograd as da
-from dist_autograd import _tiles, losses
+from dist_autograd import losses
+from dist_autograd._losses import kernels
 from routes import on_ranks, place
 
 
@@ -69,7 +70,7 @@ def test_values_and_gradients():
     rank, size = place()
     pair = dist.new_group([1, 2]) if size > 2 else None
     for ours, textbook, knobs, large in LOSSES:
-        with mock.patch.multiple(_tiles, _CPU_SIDE=4, _DEVICE_SIDE=4):
+        with mock.patch.multiple(kernels, _CPU_SIDE=4, _DEVICE_SIDE=4):
             compare(ours, textbook, knobs, [[9, 0, 5, 1][r % 4] for r in range(size)])
             compare(ours, textbook, large, [r + 2 for r in range(size)], normalize=False)
         compare(ours, textbook, knobs, [0] * (size - 1) + [1])
@@ -103,7 +104,7 @@ def test_no_tensor_is_larger_than_a_tile_and_none_is_kept(ours, knobs):
     keep = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
     with LargestTensor() as largest, keep:
         ours(a, b, *knobs).backward()
-    assert largest.elements == _tiles._CPU_SIDE**2
+    assert largest.elements == kernels._CPU_SIDE**2
     assert sum(x.numel() for x in saved) < 20 * a.numel()
 
 
@@ -136,7 +137,7 @@ def test_half_precision_products(dtype):
             inputs = [x.requires_grad_() for x in (*inputs, *map(torch.tensor, settings))]
             results = []
             for products in (None, dtype):
-                with mock.patch.multiple(_tiles, _CPU_SIDE=side, _DEVICE_SIDE=side):
+                with mock.patch.multiple(kernels, _CPU_SIDE=side, _DEVICE_SIDE=side):
                     loss = ours(*inputs, dtype=products)
                     results.append([loss, *torch.autograd.grad(loss, inputs)])
             assert results[1][0].dtype == torch.float32

@@ -13,7 +13,7 @@ import dist_autograd as da
 import dist_collectives as dc
 import dist_world
 from dist_autograd import model_parallel as mp
-from dist_collectives._protocol.call import counts
+from dist_collectives._protocol.turn import counts
 from routes import HOST, needs_simulator, on_ranks, place
 from simulated_gpus import trace
 

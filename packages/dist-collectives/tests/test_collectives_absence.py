@@ -16,11 +16,10 @@ import torch.distributed as dist
 import dist_collectives as dc
 from clocks import wait_until
 from dist_collectives._internals import own_store
-from dist_collectives._protocol.call import Call
 from dist_collectives._protocol.group import Scope
 from dist_collectives._protocol.state import state_for
+from dist_collectives._protocol.turn import Turn
 from dist_collectives._transport.device import DeviceBackend
-from dist_collectives._transport.two_level import TwoLevel
 from lateness import TIMEOUT, going_by, run_out_the_time
 from routes import EVERY_ROUTE, group_of, on_each_route, on_ranks, place
 
@@ -69,7 +68,7 @@ def call(method, group):
     if method == "meet":
         dc.barrier(group=group, timeout=TIMEOUT)
     else:
-        Call(method, Scope(group, TIMEOUT, check=False)).run(transfer)
+        Turn(method, Scope(group, TIMEOUT, check=False)).run(transfer)
 
 
 def assert_rank_one_is_named_as_late(method, group, number, clock):
@@ -118,18 +117,14 @@ def test_a_rank_that_hangs_up_without_a_word_is_named_in_any_method(route, clock
     with going_by(clock):
         for method, group in used_groups(route):
             routes = state_for(group).routes
-            # There a host's other ranks hear nothing while their leader looks for the lost one.
-            is_unnamed = isinstance(routes.host, TwoLevel) and method != "meet"
             if place()[0] == 1:
                 routes.tree = None  # which would tell its neighbours
                 routes.abort(b"")
-                while not others_have(f"lost it in {method}"):
-                    clock.advance(int(is_unnamed))
-                    time.sleep(0.01)
+                wait_until(lambda m=method: others_have(f"lost it in {m}"))
                 continue
             with pytest.raises(dc.GroupError, match="Lost the connection to ") as caught:
                 call(method, group)
-            assert caught.value.lost_rank in ((None, 1) if is_unnamed else (1,))
+            assert caught.value.lost_rank == 1
             store().set(f"lost it in {method} {place()[0]}", "")
 
 

@@ -34,7 +34,7 @@ def test_a_subset_of_uneven_hosts_and_what_listens(private):
     with on_host("aabab"[rank] if rank else "c"), BackendCalls() as seen:
         assert dc.all_gather(rank, group=group) == members
     assert seen.calls.count(("handshake", [])) == (0 if private else 1)  # from all ranks to all
-    assert ports() - before == (private and rank != 4)
+    assert ports() - before == private
     assert len(dist.distributed_c10d._world.pg_map) == groups
     with BackendCalls() as seen:
         assert dc.all_reduce({"a": rank, "b": 0.5}, group=group) == {"a": 9, "b": 2}

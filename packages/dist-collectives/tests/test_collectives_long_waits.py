@@ -5,7 +5,7 @@ import re
 import pytest
 
 import dist_launch
-from dist_collectives._protocol.blame import Blame
+from dist_collectives._protocol.failures import CauseFinder
 from in_memory import CountingStore
 from lateness import going_by
 
@@ -18,7 +18,7 @@ def store():
 @pytest.fixture
 def wait(clock, store):
     """Lets ranks 0 and 2 of three wait in their next call, for so many seconds."""
-    ranks = [Blame(lambda: store, rank, [10, 11, 12]) for rank in (0, 2)]
+    ranks = [CauseFinder(lambda: store, rank, [10, 11, 12]) for rank in (0, 2)]
 
     def wait(seconds):
         for blame in ranks:

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 import dist_collectives as dc
-from dist_collectives._ops import metrics
 from dist_collectives._protocol import handshake
 from in_memory import in_memory
 from lateness import TIMEOUT, going_by, run_out_the_time
@@ -70,15 +69,23 @@ def test_a_timeout_lists_the_absent_ranks(clock):
 
 
 def test_ranks_of_another_protocol_version_are_named(monkeypatch):
-    class Version(threading.local):
-        PROTOCOL_VERSION = 1
+    class Header:
+        """Ranks 3 and 4 write another version than the others."""
+
+        size, unpack_from, own = (
+            handshake.HEADER.size,
+            handshake.HEADER.unpack_from,
+            threading.local(),
+        )
+
+        def pack(self, call, value, length, version, site, real=handshake.HEADER):
+            return real.pack(call, value, length, version and self.own.version, site)
 
     def body(group):
-        handshake.signature.PROTOCOL_VERSION += group.rank() >= 3
+        Header.own.version = 1 + (group.rank() >= 3)
         for x in (1, "not even valid" if group.rank() == 4 else 1):
             with pytest.raises(dc.MismatchError, match=r"versions.*1 on ranks 0-2; 2 on ranks 3-4"):
                 dc.all_reduce(x, group=group)
 
-    monkeypatch.setattr(metrics, "_plan_key", lambda *_: None)  # these ranks would share plans
-    monkeypatch.setattr(handshake, "signature", Version())
+    monkeypatch.setattr(handshake, "HEADER", Header())
     in_memory(5, body, hosts=[[0, 1], [2, 3, 4]])

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import dist_collectives as dc
 import dist_world
-from dist_collectives._ops import buckets, digests
+from dist_collectives._ops import buckets, replicas
 from in_memory import in_memory
 from routes import BackendCalls, needs_simulator, on_ranks, place
 from simulated_gpus import trace
@@ -122,11 +122,11 @@ def test_every_flip_and_swap_has_its_own_digest(dtype, monkeypatch):
         variants.append(data.clone())
         variants[-1][pair] = data[pair[::-1]]
     leaves = {str(variant.tolist()): variant.view(dtype) for variant in variants}
-    found = digests.digests(leaves)
+    found = replicas.digests(leaves)
     assert len(set(found.values())) == len(leaves)
-    monkeypatch.setattr(digests, "_HOST_BYTES", 16)  # a device takes parts of another size
+    monkeypatch.setattr(replicas, "_HOST_BYTES", 16)  # a device takes parts of another size
     few = dict(list(leaves.items())[:5])
-    assert digests.digests(few).items() <= found.items()
+    assert replicas.digests(few).items() <= found.items()
 
 
 def test_changes_that_a_weighted_sum_would_miss():
@@ -137,7 +137,7 @@ def test_changes_that_a_weighted_sum_would_miss():
     for i in range(62):
         leaves[str(i)] = x.clone()
         leaves[str(i)].view(torch.int64)[i : i + 3] += torch.tensor([1, -2, 1])
-    assert len(set(digests.digests({"": x, **leaves}).values())) == len(leaves) + 1
+    assert len(set(replicas.digests({"": x, **leaves}).values())) == len(leaves) + 1
 
 
 def test_the_message_stays_short_on_many_ranks():

@@ -74,7 +74,7 @@ def test_the_buffer_is_anonymous_bounded_and_freed_with_its_group():
 
 @on_ranks(2, routes=["shm"])
 def test_a_stranger_on_the_socket_gets_nothing():
-    settle, strangers = negotiation.Negotiation.settle, []
+    settle, strangers = negotiation.Negotiation.share_memory, []
 
     def settle_with_a_stranger(self, offers, hosts, all_say):
         strangers.append(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
@@ -82,7 +82,7 @@ def test_a_stranger_on_the_socket_gets_nothing():
         all_say(True)  # so the stranger is first in line
         return settle(self, offers, hosts, all_say)
 
-    with mock.patch.object(negotiation.Negotiation, "settle", settle_with_a_stranger):
+    with mock.patch.object(negotiation.Negotiation, "share_memory", settle_with_a_stranger):
         assert dc.all_reduce(1) == 2
     assert len(mappings()) == 1
     with strangers[0] as stranger, contextlib.suppress(ConnectionResetError):

@@ -16,7 +16,6 @@ from dist_collectives._protocol.state import state_for
 from dist_collectives._transport import backend, device, gloo
 from dist_collectives._transport.base import PACKET_BYTES, Completion, Solo, even_split
 from dist_collectives._transport.shared_memory import SharedMemory
-from dist_collectives._transport.two_level import TwoLevel
 from full_run import FULL
 from in_memory import in_memory
 from routes import group_of, on_each_route, place
@@ -29,12 +28,12 @@ CHOSEN = {
     "gloo_only": (gloo.Gloo, gloo.Gloo, True),
     "hosts": (gloo.Gloo, gloo.Gloo, True),
     "unlinked": (gloo.Gloo, gloo.Gloo, False),
-    "private_hosts": (TwoLevel, device.DeviceBackend, True),
+    "private_hosts": (gloo.Gloo, device.DeviceBackend, True),
     "nccl_rules": (device.DeviceBackend, device.DeviceBackend, False),
     "cuda_mixed": (SharedMemory, device.DeviceBackend, False),
     "cuda_shm": (SharedMemory, device.DeviceBackend, False),
     "cuda_nccl": (device.DeviceBackend, device.DeviceBackend, False),
-    "cuda_hosts": (TwoLevel, device.DeviceBackend, True),
+    "cuda_hosts": (gloo.Gloo, device.DeviceBackend, True),
     "cuda_gloo": (SharedMemory, SharedMemory, False),
 }
 # Bytes on both sides of each size at which some transport changes its method.
@@ -94,6 +93,16 @@ def check_meet(meet, rank, size):
         assert [packet.rstrip(b"\0") for packet in meet(packets[rank], 60)] == packets
 
 
+def check_gather_bytes(transport):
+    """One rank's call is deferred while the others block."""
+    for length in (1, PACKET_BYTES, PACKET_BYTES + 1):
+        data = [bytes([rank + 1]) * length for rank in range(transport.size)]
+        done = Completion(60, deferred=transport.rank == 1)
+        got = transport.gather_bytes(data[transport.rank], done)
+        done.finish()
+        assert [each.rstrip(b"\0") for each in got] == data
+
+
 def check_gather(transport, length):
     for counts in layouts(transport.size, length):
         parts = [message(rank, 0, count) for rank, count in enumerate(counts)]
@@ -143,6 +152,7 @@ def check_reductions(transport, length):
 
 def check_methods(transport, lengths):
     check_meet(transport.meet, transport.rank, transport.size)
+    check_gather_bytes(transport)
     for length in lengths:
         for check in (check_gather, check_exchanges, check_reductions):
             check(transport, length)
@@ -163,7 +173,7 @@ def test_each_method(route):
     host, on_device, has_tree = CHOSEN[route]
     if size > 1:
         assert (type(routes.host), type(routes.device)) == (host, on_device)
-        assert bool(routes.tree) == (has_tree and (size > 2 or host is TwoLevel))
+        assert bool(routes.tree) == (has_tree and size > 2)
     check_meet(routes.meet, rank, size)
     transport = routes.device if route.startswith("cuda") else routes.host
     if route in ("hosts", "unlinked", "cuda_shm", "cuda_hosts") and not FULL:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dist_collectives as dc
-from dist_collectives._protocol import blame
+from dist_collectives._protocol import failures
 from full_run import only_in_full
 from in_memory import CountingStore, die, in_memory, traffic
 from lateness import TIMEOUT, going_by, run_out_the_time
@@ -113,7 +113,7 @@ def test_any_two_calls_meet(odd):
 )
 def test_late_ranks_are_named_and_not_those_that_wait_for_them(hosts, late, monkeypatch, clock):
     # These ranks share one GIL, so a store that answers at once can seem frozen for seconds.
-    monkeypatch.setattr(blame, "_STORE_SECONDS", 60)
+    monkeypatch.setattr(failures, "_STORE_SECONDS", 60)
     size, store = sum(map(len, hosts)), CountingStore()
 
     def body(group):

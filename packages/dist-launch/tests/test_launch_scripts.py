@@ -26,7 +26,7 @@ from launch_helpers import alive, note_pid, noted_pids, wait_until, write
 from torch.nn.attention import SDPBackend
 
 from dist_launch import LaunchTimeout, spawn
-from dist_launch._run import cpus, rank
+from dist_launch._run import platform, rank
 from dist_launch._run.messages import Channel, Output
 
 
@@ -183,9 +183,9 @@ def test_threads_go_by_a_containers_quota(line, mount, files, threads, monkeypat
     write(tmp_path, "mountinfo", f"3 2 0:9 {root} {tmp_path}/fs rw shared:1 - {kind} none rw\n")
     for name, text in files.items():
         write(tmp_path / "fs", name, f"{text}\n")
-    monkeypatch.setattr(cpus, "_PROC", tmp_path)
+    monkeypatch.setattr(platform, "_PROC", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
-    assert [cpus.threads_per_rank(nprocs) for nprocs in (1, 2, 5)] == threads
+    assert [platform.threads_per_rank(nprocs) for nprocs in (1, 2, 5)] == threads
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who waits for a processor")
@@ -198,7 +198,7 @@ def test_waiting_for_a_processor_does_not_use_up_the_time_to_exit():
         for process in processes:
             os.sched_setaffinity(process.pid, core)
         os.setpriority(os.PRIO_PROCESS, starved, 19)
-        clocks, start = [cpus.OwnTime(starved), cpus.OwnTime(asleep)], time.monotonic()
+        clocks, start = [platform.OwnTime(starved), platform.OwnTime(asleep)], time.monotonic()
         wait_until(lambda: [clock.read() for clock in clocks][1] > 1)
         assert clocks[0].read() < 0.75 * (time.monotonic() - start)
     finally:

@@ -22,7 +22,7 @@ from launch_helpers import free_port, listening, run, total, wait_until, write
 
 import dist_world
 from dist_launch import LaunchError, init, spawn
-from dist_launch._run.cpus import cpu_count
+from dist_launch._run.platform import cpu_count
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -475,7 +475,7 @@ def test_the_stores_host_is_stopped(tmp_path):
     source = """
         import os, signal, sys, torch, dist_launch
 
-        dist_launch._watch.board._PATIENCE = 1
+        dist_launch._watch.store._PATIENCE = 1
         sys.stderr = open(f"log{os.environ['RANK']}", "w")
         with dist_launch.init() as job:
             torch.distributed.barrier()

@@ -118,6 +118,17 @@ def test_rank_zero_goes_first(start, job):
     assert [output(rank) for rank in ranks] == ["0 False\n"] * 3
 
 
+@pytest.mark.slow
+@pytest.mark.versions
+@pytest.mark.parametrize("job", ["agent"], indirect=True)
+def test_torchs_client_and_ours_meet(start, job):
+    first, second = job(2)
+    imports = "import warnings; warnings.simplefilter('ignore'); import torch.distributed\n"
+    ranks = [start(imports + IN_ORDER, first), start("\n" + IN_ORDER, second)]  # on equal lines
+    assert [output(rank) for rank in ranks] == ["0 True\n", "0 False\n"]
+
+
+@pytest.mark.slow
 @pytest.mark.versions
 @pytest.mark.parametrize("job", ["agent with TLS"], indirect=True)
 def test_a_store_that_wants_tls(start, job):

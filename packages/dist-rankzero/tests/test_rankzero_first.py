@@ -257,6 +257,38 @@ def test_generators_and_async_functions():
 
 
 @pytest.mark.ranks(3)
+def test_more_waiting_tasks_than_the_loop_has_threads_and_one_that_is_cancelled():
+    rank, count = get_rank(), 40
+
+    @rank_zero_broadcast
+    async def fetch(value):
+        for _ in range(count - value):  # rank 0 finishes them in the reverse order
+            await asyncio.sleep(0)
+        return value
+
+    @rank_zero_broadcast
+    async def late():
+        while not store().check(["cancelled"]):
+            await asyncio.sleep(0.01)
+        return "late"
+
+    async def main():
+        assert await asyncio.gather(*map(fetch, range(count))) == list(range(count))
+        task = asyncio.create_task(late())
+        if rank != 1:
+            assert await task == "late"
+            return
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+        store().set("cancelled", "")
+
+    asyncio.run(main())
+    assert echo(rank) == 0
+
+
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize(
     ("nodes", "more"),
     [((0, 0, 1), {}), ((0, 1, 0), {}), ((0, 1, 1), {"GROUP_RANK": "", "NODE_RANK": ""})],

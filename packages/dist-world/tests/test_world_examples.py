@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import dist_world
-from dist_world import BatchSampler, Sampler, compat
+from dist_world import BatchSampler, Sampler, compat, lowlevel
 
 routes = pytest.importorskip("routes", reason="needs torch, dist-launch and dist-collectives")
 
@@ -17,3 +17,4 @@ def test_the_examples():
         members[method.__qualname__] = method
     routes.run_examples(SimpleNamespace(__all__=list(members), **members))
     routes.run_examples(compat)
+    routes.run_examples(lowlevel)

@@ -8,6 +8,9 @@ forward mode and under torch.func's transforms.
 `x` is a tensor or a nesting of tensors. The examples run on two ranks, and `rank` is 0 or 1.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from dist_collectives import (
     ArgumentError,
     CollectiveTimeout,
@@ -17,12 +20,29 @@ from dist_collectives import (
     batch_span,
 )
 
-from . import losses, model_parallel, nn, testing
-from ._attach import attach
-from ._cached.api import cached_backward
-from ._collectives import all_gather, all_reduce, gather, reduce, reduce_scatter
-from ._global_mean import global_mean
-from ._moves import all_to_all, broadcast, ring_shift, scatter
+from ._collectives.combining import all_gather, all_reduce, gather, reduce, reduce_scatter
+from ._collectives.composites import global_mean
+from ._collectives.moving import all_to_all, broadcast, ring_shift, scatter
+from ._graph.attach import attach
+
+if _typing.TYPE_CHECKING:
+    from . import losses, model_parallel, nn, testing
+    from ._cached.api import cached_backward
+else:
+
+    def __getattr__(name):
+        # These load on first use, so a program that needs only the collectives reads no more.
+        if name == "cached_backward":
+            from ._cached.api import cached_backward
+
+            return globals().setdefault(name, cached_backward)
+        if name in __all__:
+            return _importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "ArgumentError",

@@ -1,15 +1,19 @@
-"""Every private torch name that this package needs."""
+"""The private torch names that this package needs, each looked up when it is used."""
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.autograd import forward_ad
-from torch.nn.modules.batchnorm import _BatchNorm
 
-BatchNorm = _BatchNorm
-transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+def is_batch_norm(module: object) -> TypeGuard[Any]:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def transforms_active() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def in_forward_mode() -> bool:

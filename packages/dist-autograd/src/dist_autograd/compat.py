@@ -13,9 +13,9 @@ from torch.distributed import GroupMember, ReduceOp
 import dist_collectives
 import dist_world
 from dist_collectives.compat import gather_all_tensors, sync_ddp
-from dist_collectives.lowlevel import Group, eager
+from dist_collectives.operations import Group, eager
 
-from . import _collectives, _moves
+from ._collectives import combining, moving
 from ._internals import transforms_active
 
 __all__ = [
@@ -65,7 +65,7 @@ class GatherLayer(_Layer):
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
         if not dist_world.is_initialized():
             return grads[0]
-        return torch.stack(_moves.all_to_all(grads)).sum(0)
+        return torch.stack(moving.all_to_all(grads)).sum(0)
 
 
 class AllGatherGrad(_Layer):
@@ -169,7 +169,7 @@ def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
     own = _recording_like_the_others(tensor, group)
     own = own if own.ndim else own[None]
     rows_and_length: Any = (own, len(own))
-    rows, lengths = _collectives.all_gather(rows_and_length, group=group)
+    rows, lengths = combining.all_gather(rows_and_length, group=group)
     parts = rows.split(lengths)
     if not tensor.ndim:
         parts = [part.reshape(()) if len(part) == 1 else part for part in parts]
@@ -198,7 +198,7 @@ def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Group = None) -> T
     if op == ReduceOp.PRODUCT:
         return _stacked(tensor, group).prod(0, dtype=tensor.dtype)
     own = _as_scalar(_recording_like_the_others(tensor, group))
-    result = _collectives.all_reduce(own, op, group=group)
+    result = combining.all_reduce(own, op, group=group)
     if _is_dense(tensor) and not tensor.is_contiguous():
         return _copy_laid_out_like(tensor, result)
     return result.reshape(tensor.shape) if _is_one_element(tensor) else result
@@ -208,7 +208,7 @@ def _stacked(x: Tensor, group: Group) -> Tensor:
     if not dist_world.is_initialized():
         return x[None].clone()
     own = _as_scalar(_recording_like_the_others(x, group))
-    rows = _collectives.all_gather(own, stack=True, group=group)
+    rows = combining.all_gather(own, stack=True, group=group)
     if _is_dense(x) and not x.is_contiguous():
         return torch.stack([_copy_laid_out_like(x, row) for row in rows])
     return rows.reshape(-1, *x.shape).clone() if _is_one_element(x) else rows
@@ -216,7 +216,7 @@ def _stacked(x: Tensor, group: Group) -> Tensor:
 
 def _own_row_of_sum(rows: Tensor, group: Group) -> Tensor:
     if dist_world.is_initialized():
-        rows = _collectives.reduce_scatter(rows, group=group)
+        rows = combining.reduce_scatter(rows, group=group)
     return rows[0]
 
 

@@ -10,12 +10,11 @@ Sums and the result are float32 or better, whatever `dtype` is and also under au
 import torch
 from torch import Tensor
 
-from dist_collectives.lowlevel import Group, Scope, Timeout, eager
+from dist_collectives.operations import Group, Scope, Timeout, eager
 
-from ._contrastive import Loss, Matrix
-from ._kernels import Kernel, RowSoftmax, RowSoftmaxWithIds, Sigmoid, TwoWaySoftmax
-from ._loss_arguments import Batch, evaluate
-from ._tiles import Diagonal
+from ._losses.arguments import Batch, evaluate
+from ._losses.contrastive import Loss, Matrix
+from ._losses.kernels import Diagonal, Kernel, RowSoftmax, RowSoftmaxWithIds, Sigmoid, TwoWaySoftmax
 
 __all__ = ["clip_loss", "info_nce_loss", "nt_xent_loss", "siglip_loss"]
 

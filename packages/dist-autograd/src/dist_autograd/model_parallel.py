@@ -23,19 +23,25 @@ import torch
 from torch import Tensor
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Group, Scope, Timeout, flatten, leaf_paths, pin, unflatten
 from dist_collectives.operations import (
     AllGather,
     AllReduce,
     AllToAll,
     Axis,
+    Group,
     ReduceScatter,
+    Scope,
     Term,
+    Timeout,
+    flatten,
+    leaf_paths,
+    pin,
     run,
+    unflatten,
 )
 
-from ._conjugates import Map
-from ._graph import Tag, apply, run_together
+from ._collectives.conjugates import Map
+from ._graph.node import Tag, apply, run_together
 
 __all__ = ["all_gather", "all_reduce", "replicate", "reshard", "split"]
 

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Group, Scope, Timeout
-from dist_collectives.operations import AllGather, Term
+from dist_collectives.operations import AllGather, Group, Scope, Term, Timeout
 
-from ._graph import apply, run_together
-from ._internals import BatchNorm, compiled_module
+from ._graph.node import apply, run_together
+from ._internals import compiled_module
 from ._layer_identity import LayerIdentity
 
 __all__ = ["SyncBatchNorm", "convert_sync_batchnorm", "unwrap"]
@@ -31,7 +31,7 @@ class _Peers(NamedTuple):
         return self  # a group cannot be copied, and a copy of the model has the same peers
 
 
-class SyncBatchNorm(BatchNorm):
+class SyncBatchNorm(_BatchNorm):
     """`BatchNorm1d`, `2d` or `3d` of all ranks' rows together, on any device.
 
     It has their arguments, state dict and results. A rank may have few rows or none. Whenever it
@@ -205,7 +205,7 @@ def convert_sync_batchnorm(module: M, group: Group = None, *, timeout: Timeout =
         rank 1: <class 'dist_autograd.nn.SyncBatchNorm'>
     """
     found = _module(module).named_modules(prefix="module")
-    layers = {name: layer for name, layer in found if isinstance(layer, BatchNorm)}
+    layers = {name: layer for name, layer in found if isinstance(layer, _BatchNorm)}
     for name, layer in layers.items():
         _require_convertible(name, layer)
     for layer in layers.values():

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Group, Scope
-from dist_collectives.operations import AllGather, Term, run, together
+from dist_collectives.operations import AllGather, Group, Scope, Term, run, together
 
 from ._checker.batch import Batches
 from ._checker.runs import Runner

@@ -22,7 +22,7 @@ from ._api.reduce import all_reduce, all_reduce_, reduce, reduce_scatter
 from ._api.replicas import assert_in_sync, broadcast_
 from ._api.sync import Span, barrier, batch_span, lockstep
 from ._errors import ArgumentError, CallInfo, CollectiveTimeout, GroupError, MismatchError
-from ._ops.eager import Pending
+from ._ops.running import Pending
 
 __all__ = [
     "ArgumentError",

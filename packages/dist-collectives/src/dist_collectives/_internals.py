@@ -1,24 +1,30 @@
-"""Every private or version-dependent torch name that this package needs."""
+"""Every private or version-dependent torch name that this package needs.
+
+None is looked up at import, so a name that torch drops costs only the feature that uses it.
+"""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore as PrefixStore
-from torch._C._distributed_c10d import Store as Store
-from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import ProcessGroup, distributed_c10d
-from torch.utils import _pytree, checkpoint
+from torch.utils import checkpoint
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import PrefixStore as PrefixStore
+    from torch._C._distributed_c10d import Store as Store
+else:
+    PrefixStore, Store = dist.PrefixStore, dist.Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -189,12 +195,12 @@ def store_host(store: Any) -> str | None:
 
 
 def group_named(name: Any) -> ProcessGroup:
-    return _resolve_process_group(name)
+    return torch._C._distributed_c10d._resolve_process_group(name)
 
 
 def pytree_rules(cls: type) -> Any:
     """The `flatten_fn` and `unflatten_fn` of a class in torch's pytree registry, or None."""
-    return _pytree.SUPPORTED_NODES.get(cls)
+    return torch.utils._pytree.SUPPORTED_NODES.get(cls)
 
 
 def renamed(name: str, before_2_13: str) -> Callable[..., Any]:
@@ -209,17 +215,19 @@ def constant_when_compiled(function: F) -> F:
     return function
 
 
-def keep_in_order(operator: Any) -> None:
-    """Forbid compilers to remove, merge, repeat or reorder the calls of a custom operator."""
+@functools.cache
+def _register_as_ordered(operator: Any) -> None:
     effects: Any = importlib.import_module("torch._higher_order_ops.effects")
     effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
 
 
-def keep_in_order_in_inductor(operator: Any) -> None:
-    """Call this whenever the operator is traced: Inductor is too slow to import for others.
+def keep_in_order(operator: Any) -> None:
+    """Forbid compilers to remove, merge, repeat or reorder the calls of a custom operator.
 
-    The Inductor of torch 2.13 files the order under names that its scheduler never looks up.
+    Call this whenever it is traced, since Inductor is too slow to import for others. The Inductor
+    of torch 2.13 files the order under names that its scheduler never looks up.
     """
+    _register_as_ordered(operator)
     lowering: Any = sys.modules.get("torch._inductor.lowering")
     if lowering is None:
         return
@@ -236,18 +244,29 @@ def keep_in_order_in_inductor(operator: Any) -> None:
     lowering.lowerings[operator._opoverload] = lower
 
 
-set_compiler_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
-transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
-is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
-is_functional: Callable[[torch.Tensor], bool] = torch._is_functional_tensor
-is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
-is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
-without_transforms: Callable[[], AbstractContextManager[None]] = torch._C._DisableFuncTorch
+def transforms_active() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    return torch._is_functional_tensor(tensor)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
 
 
 def stops_recomputation(error: BaseException) -> bool:
     """A checkpoint raises this through the function that it repeats, once it has all it needs."""
-    return isinstance(error, checkpoint._StopRecomputationError)
+    return isinstance(error, getattr(checkpoint, "_StopRecomputationError", ()))
 
 
 def in_backward() -> bool:
@@ -272,3 +291,50 @@ def checkpoint_of(frame: FrameType) -> tuple[object, bool] | None:
     if "Checkpoint" not in type(state).__name__:
         return None
     return state, name in ("backward", "unpack_hook")
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def eager(function: Callable[P, T]) -> Callable[P, T]:
+    """Make `function` a graph break. Disabling it up front would import all of Dynamo.
+
+    Args:
+        function: A function that communicates.
+
+    Examples:
+        >>> import dist_collectives
+        >>> eager(dist_collectives.all_reduce)(1 + rank)
+        rank 0: 3
+        rank 1: 3
+    """
+    return _wrap(function, function)
+
+
+def untransformed(function: Callable[P, T]) -> Callable[P, T]:
+    """`eager`, and also hidden from torch.func, whose tensors have no memory to send."""
+
+    def hidden(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch._C._DisableFuncTorch():
+            return function(*args, **kwargs)
+
+    return _wrap(function, hidden)
+
+
+def _wrap(function: Callable[P, T], in_transform: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_compiling():
+            result: T = torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-untyped-call]
+            return result
+        # Once Dynamo has given up on this frame, it would still compile those below it.
+        set_compiler_hook = torch._C._dynamo.eval_frame.set_eval_frame
+        hook = set_compiler_hook(None)
+        try:
+            is_transformed = torch._C._are_functorch_transforms_active()
+            return (in_transform if is_transformed else function)(*args, **kwargs)
+        finally:
+            set_compiler_hook(hook)
+
+    return wrapper

@@ -10,17 +10,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from ._eager import eager, untransformed
+from ._internals import eager, untransformed
 from ._ops import arguments
+from ._ops.arithmetic import Op, as_weight, op_name, weight_for
 from ._ops.base import Axis, Operation
-from ._ops.bulk import AllGather, AllReduce, ReduceScatter
-from ._ops.dispatch import dispatch
-from ._ops.dtypes import Op, op_name
-from ._ops.move import AllToAll, RingShift
+from ._ops.compile import dispatch
 from ._ops.rooted import Broadcast
-from ._ops.weights import as_weight, weight_for
-from ._protocol.call import Call
+from ._ops.symmetric import AllGather, AllReduce, AllToAll, ReduceScatter, RingShift
 from ._protocol.group import Group, Pinned, Scope, Timeout, pin
+from ._protocol.turn import Turn
 from ._values.tree import flatten, leaf_paths, unflatten
 from ._values.value import recording
 
@@ -76,10 +74,10 @@ def fail_together(name: str, error: Exception, scope: Scope) -> NoReturn:
         rank 1: ['KeyError: 0', 'KeyError: 1']
     """
 
-    def fail(call: Call) -> NoReturn:
+    def fail(turn: Turn) -> NoReturn:
         raise error
 
-    Call(name, scope).run(fail)
+    Turn(name, scope).run(fail)
 
 
 def _with_splits(operation: Operation, x: Any, scope: Scope) -> tuple[Any, Sequence[Split]]:
@@ -198,11 +196,11 @@ def broadcast(
         rank 0: (7, [], True)
         rank 1: (7, [], False)
     """
-    call = Call(Broadcast.name, scope)
-    outcome = call.run(
-        lambda call: Broadcast(src, group_src, recording(flatten(x)))._start(call, x)
+    turn = Turn(Broadcast.name, scope)
+    outcome = turn.run(
+        lambda turn: Broadcast(src, group_src, recording(flatten(x)))._start(turn, x)
     )()
-    is_source = arguments.root(call, "src", src, group_src) == call.rank
+    is_source = arguments.root(turn, "src", src, group_src) == turn.rank
     return outcome.result, list(outcome.recording), is_source
 
 

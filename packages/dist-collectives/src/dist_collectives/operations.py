@@ -5,14 +5,17 @@ derivative needs: `operation.linear(outcome.axes)` maps tangents, its `transpose
 and `run_linear` runs either. Under torch.compile, `trace` takes the place of all three.
 """
 
+from ._internals import eager
+from ._ops.arithmetic import Op, op_name, weight_for
 from ._ops.base import Axis, Operation, Outcome, Template
-from ._ops.bulk import AllGather, AllReduce, ReduceScatter
 from ._ops.compile import can_trace, trace
-from ._ops.eager import run, run_linear
-from ._ops.move import AllToAll, RingShift
 from ._ops.rooted import Broadcast, Gather, Reduce, Scatter
-from ._protocol.signature import Term
-from ._protocol.together import together
+from ._ops.running import run, run_linear
+from ._ops.symmetric import AllGather, AllReduce, AllToAll, ReduceScatter, RingShift
+from ._protocol.group import Group, Pinned, Scope, Timeout, pin
+from ._protocol.request import Term
+from ._protocol.turn import together
+from ._values.tree import flatten, leaf_paths, unflatten
 
 __all__ = [
     "AllGather",
@@ -21,17 +24,29 @@ __all__ = [
     "Axis",
     "Broadcast",
     "Gather",
+    "Group",
+    "Op",
     "Operation",
     "Outcome",
+    "Pinned",
     "Reduce",
     "ReduceScatter",
     "RingShift",
     "Scatter",
+    "Scope",
     "Template",
     "Term",
+    "Timeout",
     "can_trace",
+    "eager",
+    "flatten",
+    "leaf_paths",
+    "op_name",
+    "pin",
     "run",
     "run_linear",
     "together",
     "trace",
+    "unflatten",
+    "weight_for",
 ]

@@ -5,7 +5,7 @@ from ._job import Job
 from ._join.group import init
 from ._spawn.api import spawn
 from ._stop.api import Stop, stop_on_signal
-from ._watch.api import watch
+from ._watch.watcher import watch
 
 __all__ = [
     "Job",

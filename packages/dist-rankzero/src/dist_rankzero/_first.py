@@ -10,12 +10,10 @@ from typing import Any, TypeVar
 
 import dist_world
 
-from ._errors import following
 from ._kinds import Function, Kind, asend, decorate, kind_of, wrapper_of_kind
-from ._outcome import decode
+from ._outcome import decode, following
 from ._participants import find_participants
 from ._sections import Section
-from ._waiting import finish, finish_async
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -57,9 +55,9 @@ def rank_zero_first(
 @contextmanager
 def _first(local: bool, timeout: float | None, site: str) -> Iterator[None]:
     what = "rank_zero_first(local=True)" if local else "rank_zero_first()"
-    section = Section(what, site, finish(find_participants(what, local, timeout)), timeout)
+    section = Section(what, site, find_participants(what, local, timeout), timeout)
     if not section.leads:
-        outcome = finish(section.follow())
+        outcome = section.follow()
         if outcome is not None:
             decode(outcome)
         with section.block():
@@ -69,12 +67,12 @@ def _first(local: bool, timeout: float | None, site: str) -> Iterator[None]:
         with section.block():
             yield
     except GeneratorExit:  # the block is in a generator that was closed, which is no failure
-        finish(section.succeed(None))
+        section.succeed(section.encode(None))
         raise
     except BaseException as error:
-        finish(section.fail(error))
+        section.fail(error)
         raise
-    finish(section.succeed(None))
+    section.succeed(section.encode(None))
 
 
 def rank_zero_broadcast(fn: _F) -> _F:
@@ -103,7 +101,7 @@ def _broadcasting(fn: Function) -> Function:
     what = f"rank_zero_broadcast of {getattr(fn, '__qualname__', type(fn).__name__)}"
 
     def begin() -> Section:
-        return Section(what, _call_site(), finish(find_participants(what)))
+        return Section(what, _call_site(), find_participants(what))
 
     def received(outcome: bytes | None) -> Any:
         if outcome is None:
@@ -117,25 +115,25 @@ def _broadcasting(fn: Function) -> Function:
     def share(run: Callable[[], Any]) -> Any:
         section = begin()
         if not section.leads:
-            return received(finish(section.follow()))
+            return received(section.follow())
         try:
             value = run()
         except BaseException as error:
-            finish(section.fail(error))
+            section.fail(error)
             raise
-        finish(section.succeed(value))
+        section.succeed(section.encode(value))
         return value
 
     async def share_async(run: Callable[[], Any]) -> Any:
         section = begin()
         if not section.leads:
-            return received(await finish_async(section.follow()))
+            return received(await section.without_blocking(section.follow))
         try:
             value = await run()
         except BaseException as error:
-            await finish_async(section.fail(error))
+            await section.without_blocking(section.fail, error)
             raise
-        await finish_async(section.succeed(value))
+        await section.without_blocking(section.succeed, section.encode(value))
         return value
 
     marked = _on_rank_zero(fn)

@@ -15,8 +15,6 @@ from contextlib import suppress
 
 import dist_world
 
-from ._waiting import Wait
-
 ADVICE = (
     "Under Lightning, make the call after fabric.launch(), or in a hook such as setup(). Do not "
     "initialise a process group yourself: Lightning has to make it."
@@ -83,8 +81,7 @@ class Notes:
     def full(self) -> bool:
         return self._count >= _MOST_MESSAGES
 
-    def send(self, data: bytes, timeout: float | None) -> Wait[None]:
-        yield from ()
+    def send(self, data: bytes, timeout: float | None) -> None:
         entry, written = len(data).to_bytes(8, "little") + data, 0
         if self._offset + len(entry) <= _MOST_BYTES:
             with suppress(OSError):
@@ -93,8 +90,7 @@ class Notes:
         # After a gap, the children would take each message for the one before.
         self._count = self._count + 1 if written == len(entry) else _MOST_MESSAGES
 
-    def receive(self, timeout: float | None) -> Wait[bytes]:
-        yield from ()
+    def receive(self, timeout: float | None) -> bytes:
         size = int.from_bytes(os.pread(self._fd, 8, self._offset), "little")
         data = os.pread(self._fd, size, self._offset + 8)
         if not size or len(data) < size:

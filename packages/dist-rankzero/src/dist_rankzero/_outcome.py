@@ -8,11 +8,9 @@ import pickle
 import sys
 import traceback
 from types import FunctionType
-from typing import Any
+from typing import Any, Literal
 
 from dist_world import DistributedError, WorldError, get_rank
-
-from ._errors import following
 
 
 def this_rank() -> str:
@@ -122,3 +120,9 @@ def _loads(data: bytes) -> Any:
         return torch.serialization.default_restore_location(storage, device_type)
 
     return torch.load(io.BytesIO(data), map_location=on_own_device, weights_only=False)
+
+
+def following(origin: Literal["another rank", "disagreement"], message: str) -> DistributedError:
+    error = DistributedError(message)
+    vars(error)["_origin"] = origin  # dist-launch reads this
+    return error

@@ -12,12 +12,12 @@ from dist_world import WorldError
 from . import _lightning
 from ._store import Message, Place
 from ._store_choice import store_state, unreachable
-from ._waiting import Wait, WaitTimeout
+from ._waiting import WaitTimeout
 
 
 class Carrier(Protocol):
-    def send(self, data: bytes, timeout: float | None) -> Wait[None]: ...
-    def receive(self, timeout: float | None) -> Wait[bytes | None]: ...
+    def send(self, data: bytes, timeout: float | None) -> None: ...
+    def receive(self, timeout: float | None) -> bytes | None: ...
 
 
 class Participants(NamedTuple):
@@ -38,9 +38,7 @@ class Participants(NamedTuple):
     before_launch: bool = False
 
 
-def find_participants(
-    what: str, local: bool = False, timeout: float | None = None
-) -> Wait[Participants]:
+def find_participants(what: str, local: bool = False, timeout: float | None = None) -> Participants:
     if not dist_world.is_initialized() and not dist_world.is_standalone():
         found = _around_a_launch(what, local)
         if found is not None:
@@ -51,7 +49,7 @@ def find_participants(
         present = (present & active) | {rank}
     members, leaders = present, present & {0}
     if local and size > 1:
-        members, leaders = yield from _by_node(what, present, timeout)
+        members, leaders = _by_node(what, present, timeout)
     leader, followers = min(members & leaders, default=None), members - leaders
     message = None
     if leader is not None and followers:
@@ -90,7 +88,7 @@ def _known(query: Callable[[], int]) -> int | None:
 
 def _by_node(
     what: str, present: frozenset[int], timeout: float | None
-) -> Wait[tuple[frozenset[int], frozenset[int]]]:
+) -> tuple[frozenset[int], frozenset[int]]:
     """Of the ranks present, those on this node, and those that lead a node."""
     import socket  # slow to import, and rarely needed
 
@@ -105,7 +103,7 @@ def _by_node(
     elif world.launcher == "torchrun":  # which numbers a node's ranks consecutively
         node = f"from rank {world.rank - local_rank}"
     state, place = store_state(what), Place(local_rank, node, socket.gethostname())
-    if not (yield from state.exchange_places(place, present, timeout)):
+    if not state.exchange_places(place, present, timeout):
         missing = present - state.places.keys()
         raise WaitTimeout(
             f"Ranks {sorted(missing if state.places else {min(present)})} did not reach {what} "

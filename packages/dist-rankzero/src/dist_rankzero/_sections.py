@@ -9,22 +9,24 @@ from __future__ import annotations
 
 import pickle
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import dist_world
 from dist_world import DistributedError
 
 from . import _lightning, _outcome
-from ._errors import following
+from ._outcome import following
 from ._participants import Participants
-from ._waiting import Wait, WaitTimeout
+from ._waiting import WaitTimeout, in_thread
 
 # A leader that has failed must get to report it, even if a follower is stuck and never arrives.
 _TIMEOUT_AFTER_FAILURE = 10.0
 
 Journal = list[tuple[str, bytes]]  # each nested section's call site and outcome, in order
+
+_T = TypeVar("_T")
 
 _thread = threading.local()
 
@@ -67,26 +69,35 @@ class Section:
         finally:
             _thread.journals = before
 
-    def succeed(self, value: object) -> Wait[None]:
-        """Give the leader's result to its followers."""
+    def encode(self, value: object) -> bytes | BaseException:
+        """The leader's result for `succeed`, or the reason why its followers cannot have it."""
         if self._message is None and not self._outer.writing:
-            return
-        before_launch = self._ranks.before_launch
+            return b""
+        if self._ranks.before_launch and not _lightning.is_worth_keeping(value):
+            return DistributedError(
+                f"Rank 0 did not keep the result of {self._site} for the ranks that it started "
+                "later. Import Lightning before the call."
+            )
         try:
-            if before_launch and not _lightning.is_worth_keeping(value):
-                raise DistributedError(
-                    f"Rank 0 did not keep the result of {self._site} for the ranks that it started "
-                    "later. Import Lightning before the call."
-                )
-            outcome = _outcome.encode_result(value, self._what)
+            return _outcome.encode_result(value, self._what)
         except BaseException as error:
-            yield from self.fail(error)
-            if before_launch and isinstance(error, DistributedError):
-                return  # it concerns only ranks that may never start
-            raise
-        yield from self._report(outcome, self._timeout)
+            return error
 
-    def fail(self, error: BaseException) -> Wait[None]:
+    def succeed(self, outcome: bytes | BaseException) -> None:
+        """Give the leader's result to its followers."""
+        if isinstance(outcome, bytes):
+            self._report(outcome, self._timeout)
+            return
+        self.fail(outcome)
+        # Before a launch, it concerns only ranks that may never start.
+        if not (self._ranks.before_launch and isinstance(outcome, DistributedError)):
+            raise outcome
+
+    async def without_blocking(self, step: Callable[..., _T], *args: object) -> _T:
+        """`succeed`, `fail` or `follow` for a task."""
+        return step(*args) if self._message is None else await in_thread(lambda: step(*args))
+
+    def fail(self, error: BaseException) -> None:
         """Give the leader's exception to its followers."""
         if self._message is None and not self._outer.writing:
             return
@@ -97,29 +108,29 @@ class Section:
             timeout = limit if timeout is None else min(timeout, limit)
         with suppress(WaitTimeout):  # it would hide the error
             outcome = _outcome.encode_error(error, self._what)
-            yield from self._report(outcome, timeout)
+            self._report(outcome, timeout)
 
-    def follow(self) -> Wait[bytes | None]:
+    def follow(self) -> bytes | None:
         """The leader's outcome, or None if it ran the enclosing block without coming here."""
-        outcome = self._replay() if self._message is None else (yield from self._receive())
+        outcome = self._replay() if self._message is None else self._receive()
         if outcome is not None:
             self._record(outcome)
         return outcome
 
-    def _report(self, outcome: bytes, timeout: float | None) -> Wait[None]:
+    def _report(self, outcome: bytes, timeout: float | None) -> None:
         self._record(outcome)
         if self._message is not None:
             data = pickle.dumps((self._what, self._site, outcome, self._journal))
-            yield from self._message.send(data, timeout)
+            self._message.send(data, timeout)
 
     def _record(self, outcome: bytes) -> None:
         for journal in self._outer.writing:
             journal.append((self._site, outcome))
 
-    def _receive(self) -> Wait[bytes]:
+    def _receive(self) -> bytes:
         assert self._message is not None
         leader, rank = self._ranks.leader, _outcome.this_rank()
-        data = yield from self._message.receive(self._timeout)
+        data = self._message.receive(self._timeout)
         if data is None:
             raise WaitTimeout(
                 f"{rank} timed out after {self._timeout:g} s, waiting for {leader} to "

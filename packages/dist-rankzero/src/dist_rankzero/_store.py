@@ -14,8 +14,9 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from dist_world import DistributedError
+from dist_world.lowlevel import BackgroundCall
 
-from ._waiting import Wait, Waiter, WaitTimeout, finish, in_background
+from ._waiting import Waiter, WaitTimeout
 
 _CHUNK = 4 << 20  # a value above 8 MiB breaks a TCPStore's connection for good
 _PARTING_WAIT = 0.5  # what a rank that gives up still spends on the store
@@ -98,9 +99,7 @@ class StoreState:
             # Not a daemon: one that returns from torch during shutdown aborts the process.
             threading.Thread(target=_offer, args=(weakref.ref(self),), daemon=False).start()
 
-    def exchange_places(
-        self, place: Place, ranks: frozenset[int], timeout: float | None
-    ) -> Wait[bool]:
+    def exchange_places(self, place: Place, ranks: frozenset[int], timeout: float | None) -> bool:
         """Fill ``places`` for each of ``ranks``. They stay known."""
         first = min(ranks) if self.reused else 0
 
@@ -118,13 +117,13 @@ class StoreState:
 
         if first in self._placed and ranks <= self.places.keys():
             return True
-        return (yield from self.waiter(timeout).until(complete))
+        return self.waiter(timeout).until(complete)
 
 
 def _offer(reference: weakref.ref[StoreState]) -> None:
     with suppress(DistributedError):
         while threading.main_thread().is_alive() and (state := reference()):
-            finish(state.waiter(0).ask(partial(state.reaches, state.rank)))
+            state.waiter(0).ask(partial(state.reaches, state.rank))
             del state  # or a destroyed group's store would live on
             time.sleep(0.2)
 
@@ -149,7 +148,7 @@ class Message:
     def _key(self) -> str:
         return self._state.tokens[self._sender] + self._name
 
-    def send(self, data: bytes, timeout: float | None) -> Wait[None]:
+    def send(self, data: bytes, timeout: float | None) -> None:
         """Post the data, and wait up to ``timeout`` seconds for the receivers to take it.
 
         The sender waits because it may host the store, which would go when its script ends.
@@ -162,19 +161,19 @@ class Message:
             return state.store.add(f"{self._key}/left", 0) >= self._receivers
 
         try:
-            yield from waiter.ask(partial(state.reaches, self._sender))
+            waiter.ask(partial(state.reaches, self._sender))
             post, key = state.store.set, self._key
             for index, start in enumerate(starts):
-                yield from waiter.ask(partial(post, f"{key}/{index}", data[start : start + _CHUNK]))
-            yield from waiter.ask(partial(post, key, str(len(starts)).encode()))
+                waiter.ask(partial(post, f"{key}/{index}", data[start : start + _CHUNK]))
+            waiter.ask(partial(post, key, str(len(starts)).encode()))
             with suppress(WaitTimeout):
-                if not (yield from waiter.until(taken)) and state.reused:
+                if not waiter.until(taken) and state.reused:
                     state.keep_offering()
-                yield from waiter.ask(self._leave)
+                waiter.ask(self._leave)
         finally:
             self._leave_in_haste()
 
-    def receive(self, timeout: float | None) -> Wait[bytes | None]:
+    def receive(self, timeout: float | None) -> bytes | None:
         """The data, or ``None`` if it was not posted in time."""
         state, waiter = self._state, self._state.waiter(timeout)
 
@@ -183,13 +182,13 @@ class Message:
 
         try:
             data = None
-            if (yield from waiter.until(posted)):
+            if waiter.until(posted):
                 get, key, chunks = state.store.get, self._key, []
-                for index in range(int((yield from waiter.ask(partial(get, key))))):
-                    chunks.append((yield from waiter.ask(partial(get, f"{key}/{index}"))))
+                for index in range(int(waiter.ask(partial(get, key)))):
+                    chunks.append(waiter.ask(partial(get, f"{key}/{index}")))
                 data = b"".join(chunks)
             with suppress(WaitTimeout):
-                yield from waiter.ask(self._leave)
+                waiter.ask(self._leave)
             return data
         finally:
             self._leave_in_haste()
@@ -220,4 +219,4 @@ class Message:
                 self._leave()
 
         if not self._left:
-            in_background(leave, _PARTING_WAIT)
+            BackgroundCall(leave).wait(_PARTING_WAIT)

@@ -73,7 +73,7 @@ def _is_importing_the_script_again() -> bool:
 
 
 def _before_the_group(what: str) -> StoreState:
-    from . import _one_host  # slow to import, and rarely needed
+    from . import _own_store  # slow to import, and rarely needed
 
     world = dist_world.get_world_info()
     address: object = world.master_addr, world.master_port
@@ -82,22 +82,23 @@ def _before_the_group(what: str) -> StoreState:
     if has_agent and world.launcher == "torchrun" and world.master_addr and world.master_port:
         name, socket_name = "the launcher's store", None
         connect = _agent_connector(world.master_addr.strip("[]"), world.master_port)
-    elif socket_name := _one_host.socket_name(world):
+    elif socket_name := _own_store.socket_name(world):
         address = socket_name
-        name, connect = "rank 0's store", partial(_one_host.connect, socket_name, world.rank)
+        name, connect = "rank 0's store", partial(_own_store.connect, socket_name, world.rank)
     else:
         raise unreachable(what, "its launcher has no store and may have used several hosts")
     if (address, world.rank) not in _without_group:
         if socket_name and world.rank == 0:
-            _one_host.host(socket_name)
+            _own_store.host(socket_name)
         state = StoreState(name, world.rank, connect, reused=not socket_name)
         _without_group[address, world.rank] = state
     return _without_group[address, world.rank]
 
 
 def _agent_connector(host: str, port: int) -> Callable[[], Store]:
-    """Only torch's own client speaks TLS, so then torch is imported."""
-    if not any(os.environ.get(f"TORCH_TCPSTORE_TLS_{name}") for name in _TLS_SETTINGS):
+    """torch's own client, if the program has imported torch or the store needs TLS."""
+    needs_tls = any(os.environ.get(f"TORCH_TCPSTORE_TLS_{name}") for name in _TLS_SETTINGS)
+    if not (needs_tls or hasattr(sys.modules.get("torch.distributed"), "TCPStore")):
         return partial(_connect_to_agent, host, port)
     dist = importlib.import_module("torch.distributed")
     return lambda: dist.PrefixStore("dist_rankzero", dist.TCPStore(host, port))
@@ -106,7 +107,7 @@ def _agent_connector(host: str, port: int) -> Callable[[], Store]:
 def _connect_to_agent(host: str, port: int) -> Store:
     import socket
 
-    from ._wire import Client
+    from ._own_store import Client
 
     server = socket.create_connection((host, port))
     server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from ._arguments import timeout_seconds
 from ._errors import DistributedError, WorldError
 from ._launchers import launcher_variables
 from ._queries import (
@@ -15,7 +16,6 @@ from ._queries import (
 )
 from ._scopes import active_ranks, is_standalone, only_ranks, standalone
 from ._sharding import Shard, WorkerInfo, get_shard, get_worker_info, shard
-from ._timeouts import timeout_seconds
 
 if _typing.TYPE_CHECKING:
     from ._batch_sampler import BatchSampler

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 
 from ._arguments import flag
 from ._order import Order
-from ._sharding import place
-from ._trainers import refuse_second_sharding
+from ._sharding import place, refuse_second_sharding
 
 if TYPE_CHECKING:
     from ._info import WorldInfo

@@ -202,21 +202,36 @@ def _install(scopes: tuple[Scope, ...]) -> None:
     _state.scopes = scopes
     _state.standalone = alone
     _state.ranks = None if alone else ranks
-    _keep_backward_on_this_thread(alone or ranks is not None)
+    _set_multithreading()
 
 
-def _keep_backward_on_this_thread(wanted: bool) -> None:
-    """Autograd runs a device's backward on a thread of its own, which would not see the marks."""
+def keep_backward_on_this_thread(reason: str, wanted: bool) -> None:
+    """Turn autograd's multithreading off on this thread, until no reason for that is left.
+
+    `standalone` and `only_ranks` are such reasons, since a device's own thread would not see them.
+
+    Args:
+        reason: A name for the caller's need, such as that of its package.
+        wanted: Whether that need holds now.
+
+    Examples:
+        >>> keep_backward_on_this_thread("my_package", True)
+        >>> keep_backward_on_this_thread("my_package", False)
+    """
+    reasons: frozenset[str] = getattr(_state, "reasons", frozenset())
+    _state.reasons = reasons | {reason} if wanted else reasons - {reason}
+    _set_multithreading()
+
+
+def _set_multithreading() -> None:
     compiler = sys.modules.get("torch.compiler")
     # The function is missing during torch's import. Compiled code cannot change the setting.
     if compiler is None or not hasattr(compiler, "is_compiling") or compiler.is_compiling():
         return
-    # dist-autograd needs the same setting, so the last of the two to need it restores it.
-    torch, shared = sys.modules["torch"], vars(threading.current_thread())
-    if wanted and torch.autograd.is_multithreading_enabled():
-        torch.autograd.set_multithreading_enabled(False)
-        shared["_stopped_multithreading"] = True
-    elif not (wanted or shared.get("_orders_backwards")) and shared.pop(
-        "_stopped_multithreading", 0
-    ):
-        torch.autograd.set_multithreading_enabled(True)
+    autograd = sys.modules["torch"].autograd
+    if is_standalone() or active_ranks() is not None or getattr(_state, "reasons", None):
+        if autograd.is_multithreading_enabled():
+            autograd.set_multithreading_enabled(False)
+            _state.turned_off = True
+    elif vars(_state).pop("turned_off", False):
+        autograd.set_multithreading_enabled(True)

@@ -1,10 +1,11 @@
-"""Dealing a stream of items out to ranks and their DataLoader workers."""
+"""Dealing a stream of items out to ranks and their DataLoader workers, and only once."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ._arguments import flag
@@ -100,8 +101,6 @@ def shard(
         )
     rank, world_size = place(world)
     if world_size > 1 and "accelerate" in sys.modules:
-        from ._trainers import refuse_second_sharding  # most programs need not load it
-
         refuse_second_sharding(is_stream=True)
     return _deal(iter(items), rank, world_size, flag("drop_last", drop_last))
 
@@ -132,3 +131,38 @@ def place(world: WorldInfo | None) -> tuple[int, int]:
 def _with_workers(rank: int, world_size: int) -> Shard:
     worker = get_worker_info()
     return Shard(worker.id * world_size + rank, worker.num_workers * world_size)
+
+
+_PREPARED = (
+    "Keep this loader out of Accelerate's prepare(). "
+    "In Hugging Face's Trainer, return it from get_train_dataloader."
+)
+# Classes that iterate over a sampler or a stream in order to share its items among the ranks.
+_FIXES = {
+    "BatchSamplerShard": _PREPARED,
+    "DataLoaderDispatcher": _PREPARED,
+    "IterableDatasetShard": _PREPARED,
+    "_DatasetSamplerWrapper": "Pass use_distributed_sampler=False to Lightning.",
+}
+_LIBRARIES = ("dist_world", "torch", "accelerate", "lightning", "lightning_fabric")
+
+
+def refuse_second_sharding(*, is_stream: bool = False) -> None:
+    """A trainer calls a sampler itself, but reaches a stream through the program's own dataset."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            if not is_stream:  # the program's own code may use a sampler freely
+                return
+        elif fix := _fix_for(frame.f_locals.get("self")):
+            raise ValueError(
+                f"{'dist_world.shard' if is_stream else 'This sampler'} gives each rank its share "
+                "already. The trainer would shard that again, and leave most of the data out. "
+                + fix
+            )
+        frame = frame.f_back
+
+
+def _fix_for(trainers: object) -> str | None:
+    """By name, since these classes are not ours to import. tests/trainers pins the names."""
+    return next((_FIXES[c.__name__] for c in type(trainers).__mro__ if c.__name__ in _FIXES), None)

@@ -7,14 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Group, Scope, Timeout, eager, flatten
-from dist_collectives.operations import AllGather, Term, run, together
+from dist_collectives.operations import (
+    AllGather,
+    Group,
+    Scope,
+    Term,
+    Timeout,
+    eager,
+    flatten,
+    run,
+    together,
+)
 
-from .._attach import attach
 from .._autocast import no_autocast
-from .._step import tensors_in
-from . import ddp, search
+from .._graph.attach import attach
+from .._graph.step import tensors_in
+from . import ddp
 from .encoding import NAME, Encoding, before_a_meeting
+from .modules import modules_of
 
 Encoder = Callable[[Any], Any]
 
@@ -71,7 +81,7 @@ def cached_backward(
     if not isinstance(encoder, (Sequence, nn.ModuleList)):
         encoder, inputs = [encoder], [inputs]
     scope = Scope(group, timeout, True, tag)
-    found = together(NAME, scope, search.modules_of, encoder, modules)
+    found = together(NAME, scope, modules_of, encoder, modules)
     wrappers = ddp.wrappers_among(dict.fromkeys(module for each in found for module in each))
     if group is None and wrappers:
         scope = scope._replace(group=wrappers[0].process_group)

@@ -17,12 +17,11 @@ from torch.autograd import Function
 from torch.nn.parallel import DistributedDataParallel as Wrapper
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Pinned, Scope, eager
-from dist_collectives.operations import AllReduce, run
+from dist_collectives.operations import AllReduce, Pinned, Scope, eager, run
 
 from .. import _internals
 from .._autocast import no_autocast
-from .._step import tensors_in
+from .._graph.step import tensors_in
 
 __all__ = ["Wrapper", "reducing_once", "require_supported", "wrappers_among"]
 

@@ -8,17 +8,15 @@ import torch
 from torch import nn
 
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Scope, pin
-from dist_collectives.operations import Broadcast, together
+from dist_collectives.operations import Broadcast, Scope, pin, together
 from dist_world import DistributedError
 
 from .._autocast import no_autocast
-from .._graph import apply
-from .._step import tensors_in
-from . import ddp, modules, search
-from .inputs import Rows
-from .outputs import Outputs, require_repeat
-from .state import Buffers, RandomState
+from .._graph.node import apply
+from .._graph.step import tensors_in
+from .._snapshots import Buffers, RandomState
+from . import ddp, modules
+from .chunks import Outputs, Rows, require_repeat
 
 NAME = "cached_backward"
 T = TypeVar("T")
@@ -65,7 +63,7 @@ class Encoding:
         self._encoder, self._scope = encoder, scope
         self._modules, self._known = found, set(found)
         modules.require_initialised(self._modules)
-        self._generators = search.generators_of(encoder, self._modules)
+        self._generators = modules.generators_of(encoder, self._modules)
         self.rows = Rows(inputs)
         self.devices = modules.devices_of(self._modules, tensors_in(self.rows.leaves))
         count, step = self.rows.count, operator.index(chunk_size)
@@ -97,7 +95,7 @@ class Encoding:
         show which outputs need gradients.
         """
         self._buffers = Buffers(self._modules)
-        with search.watching(self._note_run):
+        with modules.watching(self._note_run):
             for span in self.spans:
                 self._random_states.append(RandomState(self.devices, self._generators))
                 output = self._encoder(self.rows.chunk(span))
@@ -116,7 +114,7 @@ class Encoding:
         together(NAME, self._scope, modules.require_initialised, missed)
         self._communicates = self._communicates or kind
         self._buffers.add(missed)
-        generators = search.generators_of(None, missed)
+        generators = modules.generators_of(None, missed)
         self._generators += generators
         self.devices |= modules.devices_of(missed, ())
         for state in self._random_states:
@@ -140,7 +138,7 @@ class Encoding:
         afterwards = RandomState(self.devices, self._generators)
         try:
             # With the first pass's hook, so that compiled code is used again.
-            with self._buffers.rewound(), search.watching(id):
+            with self._buffers.rewound(), modules.watching(id):
                 for span, state in zip(self.spans, self._random_states, strict=True):
                     self._backward_of_chunk(span, state)
         finally:

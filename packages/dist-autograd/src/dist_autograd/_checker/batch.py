@@ -1,6 +1,5 @@
 """Join the ranks' batches into the one that a single process would get."""
 
-import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,12 +10,12 @@ from torch import Tensor
 
 import dist_collectives
 from dist_collectives import ArgumentError
-from dist_collectives.lowlevel import Group, flatten, leaf_paths, pin, unflatten
+from dist_collectives.operations import Group, flatten, leaf_paths, pin, unflatten
+
+from .._fields import Path, map_fields
 
 _IGNORED_LABEL = -100  # cross_entropy's ignore_index
 _TEXT = (str, bytes, bytearray)
-
-Path = tuple[Any, ...]
 
 
 class _Rows(NamedTuple):
@@ -54,7 +53,7 @@ class Batches:
         self._batch, self._group, self._rank = batch, group, pin(group).rank
         self._lists: set[Path] = set()
         self._own: dict[Path, Any] = {}
-        _map(batch, (), self._find_list, self._own.setdefault)
+        _map(batch, self._find_list, self._own.setdefault)
         for name, option in (("dim", dim), ("pad", pad)):
             for key in option if isinstance(option, Mapping) else ():
                 if not any(key in path for path in self._own):
@@ -113,11 +112,11 @@ class Batches:
     def _build(self, fields: dict[Path, Any]) -> Any:
         def fresh(path: Path, own: Any) -> Any:
             if path in self._lists:
-                items = _map(list(fields[path]), (), lambda *_: False, lambda _, x: _copy(x, x))
+                items = _map(list(fields[path]), lambda *_: False, lambda _, x: _copy(x, x))
                 return tuple(items) if isinstance(own, tuple) else items
             return _copy(fields[path], own)
 
-        return _map(self._batch, (), lambda path, _: path in self._lists, fresh)
+        return _map(self._batch, lambda path, _: path in self._lists, fresh)
 
     def _find_list(self, path: Path, items: Sequence[Any]) -> bool:
         """Whether a list or tuple is one field, and not a container of fields."""
@@ -162,31 +161,26 @@ class Batches:
         return len(set(self.lengths)) == 1 and field.lengths[0] % max(self.lengths[0], 1) == 0
 
 
-def _map(
-    x: Any, path: Path, is_field: Callable[[Path, Any], bool], change: Callable[[Path, Any], Any]
-) -> Any:
-    """A copy of the nesting `x` with each field changed. All ranks visit them in one order."""
+def _map(x: Any, is_field: Callable[[Path, Any], bool], change: Callable[[Path, Any], Any]) -> Any:
+    """Change each leaf, and each list or tuple that `is_field`."""
 
-    def inner(key: Any, child: Any) -> Any:
-        return _map(child, (*path, key), is_field, change)
+    def opens(path: Path, node: Any) -> bool:
+        if type(node) in (list, tuple):
+            return not is_field(path, node)
+        is_record = dataclasses.is_dataclass(node) and not hasattr(
+            node, "batch_size"
+        )  # tensorclass
+        is_named = isinstance(node, tuple) and hasattr(node, "_fields")
+        return is_record or is_named or isinstance(node, (dict, UserDict))
 
-    if isinstance(x, (dict, UserDict)):
-        result = copy.copy(x)
-        for key in sorted(x, key=repr):
-            result[key] = inner(key, x[key])
-        return result
-    if dataclasses.is_dataclass(x) and not hasattr(x, "batch_size"):  # a tensorclass has one
-        record = copy.copy(x)
-        for field in dataclasses.fields(x):
-            object.__setattr__(record, field.name, inner(field.name, getattr(x, field.name)))
-        return record
-    if isinstance(x, tuple) and hasattr(x, "_fields"):
-        return type(x)(*map(inner, x._fields, x))
-    if type(x) in (list, tuple):
-        return change(path, x) if is_field(path, x) else type(x)(map(inner, range(len(x)), x))
-    keys = [(key.strip('[]"'),) if key else () for key in leaf_paths(x, "")]
-    leaves = zip(keys, flatten(x), strict=True)
-    return unflatten(x, [change((*path, *key), leaf) for key, leaf in leaves])
+    def change_leaves(path: Path, node: Any) -> Any:
+        if type(node) in (list, tuple):
+            return change(path, node)
+        keys = [(key.strip('[]"'),) if key else () for key in leaf_paths(node, "")]
+        leaves = zip(keys, flatten(node), strict=True)
+        return unflatten(node, [change((*path, *key), leaf) for key, leaf in leaves])
+
+    return map_fields(x, opens, change_leaves)
 
 
 def _has_dims(x: Any) -> bool:

@@ -12,10 +12,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dist_collectives import ArgumentError, all_gather_object
-from dist_collectives.lowlevel import Group, pin
+from dist_collectives.operations import Group, pin
 
 from .._autocast import no_autocast
-from .._collectives import all_gather
+from .._collectives.combining import all_gather
 from .state import Generators
 
 NEEDS_REFERENCE = (

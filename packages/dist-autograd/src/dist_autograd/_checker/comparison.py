@@ -136,7 +136,7 @@ class Comparison:
             lines += _rows([(g.name, _remark(g, spread.grads[g.name])) for g in gradients])
         if buffers := self.buffers(spread, alone):
             lines.append(f"After the step, buffers on {size} ranks differ from one process's:")
-            lines += _rows([(name, f"on {name_ranks(ranks)}") for name, ranks in buffers])
+            lines += _rows([(name, f"on {list_ranks(ranks)}") for name, ranks in buffers])
         return [
             *lines,
             f"Loss: {spread.loss:.6g} averaged over the ranks, {alone.losses[0]:.6g} on one "
@@ -166,6 +166,6 @@ def _rows(rows: Sequence[tuple[str, str]]) -> list[str]:
     return lines + [f"  and {len(rows) - _MOST_ROWS} more"] * (len(rows) > _MOST_ROWS)
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
+def list_ranks(ranks: Sequence[int]) -> str:
     listed = ", ".join(map(str, ranks[:_MOST_ROWS])) + ", ..." * (len(ranks) > _MOST_ROWS)
     return f"rank{'s' * (len(ranks) > 1)} {listed}"

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import dist_collectives
 import dist_world
 from dist_collectives import ArgumentError, MismatchError
-from dist_collectives.lowlevel import Group, pin
+from dist_collectives.operations import Group, pin
 
 from .._autocast import no_autocast
 from .batch import Batches
@@ -136,7 +136,7 @@ class Runner:
             # This call breaks off any collective in which the others still await a rank that has
             # raised. They then come here too.
             with contextlib.suppress(MismatchError):
-                texts, are_echoes, runs = zip(*self.share(mine), strict=True)
+                texts, are_secondary, runs = zip(*self.share(mine), strict=True)
                 break
         if run and not any(texts):
             return run._replace(
@@ -147,7 +147,7 @@ class Runner:
         if error is not None and len(set(texts)) == 1:
             self._failure = error
             raise error
-        rank = min(range(self.size), key=lambda rank: (not texts[rank], are_echoes[rank]))
+        rank = min(range(self.size), key=lambda rank: (not texts[rank], are_secondary[rank]))
         self._failure = MismatchError(
             f"The loss raised on rank {rank} of the group:\n  {texts[rank]}\n"
             "Fix that error, then check again."

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._snapshots import RandomState
+
 _SKIPPED = 1009
 
 
@@ -91,19 +93,12 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         tensor.data.copy_(values)
 
 
-class Generators:
-    """The random generators of torch, Python and NumPy, and any that a model holds."""
-
-    def __init__(self, devices: Collection[torch.device], own: list[torch.Generator]) -> None:
-        self._torch = [torch.default_generator, *own]
-        self._devices = [(torch.get_device_module(d), d) for d in devices if d.type != "cpu"]
-        self._numpy = sys.modules.get("numpy.random")
-        self._saved = self.torch_states(), random.getstate()
-        self._saved_numpy = self._numpy and self._numpy.get_state()
+class Generators(RandomState):
+    """What the checker also asks of the generators that it has saved."""
 
     def torch_states(self) -> list[Tensor]:
-        on_devices = [module.get_rng_state(device) for module, device in self._devices]
-        return [generator.get_state() for generator in self._torch] + on_devices
+        on_devices = [torch.get_device_module(each).get_rng_state(each) for each in self._devices]
+        return [each.get_state() for each in (torch.default_generator, *self._others)] + on_devices
 
     def digest(self) -> int:
         """Equal on two ranks whose generators are in one state."""
@@ -112,26 +107,16 @@ class Generators:
 
     def other_digest(self) -> int:
         """The same for Python's and NumPy's."""
-        numpy = self._numpy.get_state() if self._numpy else None
+        numpy = self._numpy and sys.modules["numpy.random"].get_state()
         # Only numbers: the hash of None differs between interpreters.
         return hash((random.getstate()[1], (*numpy[1].tolist(), numpy[2]) if numpy else ()))
 
     def advance(self) -> None:
         """Draw from each, so that a run gets other numbers."""
-        for generator in self._torch:
+        for generator in (torch.default_generator, *self._others):
             torch.rand(_SKIPPED, generator=generator, device=generator.device)
-        for _, device in self._devices:
+        for device in self._devices:
             torch.rand(_SKIPPED, device=device)
         random.seed(random.random())
         if self._numpy:
-            self._numpy.rand(_SKIPPED)
-
-    def restore(self) -> None:
-        states, python = self._saved
-        for generator, state in zip(self._torch, states, strict=False):
-            generator.set_state(state)
-        for (module, device), state in zip(self._devices, states[len(self._torch) :], strict=True):
-            module.set_rng_state(state, device)
-        random.setstate(python)
-        if self._numpy:
-            self._numpy.set_state(self._saved_numpy)
+            sys.modules["numpy.random"].rand(_SKIPPED)

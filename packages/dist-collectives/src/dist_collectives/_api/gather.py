@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from torch import Tensor
 
-from .._eager import untransformed
-from .._ops.bulk import AllGather
-from .._ops.concatenation import Concatenation
+from .._internals import untransformed
+from .._ops.compile import result
+from .._ops.concatenation import Joined, concatenate
 from .._ops.delivery import deliver
-from .._ops.dispatch import result
-from .._ops.eager import Pending
 from .._ops.messages import EVERYONE
 from .._ops.rooted import Gather
-from .._protocol.call import Call
+from .._ops.running import Pending
+from .._ops.symmetric import AllGather
 from .._protocol.group import Group, Scope, Tag, Timeout
+from .._protocol.turn import Turn
 from .._values.devices import upload
-from .._values.raw import carrier
+from .._values.memory import carrier
 from .._values.value import Value
 from .samples import first_of_each, sample_indices, total_option
 from .types import K, Number, Options, T, Tensors
@@ -163,15 +163,14 @@ def all_gather_list(
         rank 1: [{'words': ['cat', 'dog']}, {'words': ['dog']}]
     """
 
-    def start(call: Call) -> Callable[[], tuple[list[Any], Sequence[int]]]:
+    def start(turn: Turn) -> Callable[[], tuple[list[Any], Sequence[int]]]:
         value = Value(x)
         value.refuse_gradients()
-        call.any_form = True
-        call.expect(value, None, optional=True)
-        due = dict.fromkeys(range(call.size), value)
-        return deliver(call, {EVERYONE: value}, due, [value], "shared")
+        turn.expect(value, None, optional=True)
+        due = dict.fromkeys(range(turn.size), value)
+        return deliver(turn, {EVERYONE: value}, due, [value], "shared", any_form=True)
 
-    return Call("all_gather_list", Scope(group, timeout, check, tag)).run(start)()[0]
+    return Turn("all_gather_list", Scope(group, timeout, check, tag)).run(start)()[0]
 
 
 class _Samples(NamedTuple):
@@ -210,11 +209,11 @@ def all_gather_samples(
         rank 1: tensor([ 0, 10, 20])
     """
 
-    def start(call: Call) -> Concatenation:
+    def start(turn: Turn) -> Callable[[], Joined]:
         indices = sample_indices(() if index is None and x is None else index)
         value = Value(None) if x is None and not len(indices) else Value(_Samples(x, indices), "")
-        axes = AllGather(pad=pad)._plan_call(call, value)
-        call.options |= total_option(total)
+        axes = AllGather(pad=pad)._declare(turn, value)
+        turn.declare(total_option(total))
         value.refuse_gradients()
         for leaf, shape in enumerate(getattr(each, "shape", ()) for each in value.leaves):
             if not shape or shape[0] != len(indices):
@@ -223,16 +222,13 @@ def all_gather_samples(
                     f"has shape {list(shape)}, but index has {len(indices)} entries. Pass one row "
                     "per entry, or use all_gather_samples_object for a list of items.",
                 )
-        concatenation = Concatenation(call, value, axes)
-        concatenation.start()
-        return concatenation
+        return concatenate(turn, value, axes)
 
-    concatenation = Call("all_gather_samples", Scope(group, timeout, check, tag)).run(start)
-    rows = concatenation.finish()
+    like, _, rows = Turn("all_gather_samples", Scope(group, timeout, check, tag)).run(start)()
     order = first_of_each(rows[-1] if rows else sample_indices(()), total)
     if rows:
         rows = [_select(each, order) for each in rows]
-    samples: T = concatenation.value.rebuild(rows).x if rows else x
+    samples: T = like.rebuild(rows).x if rows else x
     return samples
 
 

@@ -13,11 +13,11 @@ from torch.distributed import ProcessGroup
 import dist_world
 
 from .. import _internals
-from .._eager import untransformed
 from .._errors import ArgumentError
-from .._ops.digests import digest
-from .._protocol.call import Call
+from .._internals import untransformed
+from .._ops.replicas import digest
 from .._protocol.group import Group, Scope, Tag, Timeout, resolve_group
+from .._protocol.turn import Turn
 from .._transport.base import Stalled
 
 Color = int | str | tuple["Color", ...]
@@ -51,11 +51,11 @@ def split_group(
         rank 1: [1]
     """
 
-    def split(call: Call) -> ProcessGroup | None:
+    def split(turn: Turn) -> ProcessGroup | None:
         key = None if color is None else digest(_plain(color))
-        return _new_group(call, _agree(call, key))
+        return _new_group(turn, _agree(turn, key))
 
-    return Call("split_group", Scope(group, timeout, True, tag)).run(split)
+    return Turn("split_group", Scope(group, timeout, True, tag)).run(split)
 
 
 @untransformed
@@ -78,19 +78,19 @@ def node_group(
         rank 1: [0, 1]
     """
 
-    def split(call: Call) -> ProcessGroup | None:
-        known = call.state.node_group
+    def split(turn: Turn) -> ProcessGroup | None:
+        known = turn.state.node_group
         is_live = known is not None and _internals.registered_store(known) is not None
         node = digest(socket.gethostname(), dist_world.get_world_info().node_rank)
-        if call.size == 1:
-            call.agree()
+        if turn.size == 1:
+            turn.agree()
             return resolve_group(group)
-        notes = _agree(call, node, is_live)
+        notes = _agree(turn, node, is_live)
         if not all(note.is_live for note in notes):
-            call.state.node_group = _new_group(call, notes)
-        return call.state.node_group
+            turn.state.node_group = _new_group(turn, notes)
+        return turn.state.node_group
 
-    return Call("node_group", Scope(group, timeout, True, tag)).run(split)
+    return Turn("node_group", Scope(group, timeout, True, tag)).run(split)
 
 
 def _plain(color: Any) -> Color:
@@ -113,18 +113,18 @@ class _Note(NamedTuple):
     token: str  # random on the first rank, since the store may hold the keys of an earlier run
 
 
-def _agree(call: Call, key: str | None, is_live: bool = False) -> list[_Note]:
-    parent = resolve_group(call.scope.group)
+def _agree(turn: Turn, key: str | None, is_live: bool = False) -> list[_Note]:
+    parent = resolve_group(turn.scope.group)
     if parent is not None and _internals.registered_store(parent) is None:
         raise ArgumentError(
             "torch cannot split a group that was built by hand. Pass one from new_group."
         )
-    mine = _Note(key, is_live, "" if call.rank else os.urandom(8).hex())
-    return [_Note(*json.loads(note)) for note in call.agree(json.dumps(mine).encode())]
+    mine = _Note(key, is_live, "" if turn.rank else os.urandom(8).hex())
+    return [_Note(*json.loads(note)) for note in turn.agree(json.dumps(mine).encode()).notes]
 
 
-def _new_group(call: Call, notes: list[_Note]) -> ProcessGroup | None:
-    parent, key = resolve_group(call.scope.group), notes[call.rank].key
+def _new_group(turn: Turn, notes: list[_Note]) -> ProcessGroup | None:
+    parent, key = resolve_group(turn.scope.group), notes[turn.rank].key
     if parent is not None and dist.get_backend(parent) == "mpi":
         joining = [note for note in notes if note.key is not None]
         if len(joining) < dist.get_world_size():
@@ -136,10 +136,10 @@ def _new_group(call: Call, notes: list[_Note]) -> ProcessGroup | None:
         return None
     # The name is the same in every run, as it is part of what torch.compile caches.
     number = _splits[parent] = _splits.get(parent, 0) + 1
-    ranks = [rank for rank, note in zip(call.state.ranks, notes, strict=True) if note.key == key]
+    ranks = [rank for rank, note in zip(turn.state.ranks, notes, strict=True) if note.key == key]
     name, made = f"split-{parent.group_name}-{number}-{ranks[0]}", None
     if key is not None:
-        seconds = call.timeout or _internals.own_timeout(parent, "cpu")  # alone, a call has none
+        seconds = turn.timeout or _internals.own_timeout(parent, "cpu")  # alone, a call has none
         store = _internals.own_connection(notes[0].token, seconds)
         started = time.monotonic()
         try:
@@ -148,6 +148,6 @@ def _new_group(call: Call, notes: list[_Note]) -> ProcessGroup | None:
             if time.monotonic() - started < seconds:
                 raise
             raise Stalled from error
-    if call.size > 1:
-        call.share(b"")  # so that no rank goes on if another has failed
+    if turn.size > 1:
+        turn.share(b"")  # so that no rank goes on if another has failed
     return made

@@ -1,28 +1,90 @@
-"""Weighted means of metrics over many updates and all ranks."""
+"""Weighted means of metrics over many updates and all ranks, in forms that cannot overflow."""
 
+import decimal
 import functools
 import json
 import math
 from collections import deque
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._eager import untransformed
 from .._errors import ArgumentError, GroupError
+from .._internals import untransformed
 from .._ops import arguments
-from .._ops.digests import digest
-from .._ops.weights import as_weight, require_valid_weight
-from .._protocol.call import Call
+from .._ops.arithmetic import as_weight, require_valid_weight
+from .._ops.replicas import digest
 from .._protocol.group import Group, Scope, Tag, Timeout
+from .._protocol.turn import Turn
 from .._values.devices import is_capturing
 from .._values.leaves import Refused, to_tensor
-from .._values.raw import CPU
+from .._values.memory import CPU
 from .gather import all_gather
-from .meter_sums import NOTHING, Sum, Updates, added, mean_of, weighted, widened
 from .reduce import all_reduce
+
+# On the host: a total and a weight. They are floats, unless a sum of those could leave their range.
+Sum = tuple[float, float] | tuple[Decimal, Decimal]
+NOTHING: Sum = 0.0, 0.0
+
+_LEAST, _MOST = 1e-140, 1e140
+_WIDE = decimal.Context(prec=40, traps=[])
+
+
+def weighted(value: float, weight: float) -> Sum:
+    if not weight:
+        return NOTHING
+    if _LEAST < weight < _MOST and (_LEAST < abs(value) < _MOST or not value or math.isnan(value)):
+        return value * weight, weight
+    factor, wide = widened((value, weight))
+    return _WIDE.multiply(factor, wide), wide
+
+
+def added(a: Sum, b: Sum) -> Sum:
+    if isinstance(a[0], float) and isinstance(b[0], float):
+        return a[0] + b[0], a[1] + b[1]
+    a, b = widened(a), widened(b)
+    return _WIDE.add(a[0], b[0]), _WIDE.add(a[1], b[1])
+
+
+def widened(sums: Sum | tuple[str, str]) -> tuple[Decimal, Decimal]:
+    return _WIDE.create_decimal(sums[0]), _WIDE.create_decimal(sums[1])
+
+
+def mean_of(sums: Sum) -> float:
+    if not sums[1]:
+        return math.nan
+    return sums[0] / sums[1] if isinstance(sums[0], float) else float(_WIDE.divide(*sums))
+
+
+class Updates(NamedTuple):
+    """Some updates together.
+
+    `host` has every key of those updates. A device's tensor has a row of means and a row of
+    weights, with a column for each key that the meter had then seen on a device.
+    """
+
+    number: int
+    host: dict[str, Sum]
+    devices: dict[torch.device, Tensor]
+
+    def plus(self, later: "Updates") -> "Updates":
+        host, devices = {**self.host}, {**self.devices}
+        for key, sums in later.host.items():
+            host[key] = added(host[key], sums) if key in host else sums
+        for device, table in later.devices.items():
+            devices[device] = _merged(devices[device], table) if device in devices else table
+        return Updates(self.number + later.number, host, devices)
+
+
+def _merged(earlier: Tensor, later: Tensor) -> Tensor:
+    if missing := later.shape[1] - earlier.shape[1]:
+        earlier = torch.nn.functional.pad(earlier, (0, missing))
+    means, weights = torch.stack([earlier, later], 1)
+    total = weights.sum(0)
+    return torch.stack([(means * (weights / total)).sum(0).where(total != 0, 0.0), total])
 
 
 class _Sums(NamedTuple):
@@ -126,16 +188,16 @@ class Meter:
             tag: A label that must be the same on every rank.
         """
 
-        def agree(call: Call) -> tuple[dict[str, Sum], bool]:
+        def agree(turn: Turn) -> tuple[dict[str, Sum], bool]:
             mine = self._totals()
             keys, are_floats = sorted(mine), all(isinstance(s[0], float) for s in mine.values())
-            notes = set(call.agree(b"%d" % are_floats + digest(keys).encode()))
+            notes = set(turn.agree(b"%d" % are_floats + digest(keys).encode()).notes)
             if len({note[1:] for note in notes}) > 1:
-                lists = set(call.share(json.dumps(keys).encode()))
+                lists = set(turn.share(json.dumps(keys).encode()))
                 keys = sorted({key for note in lists for key in json.loads(note)})
             return {key: mine.get(key, NOTHING) for key in keys}, min(notes).startswith(b"1")
 
-        own, are_floats = Call("Meter.compute", Scope(group, timeout, True, tag)).run(agree)
+        own, are_floats = Turn("Meter.compute", Scope(group, timeout, True, tag)).run(agree)
         if are_floats:
             table = torch.tensor([*own.values()], dtype=torch.float64, device=CPU)
             rows = all_reduce(table, group=group, timeout=timeout, tag=tag).tolist()
@@ -183,7 +245,7 @@ def _scalar(name: str, value: Any) -> float | Tensor:
         return float(value)
     if getattr(value, "shape", None) == ():
         try:
-            tensor = to_tensor(value)[0]
+            tensor = to_tensor(value)
         except Refused as reason:
             raise ArgumentError(f"{name} {reason}") from None
         if not tensor.is_complex():

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from .._ops.dispatch import result
-from .._ops.eager import Pending
-from .._ops.move import AllToAll, RingShift
+from .._ops.compile import result
 from .._ops.rooted import Broadcast, Scatter
+from .._ops.running import Pending
+from .._ops.symmetric import AllToAll, RingShift
 from .._protocol.group import Group, Scope, Tag, Timeout
 from .types import Options, T
 

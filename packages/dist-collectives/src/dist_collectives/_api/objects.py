@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._eager import untransformed
 from .._errors import ArgumentError
+from .._internals import untransformed
 from .._ops import arguments, messages
 from .._ops.messages import EVERYONE, Message
-from .._protocol.call import Call
 from .._protocol.group import Group, Scope, Tag, Timeout
-from .._values.memory import is_allocated
-from .._values.raw import read, wrap
+from .._protocol.turn import Turn
+from .._values.memory import is_allocated, read, wrap
 from .samples import first_of_each, require_ordered, sample_indices, total_option
 from .types import T
 
@@ -68,7 +67,7 @@ def _dumps(obj: object) -> Message:
     return Message(b"", [wrap(buffer.getvalue())], needs_device=bool(places - _DEVICELESS))
 
 
-def _loads(call: Call, data: bytes) -> Any:
+def _loads(turn: Turn, data: bytes) -> Any:
     if data.startswith(pickle.PROTO):
         return pickle.loads(data)
 
@@ -76,17 +75,16 @@ def _loads(call: Call, data: bytes) -> Any:
         place = location.partition(":")[0]
         if place in _DEVICELESS:
             return None
-        return storage.to(device=messages.own_device(call, place))
+        return storage.to(device=messages.own_device(turn, place))
 
     return torch.load(io.BytesIO(data), map_location=onto_own_device, weights_only=False)
 
 
-def _send(call: Call, obj: object, address: int | None) -> list[bytes]:
+def _send(turn: Turn, obj: object, address: int | None) -> list[bytes]:
     """What each rank pickled for us. Callers unpickle after the call, where a failure is local."""
     outgoing = {} if address is None else {address: _dumps(obj)}
     address = EVERYONE if address is None else address
-    senders = messages.senders_to(call, address)
-    received = messages.send(call, outgoing, messages.pattern_for(address), senders)()
+    received = messages.send(turn, outgoing, *messages.route_to(turn, address))[1]()
     return [read(piece) for piece in received.host.split_with_sizes(received.host_counts)]
 
 
@@ -107,8 +105,8 @@ def all_gather_object(
         rank 0: ['text 0', 'text 1']
         rank 1: ['text 0', 'text 1']
     """
-    call = Call("all_gather_object", Scope(group, timeout, True, tag))
-    return [_loads(call, data) for data in call.run(_send, obj, EVERYONE)]
+    turn = Turn("all_gather_object", Scope(group, timeout, True, tag))
+    return [_loads(turn, data) for data in turn.run(_send, obj, EVERYONE)]
 
 
 @untransformed
@@ -138,8 +136,8 @@ def all_gather_samples_object(
         rank 1: ['a', 'b', 'c']
     """
 
-    def send(call: Call) -> list[bytes]:
-        call.options = total_option(total)
+    def send(turn: Turn) -> list[bytes]:
+        turn.declare(total_option(total))
         indices = sample_indices(() if index is None else index).tolist()
         require_ordered("items", items)
         mine = list(items) if isinstance(items, Iterable) else []
@@ -148,10 +146,10 @@ def all_gather_samples_object(
                 f"There are {len(mine)} items, but index has {len(indices)} entries. "
                 "Pass a list with one item per entry."
             )
-        return _send(call, list(zip(indices, mine, strict=True)), EVERYONE)
+        return _send(turn, list(zip(indices, mine, strict=True)), EVERYONE)
 
-    call = Call("all_gather_samples_object", Scope(group, timeout, True, tag))
-    pairs = [pair for data in call.run(send) for pair in _loads(call, data)]
+    turn = Turn("all_gather_samples_object", Scope(group, timeout, True, tag))
+    pairs = [pair for data in turn.run(send) for pair in _loads(turn, data)]
     order = first_of_each(sample_indices([pair[0] for pair in pairs]), total)
     return [pairs[position][1] for position in order.tolist()]
 
@@ -182,14 +180,14 @@ def gather_object(
         rank 1: None
     """
 
-    def send(call: Call) -> list[bytes] | None:
-        target = arguments.root(call, "dst", dst, group_dst)
-        pickles = _send(call, obj, target)
-        return pickles if call.rank == target else None
+    def send(turn: Turn) -> list[bytes] | None:
+        target = arguments.root(turn, "dst", dst, group_dst)
+        pickles = _send(turn, obj, target)
+        return pickles if turn.rank == target else None
 
-    call = Call("gather_object", Scope(group, timeout, True, tag))
-    pickles = call.run(send)
-    return None if pickles is None else [_loads(call, data) for data in pickles]
+    turn = Turn("gather_object", Scope(group, timeout, True, tag))
+    pickles = turn.run(send)
+    return None if pickles is None else [_loads(turn, data) for data in pickles]
 
 
 @untransformed
@@ -218,10 +216,10 @@ def broadcast_object(
         rank 1: 'run-17'
     """
 
-    def send(call: Call) -> bytes:
-        source = arguments.root(call, "src", src, group_src)
-        return _send(call, obj, EVERYONE if call.rank == source else None)[source]
+    def send(turn: Turn) -> bytes:
+        source = arguments.root(turn, "src", src, group_src)
+        return _send(turn, obj, EVERYONE if turn.rank == source else None)[source]
 
-    call = Call("broadcast_object", Scope(group, timeout, True, tag))
-    result: T = _loads(call, call.run(send))
+    turn = Turn("broadcast_object", Scope(group, timeout, True, tag))
+    result: T = _loads(turn, turn.run(send))
     return result

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from torch import Tensor
 
-from .._eager import untransformed
-from .._ops.bulk import AllReduce, ReduceScatter
-from .._ops.dispatch import result
-from .._ops.dtypes import Op
-from .._ops.eager import Pending
+from .._internals import untransformed
+from .._ops.arithmetic import Op
+from .._ops.compile import result
 from .._ops.in_place import reduce_in_place
 from .._ops.rooted import Reduce
-from .._protocol.call import Call
+from .._ops.running import Pending
+from .._ops.symmetric import AllReduce, ReduceScatter
 from .._protocol.group import Group, Scope, Tag, Timeout
+from .._protocol.turn import Turn
 from .types import K, Number, Options, T, Tensors
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def all_reduce_(
         rank 0: [tensor([1.5000, 1.5000]), None]
         rank 1: [tensor([1.5000, 1.5000]), None]
     """
-    Call("all_reduce_", Scope(group, timeout, check, tag)).run(reduce_in_place, x, op)
+    Turn("all_reduce_", Scope(group, timeout, check, tag)).run(reduce_in_place, x, op)
     return x
 
 

@@ -4,14 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._eager import untransformed
 from .._errors import CallInfo, MismatchError
-from .._ops.digests import comparable, digest, digests
+from .._internals import untransformed
 from .._ops.in_place import broadcast_in_place
-from .._protocol.call import Call
+from .._ops.replicas import comparable, digest, digests, state_of
 from .._protocol.group import Group, Scope, Tag, Timeout, name_ranks
 from .._protocol.sites import call_site
-from .._values.replicas import state_of
+from .._protocol.turn import Turn
 from .types import T
 
 # Limits that keep the second round and the message small on a thousand ranks.
@@ -46,7 +45,7 @@ def broadcast_(
         rank 0: {'centre': tensor([2., 2.])}
         rank 1: {'centre': tensor([2., 2.])}
     """
-    Call("broadcast_", Scope(group, timeout, check, tag)).run(broadcast_in_place, x, src, group_src)
+    Turn("broadcast_", Scope(group, timeout, check, tag)).run(broadcast_in_place, x, src, group_src)
     return x
 
 
@@ -74,19 +73,19 @@ def assert_in_sync(
         rank 0: x["step"]: rank 1 differs from rank 0
         rank 1: x["step"]: rank 1 differs from rank 0
     """
-    Call("assert_in_sync", Scope(group, timeout, True, tag)).run(_compare, x)
+    Turn("assert_in_sync", Scope(group, timeout, True, tag)).run(_compare, x)
 
 
-def _compare(call: Call, x: Any) -> None:
+def _compare(turn: Turn, x: Any) -> None:
     leaves = comparable(state_of(x, whole=True))
-    mine = digests(leaves) if call.size > 1 else {}
+    mine = digests(leaves) if turn.size > 1 else {}
     for leaf in leaves.values():
         if not isinstance(leaf, str) and not leaf.is_cpu:
-            call.state.routes.adopt(leaf.device)
+            turn.state.routes.adopt(leaf.device)
             break
     paths = sorted(mine)
     values = [mine[path] for path in paths]
-    notes = call.agree(f"{digest(paths)} {digest(values)}".encode())
+    notes = turn.agree(f"{digest(paths)} {digest(values)}".encode()).notes
     if len(set(notes)) == 1:
         return
 
@@ -94,21 +93,25 @@ def _compare(call: Call, x: Any) -> None:
     for rank, note in enumerate(notes):
         holders.setdefault(note, []).append(rank)
     versions = sorted(holders.values(), key=len, reverse=True)
-    speaks = call.rank in [ranks[0] for ranks in versions[:_MOST_VERSIONS]]
+    is_first = turn.rank in [ranks[0] for ranks in versions[:_MOST_VERSIONS]]
     same_paths = len({note.split()[0] for note in holders}) == 1
-    account = [call_site(), paths if speaks and not same_paths else [], values if speaks else []]
+    account = [
+        call_site(),
+        paths if is_first and not same_paths else [],
+        values if is_first else [],
+    ]
     sites, named, found = zip(
-        *map(json.loads, call.share(json.dumps(account).encode())), strict=True
+        *map(json.loads, turn.share(json.dumps(account).encode())), strict=True
     )
     tables = [
         dict(zip(paths if same_paths else named[ranks[0]], found[ranks[0]], strict=True))
         for ranks in versions[:_MOST_VERSIONS]
     ]
-    global_ranks = [[call.state.ranks[rank] for rank in ranks] for ranks in versions]
+    global_ranks = [[turn.state.ranks[rank] for rank in ranks] for ranks in versions]
     error = MismatchError(_report(tables, global_ranks))
     error.calls = {
-        rank: CallInfo(call.function, {}, site, None)
-        for rank, site in zip(call.state.ranks, sites, strict=True)
+        rank: CallInfo(turn.function, {}, site, None)
+        for rank, site in zip(turn.state.ranks, sites, strict=True)
     }
     raise error
 

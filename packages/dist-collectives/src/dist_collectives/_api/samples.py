@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._ops import arguments
-from .._protocol.signature import Options
+from .._protocol.request import Options
 from .._values.leaves import Refused, to_tensor
-from .._values.raw import CPU
+from .._values.memory import CPU
 
 _MOST_SHOWN = 8
 
@@ -19,7 +19,7 @@ def sample_indices(index: Any) -> Tensor:
     """`index` as int64 on the CPU, where it is sorted."""
     require_ordered("index", index)
     try:
-        given = to_tensor(index)[0] if isinstance(index, Tensor) else list(index)
+        given = to_tensor(index) if isinstance(index, Tensor) else list(index)
         indices = torch.as_tensor(given, device=CPU)
         exact = not (indices.is_floating_point() or indices.is_complex())
         if indices.ndim == 1 and ((exact and indices.dtype != torch.bool) or not len(indices)):

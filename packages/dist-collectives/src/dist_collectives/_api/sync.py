@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .._eager import untransformed
 from .._errors import ArgumentError
+from .._internals import untransformed
 from .._ops import arguments
-from .._protocol.call import Call
 from .._protocol.group import Group, Scope, Tag, Timeout
+from .._protocol.turn import Turn
 from .types import T
 
 
@@ -31,7 +31,7 @@ def barrier(*, group: Group = None, timeout: Timeout = None, tag: Tag = None) ->
     Examples:
         >>> barrier(timeout=60)
     """
-    Call("barrier", Scope(group, timeout, True, tag)).run(Call.agree)
+    Turn("barrier", Scope(group, timeout, True, tag)).run(Turn.agree)
 
 
 @untransformed
@@ -50,15 +50,15 @@ def batch_span(n: int, *, group: Group = None, timeout: Timeout = None, tag: Tag
         rank 1: Span(start=3, stop=5, total=5)
     """
 
-    def span(call: Call) -> Span:
+    def span(turn: Turn) -> Span:
         rows = arguments.integer("n", n)
         if rows < 0:
             raise ArgumentError(f"n={rows} is negative. Pass this rank's number of rows.")
-        counts = [int(note) for note in call.agree(b"%d" % rows)]
-        start = sum(counts[: call.rank])
+        counts = [int(note) for note in turn.agree(b"%d" % rows).notes]
+        start = sum(counts[: turn.rank])
         return Span(start, start + rows, sum(counts))
 
-    return Call("batch_span", Scope(group, timeout, True, tag)).run(span)
+    return Turn("batch_span", Scope(group, timeout, True, tag)).run(span)
 
 
 def lockstep(
@@ -101,9 +101,9 @@ def _step(items: Iterator[T], scope: Scope) -> list[T]:
     except Exception as error:
         failure = error
 
-    def agree(call: Call) -> list[T]:
+    def agree(turn: Turn) -> list[T]:
         if failure is not None:
             raise failure
-        return step if all(call.agree(b"more" if step else b"")) else []
+        return step if all(turn.agree(b"more" if step else b"").notes) else []
 
-    return Call("lockstep", scope).run(agree)
+    return Turn("lockstep", scope).run(agree)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._errors import ArgumentError
-from .._protocol.call import Call
 from .._protocol.group import name_ranks
+from .._protocol.turn import Turn
 from .._transport.base import even_split
 from .._values.leaves import LeafRefused
 from .base import Axis, Shapes
@@ -23,9 +23,9 @@ def integer(name: str, number: Any) -> int:
     raise ArgumentError(f"{name}={number!r} is a {type(number).__name__}. Pass an integer.")
 
 
-def root(call: Call, name: str, global_rank: int | None, group_rank: int | None) -> int:
+def root(turn: Turn, name: str, global_rank: int | None, group_rank: int | None) -> int:
     """The group rank of a `src` or `dst`, which also becomes the call's last option."""
-    ranks = call.state.ranks
+    ranks = turn.state.ranks
     index = 0
     if global_rank is not None and group_rank is not None:
         raise ArgumentError(f"Both {name} and group_{name} were given. Pass only one of them.")
@@ -38,11 +38,11 @@ def root(call: Call, name: str, global_rank: int | None, group_rank: int | None)
         index = ranks.index(global_rank)
     elif group_rank is not None:
         index = integer(f"group_{name}", group_rank)
-        if not 0 <= index < call.size:
+        if not 0 <= index < turn.size:
             raise ArgumentError(
-                f"group_{name}={index} is outside the group. Pass 0 to {call.size - 1}."
+                f"group_{name}={index} is outside the group. Pass 0 to {turn.size - 1}."
             )
-    call.options = {**call.options, name: ranks[index]}
+    turn.declare({name: ranks[index]})
     return index
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from .._protocol.call import Call
-from .._protocol.signature import Options
+from .._protocol.request import Options
+from .._protocol.turn import Turn
 from .._values.leaves import LeafRefused
 from .._values.value import Value
 
@@ -84,29 +84,30 @@ class Operation(ABC):
     def batched(self, shapes: Shapes, rank: int, size: int) -> "Operation":
         """The operation for leaves that have these shapes, and then any further dims."""
         try:
-            axes = self._plan(shapes, rank, size)[1]
+            axes = self._arguments(shapes, rank, size)[1]
         except LeafRefused as reason:
             raise ArgumentError(f"Leaf {reason.leaf} of x {reason}") from None
         return replace(self, axes=axes) if axes else self
 
-    def _plan(self, shapes: Shapes, rank: int, size: int) -> tuple[Options, Sequence[Axis]]:
+    def _arguments(self, shapes: Shapes, rank: int, size: int) -> tuple[Options, Sequence[Axis]]:
         """Check the arguments. It gives those that ranks compare, and each leaf's axis."""
         return {}, ()
 
-    def _plan_call(self, call: Call, value: Value) -> Sequence[Axis]:
+    def _declare(self, turn: Turn, value: Value) -> Sequence[Axis]:
         try:
-            call.options, axes = self._plan(value.shapes, call.rank, call.size)
+            options, axes = self._arguments(value.shapes, turn.rank, turn.size)
         except LeafRefused as reason:
             raise value.error(reason.leaf, str(reason)) from None
+        turn.declare(options)
         return axes
 
     @abstractmethod
-    def _start(self, call: Call, x: Any) -> Finish:
+    def _start(self, turn: Turn, x: Any) -> Finish:
         """Shake hands, and issue every transfer."""
 
-    def _start_linear(self, call: Call, tensors: list[Tensor], due: Sequence[Template]) -> Finish:
+    def _start_linear(self, turn: Turn, tensors: list[Tensor], due: Sequence[Template]) -> Finish:
         """`_start` for a flat list of tensors, if the results' forms are known."""
-        return self._start(call, tensors)
+        return self._start(turn, tensors)
 
 
 def by_rank(items: Sequence[Any], size: int) -> list[list[Any]]:

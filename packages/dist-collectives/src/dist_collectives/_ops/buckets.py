@@ -1,12 +1,17 @@
-"""Plan how the leaves of a reduction are packed. It depends only on what ranks agree on."""
+"""How the leaves of a reduction are packed, which depends only on what ranks agree on."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._cache import size_bounded_cache
-from .._values.leaves import TEXT, LeafRefused, Refused, Spec
-from .dtypes import Conversion, conversion_for
+import torch
+from torch import Tensor
+
+from .._protocol.request import Request
+from .._values.leaves import TEXT, LeafRefused, Refused
+from .._values.memory import flat, move
+from .._values.value import Value
+from .arithmetic import Conversion, conversion_for
 
 # A few copies of a bucket, and what malloc keeps of earlier ones, must stay under 64 MiB.
 BUCKET_BYTES = 8 << 20
@@ -27,20 +32,18 @@ class Piece(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    """Pieces that are reduced as one tensor. `offset` is its place in the handshake, or None."""
+    """Pieces that are reduced as one tensor."""
 
     conversion: Conversion
     place: str
     pieces: Sequence[Piece]
     counts: Sequence[int]
     all_scalars: bool
-    offset: int | None
 
 
 class Limits(NamedTuple):
     """What the call and its route allow."""
 
-    room: int  # the bytes of CPU buckets that fit in the handshake
     stays_on_device: bool = False  # device leaves do not travel through the host
     in_place: bool = False
     contiguous: bool = True  # in place, the backend can reduce large device leaves where they are
@@ -58,13 +61,12 @@ class Limits(NamedTuple):
         return place == "cpu" and not self.in_place and conversion.is_native
 
 
-@size_bounded_cache
 def by_conversion(
-    specs: tuple[Spec, ...], op: str, narrow: bool
+    request: Request, op: str, narrow: bool
 ) -> dict[tuple[Conversion, str], list[int]]:
     """The leaves that share a conversion and a device type."""
     groups: dict[tuple[Conversion, str], list[int]] = {}
-    for leaf, (kind, dtype, place) in enumerate(specs):
+    for leaf, (kind, dtype, place) in enumerate(request.specs):
         if kind in TEXT:
             raise LeafRefused(
                 leaf,
@@ -109,28 +111,71 @@ def batches(
     return lots
 
 
-def padded(nbytes: int) -> int:
-    """Room in the handshake, which keeps the next bucket aligned for any dtype."""
-    return -(-nbytes // 16) * 16
-
-
-@size_bounded_cache
-def plan(
-    specs: tuple[Spec, ...], shapes: tuple[Sequence[int], ...], op: str, limits: Limits
-) -> Sequence[Bucket]:
-    """The buckets of a reduction. CPU buckets go in the handshake while there is room."""
-    buckets = []
-    used = 0
-    for (conversion, place), leaves in by_conversion(specs, op, limits.narrow).items():
+def buckets_of(request: Request, op: str, limits: Limits) -> Iterator[Bucket]:
+    for (conversion, place), leaves in by_conversion(request, op, limits.narrow).items():
         whole = limits.keeps_whole(conversion, place)
         most = limits.bucket_bytes(place) // max(
             conversion.wire.itemsize, conversion.source.itemsize
         )
-        for pieces in batches(leaves, shapes, most, whole):
+        for pieces in batches(leaves, request.shapes or (), most, whole):
             counts = [math.prod(piece.shape) for piece in pieces]
-            nbytes = padded(sum(counts) * conversion.wire.itemsize)
-            offset = used if place == "cpu" and 0 < nbytes <= limits.room - used else None
-            used += 0 if offset is None else nbytes
             all_scalars = not any(piece.shape or piece.where for piece in pieces)
-            buckets.append(Bucket(conversion, place, pieces, counts, all_scalars, offset))
-    return buckets
+            yield Bucket(conversion, place, pieces, counts, all_scalars)
+
+
+def pack(bucket: Bucket, tensors: Sequence[Tensor]) -> Tensor:
+    parts = [tensors[leaf][where] if where else tensors[leaf] for leaf, where, _ in bucket.pieces]
+    if len(parts) == 1:
+        return flat(parts[0])
+    if bucket.place != "cpu":
+        parts = [part.to(parts[0].device) for part in parts]
+    packed = parts[0].new_empty(sum(bucket.counts))  # out= also keeps autocast away
+    if bucket.all_scalars:
+        return torch.stack(parts, out=packed)
+    return torch.cat([part.reshape(-1) for part in parts], out=packed)
+
+
+def store(
+    bucket: Bucket,
+    total: Tensor,
+    divisor: float | Tensor,
+    value: Value,
+    results: list[Any],
+    targets: Sequence[Tensor | None] | None,
+) -> None:
+    """Finish a bucket's total, and put its parts into `results`, or into `targets` if given."""
+    device = value.tensors[bucket.pieces[0].leaf].device
+    total = bucket.conversion.finish(move(total, device), divisor)
+    if targets is None:
+        _unpack(bucket, total, value, results)
+    else:
+        _write(bucket, total, targets)
+
+
+def _write(bucket: Bucket, total: Tensor, targets: Sequence[Tensor | None]) -> None:
+    parts = total.split_with_sizes(bucket.counts)
+    for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
+        target = targets[leaf]
+        if target is not None and target[where].data_ptr() != part.data_ptr():
+            target[where].copy_(part.view(shape))
+
+
+def _unpack(bucket: Bucket, total: Tensor, value: Value, results: list[Any]) -> None:
+    """Give each result memory of its own, so that keeping or saving one does not keep them all."""
+    parts: Any = [total]
+    if len(bucket.pieces) > 1 and bucket.all_scalars:
+        parts = torch.unbind_copy(total)  # type: ignore[func-returns-value]
+        if bucket.place == "cpu":
+            for piece, part in zip(bucket.pieces, parts, strict=True):
+                results[piece[0]] = part
+            return
+    elif len(bucket.pieces) > 1:
+        parts = torch.split_with_sizes_copy(total, bucket.counts)  # type: ignore[func-returns-value]
+    for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
+        if where:
+            if results[leaf][where].data_ptr() != part.data_ptr():
+                results[leaf][where].copy_(part.view(shape))
+            continue
+        if part.ndim != len(shape):
+            part.resize_(shape)  # unlike a view, this may be edited in any autograd mode
+        results[leaf] = move(part, value.tensors[leaf].device)

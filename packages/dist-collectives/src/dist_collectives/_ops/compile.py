@@ -18,19 +18,17 @@ from torch import Tensor
 import dist_world
 
 from .._errors import GroupError
-from .._internals import group_named, keep_in_order, keep_in_order_in_inductor, transforms_active
+from .._internals import group_named, keep_in_order, transforms_active
 from .._protocol.group import ALONE, DEFAULT, Pinned, Scope, pin, seconds
-from .._protocol.signature import plain_tag
+from .._protocol.request import plain_tag
 from .._values.leaves import LeafRefused
 from .._values.tree import flatten, unflatten
-from .._values.value import leaf_error
-from . import arguments
+from .._values.value import leaf_error, recording
+from . import arguments, running
+from .arithmetic import op_name, result_dtype, weight_for
 from .base import Axis, Operation, Outcome, Shapes, Template
-from .bulk import AllGather, AllReduce, ReduceScatter
-from .dtypes import op_name, result_dtype
-from .eager import run_linear
-from .move import AllToAll
-from .weights import weight_for
+from .running import run_linear
+from .symmetric import AllGather, AllReduce, AllToAll, ReduceScatter
 
 
 def can_trace(operation: Operation, x: Any, scope: Scope) -> bool:
@@ -42,7 +40,6 @@ def can_trace(operation: Operation, x: Any, scope: Scope) -> bool:
         scope: The group, timeout, check and tag of the call.
 
     Examples:
-        >>> from dist_collectives.lowlevel import Scope
         >>> can_trace(AllReduce(), torch.ones(2), Scope(check=False))  # not under torch.compile
         rank 0: False
         rank 1: False
@@ -69,7 +66,6 @@ def trace(operation: Operation, x: Any, scope: Scope) -> Outcome:
         scope: The group, timeout, check and tag of the call.
 
     Examples:
-        >>> from dist_collectives.lowlevel import Scope
         >>> total = lambda x: trace(AllReduce(), x, Scope(check=False)).result
         >>> torch.compile(total, backend="eager")(torch.tensor([1 + rank]))
         rank 0: tensor([3])
@@ -80,7 +76,7 @@ def trace(operation: Operation, x: Any, scope: Scope) -> Outcome:
     leaves = flatten(x)
     shapes: Shapes = [leaf.shape for leaf in leaves]
     try:
-        axes = operation._plan(shapes, rank, size)[1]
+        axes = operation._arguments(shapes, rank, size)[1]
     except LeafRefused as reason:
         raise leaf_error(x, "x", reason.leaf, str(reason)) from None
     form, weight = x, None
@@ -181,7 +177,7 @@ def _operator(
 
 @_operator.register_fake
 def _(name: str, op: str, tensors: list[Tensor], *rest: Any) -> tuple[list[Tensor], Tensor]:
-    keep_in_order_in_inductor(_operator)
+    keep_in_order(_operator)  # Inductor orders steps by their sizes, which may differ between ranks
     pairs = zip(tensors, _templates(op, tensors, rest[2]), strict=True)
     results = [tensor.new_empty(like.shape, dtype=like.dtype) for tensor, like in pairs]
     return results, tensors[0].new_empty(0, dtype=torch.bool)
@@ -210,5 +206,19 @@ def _backward(ctx: Any, grads: list[Tensor], _: object) -> tuple[Any, ...]:
 
 
 _operator.register_autograd(_backward, setup_context=_setup_context)
-# Inductor orders steps by their sizes, which may differ between ranks.
-keep_in_order(_operator)
+
+
+def dispatch(operation: Operation, x: Any, scope: Scope) -> Outcome:
+    """In the compiled graph if it can be, and otherwise eagerly."""
+    if not scope.check and can_trace(operation, x, scope):
+        leaves = flatten(x)
+        if not (isinstance(operation, AllGather) and recording(leaves)):  # which is refused
+            return trace(operation, unflatten(x, [leaf.detach() for leaf in leaves]), scope)
+    return running.run(operation, x, scope)
+
+
+def result(operation: Operation, x: Any, scope: Scope, async_op: bool = False) -> Any:
+    """What a public function returns."""
+    if async_op:
+        return running.start(operation, x, scope, async_op)
+    return (running.run if scope.check else dispatch)(operation, x, scope).result

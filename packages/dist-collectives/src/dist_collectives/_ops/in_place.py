@@ -8,26 +8,25 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._internals import is_zero_tensor
-from .._protocol.call import Call
+from .._protocol.turn import Turn
 from .._values.leaves import Refused, dtype_name
-from .._values.memory import overlapping
-from .._values.raw import as_bytes, carrier, from_bytes
-from .._values.replicas import holds_optimizer, state_of
+from .._values.memory import carrier, from_bytes, overlapping
 from .._values.tree import flatten
 from .._values.value import Value
 from . import arguments
+from .arithmetic import Op, op_name, result_dtype
 from .buckets import Limits, batches
-from .dtypes import Op, op_name, result_dtype
 from .messages import EVERYONE, transfer
 from .reduction import reduce_leaves
+from .replicas import holds_optimizer, state_of
 
 _FIX = "Use {}, which returns a new value."
 _REDUCE_FIX = _FIX.format("all_reduce")
 
 
-def reduce_in_place(call: Call, x: Any, op: Op) -> None:
+def reduce_in_place(turn: Turn, x: Any, op: Op) -> None:
     name = op_name(op)
-    call.options = {"op": name}
+    turn.declare({"op": name})
     value = Value(x, in_place=True)
     _require_writable(value, flatten(x), "all_reduce")
     for index, tensor in enumerate(value.tensors):
@@ -39,12 +38,12 @@ def reduce_in_place(call: Call, x: Any, op: Op) -> None:
             change = f"is {dtype_name(tensor.dtype)}, but its {name} is {dtype_name(dtype)}"
             raise value.error(index, f"{change}. {_REDUCE_FIX}")
     targets = _separate_targets(value)
-    reduce_leaves(call, value, name, targets=targets)
+    reduce_leaves(turn, value, name, targets=targets)
     _mark_changed(value)
 
 
-def broadcast_in_place(call: Call, x: Any, src: int | None, group_src: int | None) -> None:
-    source = arguments.root(call, "src", src, group_src)
+def broadcast_in_place(turn: Turn, x: Any, src: int | None, group_src: int | None) -> None:
+    source = arguments.root(turn, "src", src, group_src)
     if holds_optimizer(x):
         raise ArgumentError(
             "An optimizer's state may be missing, and is not all tensors. "
@@ -52,27 +51,27 @@ def broadcast_in_place(call: Call, x: Any, src: int | None, group_src: int | Non
         )
     value = Value(state_of(x), "", in_place=True)
     _require_writable(value, flatten(state_of(x)), "broadcast")
-    call.expect(value, value.shapes)
-    call.agree()
+    turn.expect(value, value.shapes)
+    turn.agree()
     kinds: dict[tuple[torch.dtype, str], list[int]] = {}
     for index, (_, dtype, place) in enumerate(value.specs):
-        if value.tensors[index].numel() and call.size > 1:
+        if value.tensors[index].numel() and turn.size > 1:
             kinds.setdefault((carrier(dtype), place), []).append(index)
-    limits = Limits(0, call.state.routes.device.device.type != "cpu", in_place=True)
+    limits = Limits(turn.state.routes.device.device.type != "cpu", in_place=True)
     for (dtype, place), leaves in kinds.items():
         for pieces in batches(leaves, value.shapes, limits.bucket_bytes(place) // dtype.itemsize):
             parts = [value.tensors[leaf].view(dtype)[where] for leaf, where, _ in pieces]
-            _copy_from(call, source, parts, to_host=place == "cpu")
-    if call.rank != source:
+            _copy_from(turn, source, parts, to_host=place == "cpu")
+    if turn.rank != source:
         _mark_changed(value)
 
 
-def _copy_from(call: Call, source: int, parts: Sequence[Tensor], to_host: bool) -> None:
+def _copy_from(turn: Turn, source: int, parts: Sequence[Tensor], to_host: bool) -> None:
     sizes = [part.nbytes for part in parts]
-    counts = [sum(sizes) * (rank == source) for rank in range(call.size)]
-    data = {EVERYONE: [as_bytes(part) for part in parts]} if call.rank == source else {}
-    received = transfer(call, to_host, data, counts, "shared")
-    if call.rank != source:
+    counts = [sum(sizes) * (rank == source) for rank in range(turn.size)]
+    data = {EVERYONE: parts} if turn.rank == source else {}
+    received = transfer(turn, to_host, data, counts, "shared")
+    if turn.rank != source:
         for part, piece in zip(parts, received.split_with_sizes(sizes), strict=True):
             part.copy_(from_bytes(piece, part.dtype, part.shape))
 
@@ -123,6 +122,6 @@ def _separate_targets(value: Value) -> list[Tensor | None]:
         if value.tensors[one].dtype != value.tensors[other].dtype:
             raise value.error(other, f"shares memory with a leaf of another dtype. {_REDUCE_FIX}")
         copies |= {i: value.tensors[i].clone() for i in {one, other} if i not in copies}
-    tensors = value.tensors
-    value.tensors = [copies.get(last[place], tensors[i]) for i, place in enumerate(places)]
+    tensors = list(value.tensors)
+    value.tensors[:] = [copies.get(last[place], tensors[i]) for i, place in enumerate(places)]
     return [tensors[i] if last[place] == i else None for i, place in enumerate(places)]

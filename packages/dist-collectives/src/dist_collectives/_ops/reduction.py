@@ -2,202 +2,217 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._protocol.call import Call
-from .._protocol.handshake import NOTE_BYTES
-from .._transport.backend import as_real
-from .._transport.base import Completion, fold
-from .._values.leaves import LeafRefused, to_int
-from .._values.raw import as_bytes, flat, move, read
+from .._protocol.handshake import NOTE_BYTES, merging
+from .._protocol.request import Request
+from .._protocol.turn import Turn
+from .._transport.base import FEW_RANKS, Completion
+from .._transport.spanning_tree import Merge
+from .._values.memory import flat, move
 from .._values.value import Value
-from . import metrics
-from .buckets import Bucket, Limits, padded, plan
-from .dtypes import needs_narrow_mean
-from .weights import equal_share, headroom, weight_for, weight_scale, weighted_share
+from .arguments import part_shape
+from .arithmetic import (
+    Conversion,
+    Share,
+    equal_share,
+    needs_narrow_mean,
+    weight_scale,
+    weighted_share,
+    weights_by_place,
+)
+from .base import Axis
+from .buckets import Bucket, Limits, buckets_of, by_conversion, pack, store
+from .segments import Integers, Segment, Targets, is_exact, segment_for
 
-# Python ints are folded as Python ints, so that a sum or a product cannot overflow.
-_EXACT: dict[str, Callable[[Iterable[int]], int]] = {
-    "sum": sum,
-    "prod": math.prod,
-    "min": min,
-    "max": max,
-}
-_WEIGHT_BYTES = padded(8)
+# A note has the segments, and then any weight on the CPU or any answer to `_are_contiguous`.
+_WEIGHT = struct.Struct("<d")
+_ROOM = NOTE_BYTES - _WEIGHT.size
+_NO_RATIOS: Sequence[float] = ()
+
+
+class _Layout(NamedTuple):
+    """How a reduction travels.
+
+    Attributes:
+        cut: The result's dtype for each leaf that spans buckets, which fill it in turn.
+        weight_at: Where the note has the weight of the CPU's leaves, if it does.
+        share: This rank's in a mean without weights.
+    """
+
+    segments: Sequence[Segment]
+    transfers: Sequence[Bucket]
+    cut: dict[int, torch.dtype]
+    limits: Limits
+    weight_at: int | None
+    asks_for_strides: bool
+    merge: Merge | None
+    share: Share
+
+
+def _lay_out(
+    request: Request,
+    op: str,
+    size: int,
+    idle: int,
+    is_checked: bool,
+    in_place: bool,
+    stays_on_device: bool = False,
+    narrow: bool = False,
+    contiguous: bool = False,
+) -> _Layout:
+    """CPU buckets go in the note while there is room."""
+    # Without a handshake nothing folds the notes on their way, so each rank would get them all.
+    room = _ROOM if is_checked or size <= FEW_RANKS else 0
+    limits = Limits(stays_on_device, in_place, contiguous or not in_place, narrow)
+    segments, transfers, cut, used = [], [], dict[int, torch.dtype](), 0
+    kinds, places = [spec[0] for spec in request.specs], {spec[2] for spec in request.specs}
+    for bucket in buckets_of(request, op, limits):
+        nbytes = sum(bucket.counts) * bucket.conversion.wire.itemsize
+        for leaf, where, _ in () if in_place else bucket.pieces:
+            cut |= {leaf: bucket.conversion.result} if where else {}
+        if bucket.place == "cpu" and 0 < nbytes <= room - used:
+            segments.append(segment_for(bucket, used, kinds, in_place))
+            used += nbytes
+        else:
+            transfers.append(bucket)
+    has_weight = "weight" in dict(request.options) and room and ("cpu" in places or not places)
+    weight_at = used if has_weight else None
+    # Strides may differ between ranks, so only a handshake can show that none needs a copy.
+    asks = in_place and stays_on_device and is_checked
+    merge = None
+    if op != "prod" or "int" not in kinds:  # a product of Python's integers outgrows its place
+        merge = merging(functools.partial(_fold_notes, segments, weight_at, asks))
+    share = equal_share(op, size, idle)
+    return _Layout(segments, transfers, cut, limits, weight_at, asks, merge, share)
 
 
 def reduce_leaves(
-    call: Call,
-    value: Value,
-    op: str,
-    weight: Any = None,
-    targets: Sequence[Tensor | None] | None = None,
+    turn: Turn, value: Value, op: str, weight: Any = None, targets: Targets = None
 ) -> list[Any]:
     """Each leaf reduced over the ranks; or, given `targets`, written into those not None.
 
     The list is filled when the call completes.
     """
-    if call.check and weight is None and targets is None and metrics.applies(value, op):
-        return list(metrics.reduce(call, value, op))
-    weights = {} if weight is None else _weights_by_place(call, weight, op, value)
-    call.expect(value, value.shapes)
-    buckets, notes, weight_offset = _agree_on_buckets(call, value, op, weights.get("cpu"), targets)
+    weights = {} if weight is None else weights_by_place(turn, weight, op, value)
+    facts: tuple[Any, ...] = op, turn.size, len(turn.idle), turn.check, targets is not None
+    if value.device is not None:
+        turn.state.routes.adopt(value.device)
+        facts += turn.state.routes.device.device.type != "cpu", is_narrow(value, op)
+    layout: _Layout = turn.expect(value, value.shapes, _lay_out, facts)
+    segments, transfers, _, _, weight_at, asks, merge, (factor, divisor) = layout
 
-    equal, shares = equal_share(call, op), {}
-    for place, own in weights.items():
-        if place == "cpu" and call.check:
-            total = _in_notes(notes, torch.float64, 1, weight_offset)[0]
-        else:  # the terms depend on it, so even an async call waits
-            total = _all_reduce(call, place, own.reshape(1), "sum", None, Completion(call.timeout))
-        shares[place] = weighted_share(own, total[0].to(own.device))
+    note = end = b""
+    if weight_at is not None:
+        factor, end = weights["cpu"] * weight_scale(weights["cpu"]), _WEIGHT.pack(weights["cpu"])
+    elif asks:
+        end = bytes([_are_contiguous(turn, value, targets or (), layout.limits)])
+    for segment in segments:
+        note += segment.operands(value, factor)
+    notes = turn.agree(note + end, merge).notes
+    if not notes and (note or end):  # other transfers may need the weights, so that one waits
+        done = turn.completion if weight_at is None else Completion(turn.timeout)
+        notes = turn.transport("cpu").gather_bytes(note + end, done)
 
-    results: list[Any] = [None] * len(value.tensors)
-    for bucket in buckets:
-        if bucket.conversion.python_int and op in _EXACT:
-            _fold_ints(call, bucket, value, notes, results)
-            continue
-        dtype, (factor, divisor) = bucket.conversion.result, shares.get(bucket.place, equal)
-        for leaf, where, _ in () if targets or bucket.all_scalars else bucket.pieces:
-            if where and results[leaf] is None:  # it spans buckets, which fill it in turn
-                results[leaf] = value.tensors[leaf].new_empty(value.shapes[leaf], dtype=dtype)
-        if bucket.offset is not None:
-            parts = _in_notes(notes, bucket.conversion.wire, sum(bucket.counts), bucket.offset)
-            total = fold(parts, bucket.conversion.fold)
-        else:
-            total = _fold_bucket(call, bucket, value, factor, targets or results)
-        call.completion.then(_store, bucket, total, divisor, value, results, targets)
-        del total  # before the next bucket is packed
+    total, ratios = 0.0, _NO_RATIOS
+    if weight_at is not None:
+        total, scale, ratios = _total_weight(notes, weight_at)
+        divisor = total * scale
+    results: list[Any] = [None] * len(value.specs)
+    if transfers:
+        if asks and all(note[-1] for note in notes):
+            layout = turn.expect(value, value.shapes, _lay_out, (*facts, True))
+        _transfer(turn, layout, value, weights, total, results, targets)
+    for segment in segments:  # last, as they may write into leaves that are tied to others
+        turn.completion.then(segment.store, notes, ratios, divisor, value, results, targets)
     return results
-
-
-def _weights_by_place(call: Call, weight: Any, op: str, value: Value) -> dict[str, Tensor]:
-    """A copy of the weight beside the leaves of each device type, with room for their sum."""
-    leaves: dict[str, list[Tensor]] = {} if value.specs else {"cpu": []}
-    for tensor, (_, _, place) in zip(value.tensors, value.specs, strict=True):
-        leaves.setdefault(place, []).append(tensor)
-    factor = 0 if call.rank in call.idle else headroom(call.size)
-    return {place: weight_for(weight, op, each).detach() * factor for place, each in leaves.items()}
 
 
 def is_narrow(value: Value, op: str) -> bool:
     return value.device is not None and any(needs_narrow_mean(op, t) for t in value.tensors)
 
 
-def _agree_on_buckets(
-    call: Call,
-    value: Value,
-    op: str,
-    weight: Tensor | None,
-    targets: Sequence[Tensor | None] | None,
-) -> tuple[Sequence[Bucket], list[bytearray], int]:
-    """The buckets, and notes to fold. They have those that fit, and at the offset a CPU weight."""
-    in_place = targets is not None
-    limits = Limits(NOTE_BYTES - _WEIGHT_BYTES if call.check else 0, False, in_place)
-    if value.device is not None:
-        stays_on_device = call.state.routes.device.device.type != "cpu"
-        limits = Limits(limits.room, stays_on_device, in_place, not in_place, is_narrow(value, op))
-    try:
-        buckets = plan(value.specs, value.shapes, op, limits)
-    except LeafRefused as reason:
-        raise value.error(reason.leaf, str(reason)) from None
-    note = b""
-    factor = (equal_share(call, op) if weight is None else weighted_share(weight, weight)).factor
-    for bucket in buckets:
-        if bucket.offset is not None:
-            note = note.ljust(bucket.offset, b"\0") + _operand_bytes(bucket, value, factor)
-    weight_offset = padded(len(note))
-    if weight is not None and call.check:
-        note = note.ljust(weight_offset, b"\0") + read(weight)
-    # Strides may differ between ranks, so only a handshake can show that none needs a copy.
-    asks = targets is not None and limits.stays_on_device and call.check
-    if asks:
-        note += bytes([_are_contiguous(call, value, targets or (), limits)])
-    # A product of Python ints outgrows its place, so it needs every rank's note.
-    foldable = op != "prod" or not any(bucket.conversion.python_int for bucket in buckets)
-    weight_at = None if weight is None else weight_offset
-    folder = functools.partial(_fold_notes, buckets, weight_at, asks) if foldable else None
-    agreed = call.agree(note, folder)
-    if folder and weight is not None and len(agreed) > 1:  # each has its own scale until then
-        agreed = [folder(agreed)]
-    notes = [bytearray(note) for note in agreed]
-    if asks and all(note[-1] for note in notes):
-        buckets = plan(value.specs, value.shapes, op, limits._replace(contiguous=True))
-    return buckets, notes, weight_offset
+def _total_weight(notes: Sequence[bytes], at: int) -> tuple[float, float, Sequence[float]]:
+    """The total and its scale. A note's terms have its own weight's scale, until times a ratio."""
+    total, weights = 0.0, []
+    for note in notes:
+        weights.append(_WEIGHT.unpack_from(note, at)[0])
+        total += weights[-1]  # `sum` rounds in another way from Python 3.12 on
+    scale = weight_scale(total)
+    return total, scale, [scale / weight_scale(weight) for weight in weights]
 
 
 def _fold_notes(
-    buckets: Sequence[Bucket], weight_at: int | None, asks: bool, notes: list[bytes]
+    segments: Sequence[Segment], weight_at: int | None, asks: bool, notes: list[bytes]
 ) -> bytes:
-    """The terms in a note are scaled to suit the weight in it, so each fold scales them anew."""
-    parts, total = [bytearray(note) for note in notes], bytearray(notes[0])
-    ratios: list[float] = []
+    weight, _, ratios = (0, 0, ()) if weight_at is None else _total_weight(notes, weight_at)
+    parts = [segment.as_operands(segment.total(notes, ratios)) for segment in segments]
     if weight_at is not None:
-        *weights, out = _in_notes([*parts, total], torch.float64, 1, weight_at)
-        scales = weight_scale(torch.cat([*weights, fold(weights, "sum", out)]))
-        ratios = (scales[-1] / scales[:-1]).tolist()
-    for conversion, _, _, counts, _, offset in buckets:
-        if offset is not None:
-            *rows, out = _in_notes([*parts, total], conversion.wire, sum(counts), offset)
-            for row, ratio in zip(rows, ratios, strict=False):
-                if ratio != 1:
-                    as_real(row).mul_(ratio)
-            if conversion.python_int and conversion.op in ("min", "max"):
-                columns = zip(*[row.tolist() for row in rows], strict=True)
-                pick = min if conversion.op == "min" else max
-                out.copy_(out.new_tensor([pick(column, key=to_int) for column in columns]))
-            else:  # the halves of Python ints add up exactly
-                fold(rows, conversion.fold, out)
+        parts.append(_WEIGHT.pack(weight))
     if asks:
-        total[-1] = all(note[-1] for note in notes)
-    return bytes(total)
+        parts.append(bytes([all(note[-1] for note in notes)]))
+    return b"".join(parts)
+
+
+def _sum(turn: Turn, place: str, weight: float | Tensor) -> float | Tensor:
+    """The terms depend on it, so even an async call waits."""
+    if isinstance(weight, Tensor):
+        total = _all_reduce(turn, place, weight.reshape(1), "sum", None, Completion(turn.timeout))
+        return total[0].to(weight.device)
+    return float(_sum(turn, place, torch.full((), weight, dtype=torch.float64, device="cpu")))
+
+
+def _transfer(
+    turn: Turn,
+    layout: _Layout,
+    value: Value,
+    weights: dict[str, Any],
+    total_in_notes: float,
+    results: list[Any],
+    targets: Targets,
+) -> None:
+    """The buckets that are not in the note."""
+    shares = {}
+    for place, own in weights.items():
+        is_known = place == "cpu" and layout.weight_at is not None
+        shares[place] = weighted_share(own, total_in_notes if is_known else _sum(turn, place, own))
+    for leaf, dtype in layout.cut.items():
+        results[leaf] = value.tensors[leaf].new_empty(value.shapes[leaf], dtype=dtype)
+    for bucket in layout.transfers:
+        factor, divisor = shares.get(bucket.place, layout.share)
+        if is_exact(bucket):
+            exact = Integers(bucket, 0)
+            notes = turn.transport("cpu").gather_bytes(exact.operands(value, 1), turn.completion)
+            turn.completion.then(exact.store, notes, (), 1, value, results, targets)
+        else:
+            total = _fold_bucket(turn, bucket, value, factor, targets or results)
+            turn.completion.then(store, bucket, total, divisor, value, results, targets)
+            del total  # before the next bucket is packed
 
 
 def _are_contiguous(
-    call: Call, value: Value, targets: Sequence[Tensor | None], limits: Limits
+    turn: Turn, value: Value, targets: Sequence[Tensor | None], limits: Limits
 ) -> bool:
     """Whether the backend can work on each device leaf that exceeds a bucket where it lies."""
     return all(
         target is not None
         and target.is_contiguous()
-        and target.device == call.state.routes.device.device
+        and target.device == turn.state.routes.device.device
         for tensor, target, (_, _, place) in zip(value.tensors, targets, value.specs, strict=True)
         if place != "cpu" and tensor.nbytes > limits.bucket_bytes(place)
     )
 
 
-def _pack(bucket: Bucket, tensors: Sequence[Tensor]) -> Tensor:
-    parts = [tensors[leaf][where] if where else tensors[leaf] for leaf, where, _ in bucket.pieces]
-    if len(parts) == 1:
-        return flat(parts[0])
-    if bucket.place != "cpu":
-        parts = [part.to(parts[0].device) for part in parts]
-    packed = parts[0].new_empty(sum(bucket.counts))  # out= also keeps autocast away
-    if bucket.all_scalars:
-        return torch.stack(parts, out=packed)
-    return torch.cat([part.reshape(-1) for part in parts], out=packed)
-
-
-def _operand_bytes(bucket: Bucket, value: Value, factor: float | Tensor) -> bytes:
-    leaf, where, _ = bucket.pieces[0]
-    only = value.tensors[leaf]
-    whole = len(bucket.pieces) == 1 and not where and only.is_contiguous()
-    whole &= not isinstance(factor, Tensor)  # a 0-d leaf would take the factor's dtype
-    return read(bucket.conversion.load(only if whole else _pack(bucket, value.tensors), factor))
-
-
-def _in_notes(notes: Sequence[bytearray], dtype: torch.dtype, count: int, at: int) -> list[Tensor]:
-    return [torch.frombuffer(note, dtype=dtype, count=count, offset=at) for note in notes]
-
-
 def _all_reduce(
-    call: Call, place: str, operands: Tensor, how: str, out: Tensor | None, done: Completion
+    turn: Turn, place: str, operands: Tensor, how: str, out: Tensor | None, done: Completion
 ) -> Tensor:
     """Fold over the ranks, into `out` if the transport can reach it, else on its own device."""
-    transport = call.transport(place)
+    transport = turn.transport(place)
     send = move(operands, transport.device)
     if out is None or out.device != send.device:
         out = torch.empty_like(send)
@@ -207,13 +222,13 @@ def _all_reduce(
 
 
 def _fold_bucket(
-    call: Call,
+    turn: Turn,
     bucket: Bucket,
     value: Value,
     factor: float | Tensor,
     targets: Sequence[Tensor | None],
 ) -> Tensor:
-    conversion, packed = bucket.conversion, _pack(bucket, value.tensors)
+    conversion, packed = bucket.conversion, pack(bucket, value.tensors)
     leaf, where, _ = bucket.pieces[0]
     source, target = value.tensors[leaf], targets[leaf] if len(bucket.pieces) == 1 else None
     address = (source[where] if where else source).data_ptr()
@@ -223,70 +238,61 @@ def _fold_bucket(
         out = flat(target[where])
     elif operands.data_ptr() != address:  # a packed or converted copy is ours to overwrite
         out = operands.detach()
-    return _all_reduce(call, bucket.place, operands, conversion.fold, out, call.completion)
+    return _all_reduce(turn, bucket.place, operands, conversion.fold, out, turn.completion)
 
 
-def _store(
-    bucket: Bucket,
-    total: Tensor,
-    divisor: float | Tensor,
-    value: Value,
-    results: list[Any],
-    targets: Sequence[Tensor | None] | None,
-) -> None:
-    device = value.tensors[bucket.pieces[0].leaf].device
-    total = bucket.conversion.finish(move(total, device), divisor)
-    if targets is None:
-        _unpack(bucket, total, value, results)
-    else:
-        _write(bucket, total, targets)
+def reduce_scatter_leaves(turn: Turn, value: Value, op: str, axes: Sequence[Axis]) -> list[Any]:
+    """This rank's part of each reduced leaf, once the call completes. It receives no other."""
+    agreed = [
+        (*shape, dim, *sizes) for shape, (dim, sizes, _) in zip(value.shapes, axes, strict=True)
+    ]
+    fix = "Pass the same nesting, dtypes, shapes, dim and sizes on every rank."
+    facts = op, is_narrow(value, op)
+    # The axes stand for the other options.
+    groups = turn.expect(value, tuple(agreed), by_conversion, facts, {"op": op}, fix=fix)
+    turn.agree()
+    factor, divisor = equal_share(op, turn.size, len(turn.idle))
+    results: list[Any] = [None] * len(axes)
+
+    def store_parts(conversion: Conversion, total: Tensor, leaves: Sequence[int]) -> None:
+        shapes = [part_shape(value.shapes[leaf], axes[leaf], turn.rank) for leaf in leaves]
+        parts: Any = [conversion.finish(total, divisor)]
+        if len(leaves) > 1:
+            parts = torch.split_with_sizes_copy(parts[0], list(map(math.prod, shapes)))  # type: ignore[func-returns-value]
+        for leaf, shape, part in zip(leaves, shapes, parts, strict=True):
+            results[leaf] = move(part.resize_(shape), value.tensors[leaf].device)
+
+    for (conversion, place), leaves in groups.items():
+        transport = turn.transport(place)
+        counts = [0] * turn.size
+        for leaf in leaves:
+            shape, (dim, sizes, _) = value.shapes[leaf], axes[leaf]
+            row = math.prod(shape[:dim]) * math.prod(shape[dim + 1 :])
+            counts = [count + row * length for count, length in zip(counts, sizes, strict=True)]
+        packed = _by_rank([value.tensors[i] for i in leaves], [axes[i] for i in leaves])
+        send = move(
+            conversion.load(packed, factor, may_overwrite=len(leaves) > 1), transport.device
+        )
+        total = send.new_empty(counts[turn.rank])
+        if send.numel():
+            transport.reduce_scatter(send, total, counts, conversion.fold, turn.completion)
+        turn.completion.then(store_parts, conversion, total, leaves)
+    return results
 
 
-def _write(bucket: Bucket, total: Tensor, targets: Sequence[Tensor | None]) -> None:
-    parts = total.split_with_sizes(bucket.counts)
-    for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
-        target = targets[leaf]
-        if target is not None and target[where].data_ptr() != part.data_ptr():
-            target[where].copy_(part.view(shape))
-
-
-def _unpack(bucket: Bucket, total: Tensor, value: Value, results: list[Any]) -> None:
-    """Give each result memory of its own, so that keeping or saving one does not keep them all."""
-    parts: Any = [total]
-    if len(bucket.pieces) > 1 and bucket.all_scalars:
-        parts = torch.unbind_copy(total)  # type: ignore[func-returns-value]
-        if bucket.place == "cpu":
-            for piece, part in zip(bucket.pieces, parts, strict=True):
-                results[piece[0]] = part
-            return
-    elif len(bucket.pieces) > 1:
-        parts = torch.split_with_sizes_copy(total, bucket.counts)  # type: ignore[func-returns-value]
-    for (leaf, where, shape), part in zip(bucket.pieces, parts, strict=True):
-        if where:
-            if results[leaf][where].data_ptr() != part.data_ptr():
-                results[leaf][where].copy_(part.view(shape))
-            continue
-        if part.ndim != len(shape):
-            part.resize_(shape)  # unlike a view, this may be edited in any autograd mode
-        results[leaf] = move(part, value.tensors[leaf].device)
-
-
-def _fold_ints(
-    call: Call, bucket: Bucket, value: Value, notes: Sequence[bytearray], results: list[Any]
-) -> None:
-    count = len(bucket.pieces)
-    if bucket.offset is not None:
-        rows = _in_notes(notes, bucket.conversion.wire, count, bucket.offset)
-    else:
-        host = call.transport("cpu")
-        mine = _pack(bucket, value.tensors).to(host.device)
-        table = mine.new_empty((call.size, count))
-        host.gather(as_bytes(mine), as_bytes(table), [mine.nbytes] * call.size, call.completion)
-        rows = list(table)
-
-    def store() -> None:
-        columns = zip(*[row.tolist() for row in rows], strict=True)
-        for piece, column in zip(bucket.pieces, columns, strict=True):
-            results[piece.leaf] = _EXACT[bucket.conversion.op](map(to_int, column))
-
-    call.completion.then(store)
+def _by_rank(tensors: Sequence[Tensor], axes: Sequence[Axis]) -> Tensor:
+    """Rank 0's part of every tensor, then rank 1's, and so on."""
+    first = tensors[0]
+    if len(tensors) == 1 and math.prod(first.shape[: axes[0].dim]) == 1:
+        return flat(first)
+    parts = [
+        t.split_with_sizes(sizes, dim) for t, (dim, sizes, _) in zip(tensors, axes, strict=True)
+    ]
+    ordered = [part for of_rank in zip(*parts, strict=True) for part in of_rank]
+    packed = first.new_empty(sum(tensor.numel() for tensor in tensors))
+    if all(part.is_contiguous() and part.device == first.device for part in ordered):
+        return torch.cat([part.view(-1) for part in ordered], out=packed)  # one kernel on a device
+    slots = packed.split_with_sizes([part.numel() for part in ordered])
+    for slot, part in zip(slots, ordered, strict=True):
+        slot.view(part.shape).copy_(part)
+    return packed

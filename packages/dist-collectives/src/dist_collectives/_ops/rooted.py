@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from .._protocol.call import Call
-from .._protocol.signature import Options
+from .._protocol.request import Options
+from .._protocol.turn import Turn
 from .._values.value import Value
 from . import arguments
+from .arithmetic import Op, op_name
 from .base import Axis, Finish, Operation, Outcome, Shapes, Template, by_rank, placeholders
-from .bulk import linear_op, start_gather
 from .delivery import chunk_values, deliver, require_template
-from .dtypes import Op, op_name
 from .messages import EVERYONE
 from .reduction import reduce_leaves
+from .symmetric import linear_op, start_gather
 
 
 @dataclass(frozen=True)
@@ -35,26 +35,26 @@ class Broadcast(Operation):
     def transpose(self) -> Operation:
         return Reduce("mean" if self.divided else "sum", self.src, self.group_src)
 
-    def _start(self, call: Call, x: Any) -> Finish:
-        source = arguments.root(call, "src", self.src, self.group_src)
-        sends = call.rank == source
-        require_template(call, "x", x, sends)
+    def _start(self, turn: Turn, x: Any) -> Finish:
+        source = arguments.root(turn, "src", self.src, self.group_src)
+        sends = turn.rank == source
+        require_template(turn, "x", x, sends)
         value = Value(x)
-        call.expect(value, value.shapes, optional=not sends)
+        turn.expect(value, value.shapes, optional=not sends)
         outgoing = {EVERYONE: value} if sends else {}
-        arrived = deliver(call, outgoing, {source: value}, [value], "shared", self.recording)
-        return _from_source(call, arrived)
+        arrived = deliver(turn, outgoing, {source: value}, [value], "shared", self.recording)
+        return _from_source(turn, arrived)
 
-    def _start_linear(self, call: Call, tensors: list[Tensor], due: Sequence[Template]) -> Finish:
-        if call.rank != arguments.root(call, "src", self.src, self.group_src):
-            return self._start(call, placeholders(due))
-        return self._start(call, [t / call.size for t in tensors] if self.divided else tensors)
+    def _start_linear(self, turn: Turn, tensors: list[Tensor], due: Sequence[Template]) -> Finish:
+        if turn.rank != arguments.root(turn, "src", self.src, self.group_src):
+            return self._start(turn, placeholders(due))
+        return self._start(turn, [t / turn.size for t in tensors] if self.divided else tensors)
 
 
-def _from_source(call: Call, arrived: Callable[[], tuple[list[Any], Sequence[int]]]) -> Finish:
+def _from_source(turn: Turn, arrived: Callable[[], tuple[list[Any], Sequence[int]]]) -> Finish:
     def finish() -> Outcome:
         (result,), recording = arrived()
-        return Outcome(result, call.number, (), recording)
+        return Outcome(result, turn.number, (), recording)
 
     return finish
 
@@ -76,13 +76,13 @@ class Reduce(Operation):
     def transpose(self) -> Operation:
         return Broadcast(self.dst, self.group_dst, divided=self.op == "mean")
 
-    def _start(self, call: Call, x: Any) -> Finish:
+    def _start(self, turn: Turn, x: Any) -> Finish:
         op = op_name(self.op)
-        call.options = {"op": op}
-        receives = arguments.root(call, "dst", self.dst, self.group_dst) == call.rank
+        turn.declare({"op": op})
+        receives = arguments.root(turn, "dst", self.dst, self.group_dst) == turn.rank
         value = Value(x)
-        results = reduce_leaves(call, value, op)
-        return lambda: Outcome(value.rebuild(results) if receives else None, call.number)
+        results = reduce_leaves(turn, value, op)
+        return lambda: Outcome(value.rebuild(results) if receives else None, turn.number)
 
 
 @dataclass(frozen=True)
@@ -99,20 +99,20 @@ class Scatter(Operation):
     def transpose(self) -> Operation:
         return _GatherChunks(self.src, self.group_src)
 
-    def _start(self, call: Call, x: Any) -> Finish:
-        source = arguments.root(call, "src", self.src, self.group_src)
-        sends = call.rank == source
-        require_template(call, "chunks", x, sends)
-        values = chunk_values(call, x) if sends or x is not None else []
-        call.expect(Value(list(x) if x else None, "chunks"), None, optional=True)
+    def _start(self, turn: Turn, x: Any) -> Finish:
+        source = arguments.root(turn, "src", self.src, self.group_src)
+        sends = turn.rank == source
+        require_template(turn, "chunks", x, sends)
+        values = chunk_values(turn, x) if sends or x is not None else []
+        turn.expect(Value(list(x) if x else None, "chunks"), None, optional=True)
         outgoing = dict(enumerate(values)) if sends else {}
-        due = {source: values[call.rank] if values else Value(None)}
-        return _from_source(call, deliver(call, outgoing, due, values, recording=self.recording))
+        due = {source: values[turn.rank] if values else Value(None)}
+        return _from_source(turn, deliver(turn, outgoing, due, values, recording=self.recording))
 
-    def _start_linear(self, call: Call, tensors: list[Tensor], due: Sequence[Template]) -> Finish:
-        if call.rank != arguments.root(call, "src", self.src, self.group_src):
-            return self._start(call, [placeholders(due)] * call.size)
-        return self._start(call, self._chunks(tensors, call.size))
+    def _start_linear(self, turn: Turn, tensors: list[Tensor], due: Sequence[Template]) -> Finish:
+        if turn.rank != arguments.root(turn, "src", self.src, self.group_src):
+            return self._start(turn, [placeholders(due)] * turn.size)
+        return self._start(turn, self._chunks(tensors, turn.size))
 
     def _chunks(self, tensors: list[Tensor], size: int) -> list[list[Tensor]]:
         return by_rank(tensors, size)
@@ -131,16 +131,16 @@ class _GatherChunks(Operation):
     def transpose(self) -> Operation:
         return Scatter(self.dst, self.group_dst)
 
-    def _start(self, call: Call, x: Any) -> Finish:
-        return self._start_linear(call, x, ())
+    def _start(self, turn: Turn, x: Any) -> Finish:
+        return self._start_linear(turn, x, ())
 
-    def _start_linear(self, call: Call, tensors: list[Tensor], due: Sequence[Template]) -> Finish:
-        target, value = arguments.root(call, "dst", self.dst, self.group_dst), Value(tensors)
-        call.expect(value, None)
-        chunks = by_rank(placeholders(due), call.size) if call.rank == target else []
-        like = {rank: value if call.check else Value(chunk) for rank, chunk in enumerate(chunks)}
-        arrived = deliver(call, {target: value}, like, [value])
-        return lambda: Outcome(arrived()[0] or None, call.number)
+    def _start_linear(self, turn: Turn, tensors: list[Tensor], due: Sequence[Template]) -> Finish:
+        target, value = arguments.root(turn, "dst", self.dst, self.group_dst), Value(tensors)
+        turn.expect(value, None)
+        chunks = by_rank(placeholders(due), turn.size) if turn.rank == target else []
+        like = {rank: value if turn.check else Value(chunk) for rank, chunk in enumerate(chunks)}
+        arrived = deliver(turn, {target: value}, like, [value])
+        return lambda: Outcome(arrived()[0] or None, turn.number)
 
 
 @dataclass(frozen=True)
@@ -157,17 +157,17 @@ class Gather(Operation):
     def transpose(self) -> Operation:
         return _ScatterParts(self.dst, self.group_dst, axes=self.axes)
 
-    def _plan(self, shapes: Shapes, rank: int, size: int) -> tuple[Options, Sequence[Axis]]:
+    def _arguments(self, shapes: Shapes, rank: int, size: int) -> tuple[Options, Sequence[Axis]]:
         dim = arguments.integer("dim", self.dim)
         return {"dim": dim}, self.axes or arguments.gather_axes(
             shapes, dim, False, None, rank, size
         )
 
-    def _start(self, call: Call, x: Any) -> Finish:
+    def _start(self, turn: Turn, x: Any) -> Finish:
         value = Value(x)
-        axes = self._plan_call(call, value)
-        target = arguments.root(call, "dst", self.dst, self.group_dst)
-        return start_gather(call, value, axes, target)
+        axes = self._declare(turn, value)
+        target = arguments.root(turn, "dst", self.dst, self.group_dst)
+        return start_gather(turn, value, axes, target)
 
 
 @dataclass(frozen=True)

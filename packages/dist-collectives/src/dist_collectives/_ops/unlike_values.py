@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from .._protocol.call import Call
-from .._protocol.signature import nesting_digest
+from .._protocol.request import Header, nesting_digest
+from .._protocol.turn import Turn
 from .._values import skeleton
 from .._values.devices import has_float64
 from .._values.leaves import TEXT, Spec, dtype_name, restore
-from .._values.raw import CPU
+from .._values.memory import CPU
 from .._values.tree import unflatten
 from .._values.value import Value
 from .messages import own_device
@@ -28,40 +28,38 @@ _KINDS = ["python", "numpy", "array", "tensor"]  # the result is of the last tha
 _NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
-def convert(call: Call) -> Any:
+def convert(turn: Turn, value: Value, headers: Sequence[Header]) -> Any:
     """What this rank is to pass in place of its value. If nothing fits, all ranks raise."""
-    value, op = call.value, call.options.get("op")
-    assert value is not None
+    op, digests = turn.options.get("op"), [header.value_digest for header in headers]
     form: list[Any] = []
-    if call.digests.index(call.digests[call.rank]) == call.rank and value.x is not None:
+    if digests.index(digests[turn.rank]) == turn.rank and value.x is not None:
         form = [*skeleton.describe(value), nesting_digest(value.form), value.shapes]
-    notes = call.share(json.dumps(form).encode() if form else b"")
-    forms = {digest: json.loads(n) for digest, n in zip(call.digests, notes, strict=True) if n}
+    notes = turn.share(json.dumps(form).encode() if form else b"")
+    forms = {digest: json.loads(n) for digest, n in zip(digests, notes, strict=True) if n}
     descriptions, refusals, nestings, shapes = zip(*forms.values(), strict=True)
-    idle = {rank for rank, digest in enumerate(call.digests) if op and digest not in forms}
+    idle = {rank for rank, digest in enumerate(digests) if op and digest not in forms}
     if len(set(nestings)) > 1 or (op and any(each != shapes[0] for each in shapes)):
-        raise call.explain()
+        raise turn.explain(headers)
     given = [skeleton.Described(description) for description in descriptions]
     columns = list(zip(*[each.specs for each in given], strict=True))
     specs = list(filter(None, map(_common_spec, columns, zip(*shapes, strict=True))))
     if len(specs) < len(columns):
-        raise call.explain()
+        raise turn.explain(headers)
     changes = [(old, new) for i, new in enumerate(specs) for old in columns[i] if old != new]
     # A library that adds terms counts on getting a tensor exactly where it passed one.
     adds_tensors = idle or any(new[0] == "tensor" != old[0] for old, new in changes)
-    if not (idle or changes) or (call.terms and adds_tensors):
-        raise call.explain()
+    if not (idle or changes) or (turn.terms and adds_tensors):
+        raise turn.explain(headers)
     if idle and refusals[0]:
         raise ArgumentError(refusals[0])
     if any(place != "cpu" for _, _, place in specs):
-        call.transport("device")  # which settles this rank's device
-    call.start_again()
-    call.idle = idle
-    if call.rank in idle:
+        turn.transport("device")  # which settles this rank's device
+    turn.start_again(idle)
+    if turn.rank in idle:
         pairs = zip(specs, shapes[0], strict=True)
         given[0].specs = tuple(specs)
-        return given[0].rebuild([_neutral(call, str(op), spec, shape) for spec, shape in pairs])
-    leaves = [_widened(call, value, index, specs[index]) for index in range(len(value.specs))]
+        return given[0].rebuild([_neutral(turn, str(op), spec, shape) for spec, shape in pairs])
+    leaves = [_widened(turn, value, index, specs[index]) for index in range(len(value.specs))]
     return unflatten(value.x, leaves)
 
 
@@ -98,11 +96,11 @@ def _available(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return _NARROW[dtype] if dtype in _NARROW and not has_float64(device) else dtype
 
 
-def _widened(call: Call, value: Value, index: int, spec: Spec) -> Any:
+def _widened(turn: Turn, value: Value, index: int, spec: Spec) -> Any:
     (kind, dtype, place), own, tensor = spec, value.specs[index], value.tensors[index]
     if own == spec:
         return value.leaves[index]
-    device = tensor.device if own[0] == "tensor" else own_device(call, place)
+    device = tensor.device if own[0] == "tensor" else own_device(turn, place)
     dtype = _available(dtype, device)
     if own[0] == "tensor" and own[1] != torch.uint64:
         return tensor.to(dtype)
@@ -117,14 +115,14 @@ def _widened(call: Call, value: Value, index: int, spec: Spec) -> Any:
     return result if kind == "tensor" else restore(result, kind)
 
 
-def _neutral(call: Call, op: str, spec: Spec, shape: Sequence[int]) -> Tensor | int:
+def _neutral(turn: Turn, op: str, spec: Spec, shape: Sequence[int]) -> Tensor | int:
     kind, dtype, place = spec
     number: Any = int(op in ("prod", "all"))
     if op in ("min", "max"):
         number = _ends(spec)[op == "min"]
     if kind == "int":
         return int(number)
-    device = own_device(call, place)
+    device = own_device(turn, place)
     return torch.full((), number, dtype=_available(dtype, device), device=device).expand(
         tuple(shape)
     )

@@ -20,6 +20,7 @@ Timeout: TypeAlias = float | timedelta | None
 Tag: TypeAlias = str | int | None
 
 ALONE, DEFAULT = "<alone>", "<default>"
+_MOST_RUNS = 6
 
 
 class Pinned(NamedTuple):
@@ -125,16 +126,12 @@ def require_world_of_one() -> None:
         )
 
 
-def name_ranks(ranks: Iterable[int], most_runs: int = 6) -> str:
+def name_ranks(ranks: Iterable[int]) -> str:
     """Ranks in few characters, such as `ranks 0, 2-7`."""
-    ordered = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    text = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in runs[:most_runs])
-    if len(runs) > most_runs:
-        text += f", ... ({len(ordered)} in all)"
-    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+    members = set(ranks)
+    firsts = sorted(rank for rank in members if rank - 1 not in members)
+    lasts = sorted(rank for rank in members if rank + 1 not in members)
+    runs = [f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
+    if len(runs) > _MOST_RUNS:
+        runs[_MOST_RUNS:] = [f"... ({len(members)} in all)"]
+    return f"rank{'s' * (len(members) != 1)} {', '.join(runs)}"

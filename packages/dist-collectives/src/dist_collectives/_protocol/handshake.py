@@ -6,87 +6,104 @@ are how any two versions of this package understand each other.
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from .._errors import MismatchError
 from .._transport.base import PACKET_BYTES, Completion
 from .._transport.negotiation import OFFER_BYTES
 from .._transport.spanning_tree import Merge
-from .._values.raw import empty_bytes, read, wrap
-from . import mismatch, signature
-from .signature import HEADER, version_of
+from .._values.memory import empty_bytes, read, wrap
+from . import mismatch
+from .request import ANY_VALUE, HEADER, PROTOCOL_VERSION, Header
+from .routes import Routes
 from .sites import NO_SITE, call_site
-from .state import GroupState
 
 _HEADER_BYTES = HEADER.size
 NOTE_BYTES = PACKET_BYTES - OFFER_BYTES - _HEADER_BYTES
-ANY_VALUE = bytes(8)
 INVALID = b"\xff" * 8
 
+Digests = tuple[bytes, bytes, bytes]  # of the call, the value and the caller's line
 # Several ranks' notes of one call as one, of the same length, that has their total.
 Fold = Callable[[list[bytes]], bytes]
 
 
-class Opening(NamedTuple):
-    """The part of a handshake that is the same in every call with one signature and form."""
+class Agreement(NamedTuple):
+    """The result of a handshake.
 
-    header: bytes  # up to the digest of the line
-    merge: Merge | None
-    note_fits: bool
+    Attributes:
+        notes: Each rank's. If they could be folded there may be fewer, with the same total.
+        headers: Each rank's, unless all were equal and the notes fitted.
+        unlike: The ranks whose value has another form than this rank's.
+        without_value: The ranks that passed None, if not all did.
+    """
+
+    notes: Sequence[bytes]
+    headers: Sequence[Header] = ()
+    unlike: Collection[int] = ()
+    without_value: Sequence[int] = ()
 
 
-def opening(digests: bytes, length: int, fold: Fold | None = None) -> Opening:
-    """For notes of that length. If all headers are equal, `fold` may leave only one packet."""
-    header = HEADER.pack(digests[:8], digests[8:], length, signature.PROTOCOL_VERSION, NO_SITE)
-    merge = fold and functools.partial(_merge, fold)
-    return Opening(header.removesuffix(NO_SITE), merge, length <= NOTE_BYTES)
+def meet(
+    routes: Routes, digests: Digests, note: bytes, timeout: float, merge: Merge | None = None
+) -> tuple[list[bytes] | None, list[bytes]]:
+    """One round: the notes, or None unless all headers are equal and they fit; and the packets."""
+    call, value, site = digests
+    length = len(note)
+    header = HEADER.pack(call, value, length, PROTOCOL_VERSION, site)
+    if length > NOTE_BYTES:
+        return None, routes.meet(header, timeout)
+    packets = routes.meet(header + note, timeout, merge)
+    return _equal_notes(packets, header, _HEADER_BYTES + length), packets
+
+
+def merging(fold: Fold) -> Merge:
+    """What lets a tree make one packet of several with equal headers."""
+    return functools.partial(_merge, fold)
 
 
 def _merge(fold: Fold, packets: Sequence[bytes]) -> bytes | None:
     header = packets[0][:_HEADER_BYTES]
-    notes = equal_notes(packets, header, len(packets[0]) - _HEADER_BYTES)
+    notes = _equal_notes(packets, header, len(packets[0]))
     return None if notes is None else header + fold(notes)
 
 
-def equal_notes(packets: Sequence[bytes], header: bytes, length: int) -> list[bytes] | None:
-    """The notes, in the usual case that all packets have this header."""
+def _equal_notes(packets: Sequence[bytes], header: bytes, end: int) -> list[bytes] | None:
+    if packets[0] is packets[-1] and packets.count(packets[0]) == len(packets):  # from a tree
+        is_ours = packets[0].startswith(header)
+        return [packets[0][_HEADER_BYTES:end]] * len(packets) if is_ours else None
     notes = []
-    is_one = packets.count(packets[0]) == len(packets)  # as it often is from a tree
-    for packet in packets[:1] if is_one else packets:
+    for packet in packets:
         if not packet.startswith(header):
             return None
-        notes.append(packet[_HEADER_BYTES : _HEADER_BYTES + length])
-    return notes * len(packets) if is_one else notes
+        notes.append(packet[_HEADER_BYTES:end])
+    return notes
 
 
-def notes(state: GroupState, packets: Sequence[bytes], mine: bytes, timeout: float) -> list[bytes]:
+def all_notes(routes: Routes, packets: Sequence[bytes], mine: bytes, timeout: float) -> list[bytes]:
     """Every rank's note. If one did not fit in its packet, they are all gathered."""
     lengths = [HEADER.unpack_from(packet)[2] for packet in packets]
     start = _HEADER_BYTES
     if max(lengths) <= NOTE_BYTES:
         return [p[start : start + length] for p, length in zip(packets, lengths, strict=True)]
-    host = state.routes.host
+    host = routes.host
     everything = empty_bytes(sum(lengths), host.device)
     host.gather(wrap(mine).to(host.device), everything, lengths, Completion(timeout))
     return [read(note) for note in everything.cpu().split_with_sizes(lengths)]
 
 
-def share(state: GroupState, note: bytes, timeout: float) -> list[bytes]:
+def share(routes: Routes, note: bytes, timeout: float) -> list[bytes]:
     """Every rank's note, in a later round of a call."""
     header = HEADER.pack(INVALID, ANY_VALUE, len(note), 0, NO_SITE)
-    packets = state.routes.meet(header + note if len(note) <= NOTE_BYTES else header, timeout)
-    return notes(state, packets, note, timeout)
+    packets = routes.meet(header + note if len(note) <= NOTE_BYTES else header, timeout)
+    return all_notes(routes, packets, note, timeout)
 
 
-def version_error(
-    state: GroupState, packets: Sequence[bytes], function: str, timeout: float
-) -> MismatchError | None:
-    """The error for ranks of different versions, if they are."""
-    versions = list(map(version_of, packets))
-    if len(set(versions)) == 1:
-        return None
-    error = mismatch.versions_differ(state.ranks, versions)
-    # Version 0 knows no versions. It prints the call, the line and the error in this list.
-    share(state, json.dumps([function, call_site(), str(error), []]).encode(), timeout)
-    return error
+def require_one_version(
+    routes: Routes, ranks: Sequence[int], headers: Sequence[Header], function: str, timeout: float
+) -> None:
+    versions = [header.version for header in headers]
+    if len(set(versions)) > 1:
+        error = mismatch.versions_differ(ranks, versions)
+        # Version 0 knows no versions. It prints the call, the line and the error in this list.
+        share(routes, json.dumps([function, call_site(), str(error), []]).encode(), timeout)
+        raise error

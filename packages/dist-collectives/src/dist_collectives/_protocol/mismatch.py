@@ -10,7 +10,7 @@ from .._values.leaves import describe
 from .._values.tree import leaf_paths, walk
 from .._values.value import Value
 from .group import name_ranks
-from .signature import Options, Term
+from .request import Options, Term
 
 _MOST_ROWS, _MOST_LEAVES, _LONGEST_CELL = 8, 3, 300
 
@@ -63,8 +63,18 @@ def all_have_one_error(accounts: Sequence[Account]) -> bool:
 
 
 def error_for(
-    title: str, ranks: Sequence[int], accounts: Sequence[Account], same_signature: bool
+    title: str,
+    ranks: Sequence[int],
+    accounts: Sequence[Account],
+    digests: Sequence[tuple[bytes, bytes]],
 ) -> MismatchError:
+    """`digests` are each rank's, of its call and value. The first of equal ones has the outline."""
+    first: dict[tuple[bytes, bytes], Account] = {}
+    accounts = [
+        account._replace(outline=first.setdefault(digest, account).outline)
+        for digest, account in zip(digests, accounts, strict=True)
+    ]
+    same_signature = len({call for call, _ in digests}) == 1
     error = MismatchError(_report(title, ranks, accounts, same_signature))
     error.calls = {
         rank: CallInfo(
@@ -91,8 +101,8 @@ def outline(value: Value, agreed_shapes: Sequence[Hashable] | None) -> list[Entr
     index = 0
     for path, kind, node in walk(value.x, value.name):
         if kind is not None:
-            if id(node) in value.settings:
-                kind += f" with {value.settings[id(node)]}"
+            if (recipe := value.recipes.get(id(node))) and recipe.settings:
+                kind += f" with {recipe.settings}"
             entries.append((path, kind, kind))
             continue
         spec = value.specs[index]

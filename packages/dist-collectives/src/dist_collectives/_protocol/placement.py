@@ -64,7 +64,7 @@ def _identity(device: torch.device) -> bytes:
     return hashlib.blake2b(host_identity() + name.encode(), digest_size=8).digest()
 
 
-def settle(
+def choose_devices(
     device_type: str, packets: Sequence[bytes], ranks: Sequence[int], is_whole_job: bool
 ) -> list[torch.device]:
     """Each rank's device. All ranks see the same claims, so all raise or none does."""

@@ -9,17 +9,20 @@ from torch.distributed import ProcessGroup
 
 from .. import _internals
 from .._errors import DeviceError
+from .._transport import private_gloo
 from .._transport.base import Completion, Solo, Transport
 from .._transport.device import DeviceBackend
 from .._transport.gloo import Gloo
+from .._transport.gloo_wires import GlooWires
 from .._transport.negotiation import OFFER_BYTES, Negotiation, apart, hosts_of
-from .._transport.spanning_tree import Hosts, Merge, SpanningTree
+from .._transport.shared_memory import SharedMemory
+from .._transport.spanning_tree import Hosts, Merge, SpanningTree, Wire, host_of
 from .._transport.store import StoreMeetings
-from .._values.devices import is_capturing
-from .._values.raw import wrap
-from . import link, placement
-from .blame import Blame
-from .signature import version_of
+from .._values.devices import capturing_module
+from .._values.memory import wrap
+from . import placement
+from .failures import CauseFinder
+from .request import header_of
 
 Meet = Callable[[bytes, float], list[bytes]]
 
@@ -40,7 +43,7 @@ class Routes:
 
     def __init__(self, transport: Transport, tree: SpanningTree | None = None) -> None:
         self.host = self.device = transport
-        self.tree = tree
+        self.tree, self._negotiated = tree, True
 
     def adopt(self, device: torch.device) -> None:
         """Learn which accelerator this rank's tensors live on."""
@@ -59,9 +62,15 @@ class Routes:
 
     def meet(self, packet: bytes, timeout: float, merge: Merge | None = None) -> list[bytes]:
         """Every rank's handshake packet. A tree gives only one, if `merge` can make them one."""
+        if not self._negotiated and (packets := self._meet_first(packet, timeout)):
+            return packets
         if self.tree:
             return self.tree.meet(packet, timeout, merge)
         return self.host.meet(packet, timeout)
+
+    def _meet_first(self, packet: bytes, timeout: float) -> list[bytes] | None:
+        """Choose the routes. It gives the packets if they could travel in that meeting."""
+        return None
 
     def abort(self, reason: bytes) -> None:
         if self.tree:
@@ -77,19 +86,20 @@ class GroupRoutes(Routes):
         self,
         group: ProcessGroup,
         ranks: Sequence[int],
-        blame: Blame,
+        blame: CauseFinder,
         default: Callable[[], Routes | None],
     ) -> None:
         """`default` gives the routes of the default group, if it has been used."""
         self._ranks, self._blame, self._default = ranks, blame, default
         self._negotiated, self.tree = False, None
-        self._link: link.Link | None = None
+        self._wires: GlooWires | None = None
+        self._memory: SharedMemory | None = None  # whose sockets are wires of the tree
         backends, store = _internals.backend_names(group), _internals.own_store(group)
-        self._device_types = {"cuda", *backends} - {"cpu"}
+        self._capturers = list(filter(None, map(capturing_module, {"cuda", *backends})))
         # Gloo would stage device tensors through the host anyway, so it is never given any.
         native = [kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"]
         self._native = DeviceBackend(group, blame.on_slow, native[0]) if native else None
-        self._settled = not (native and _internals.needs_own_device(backends[native[0]]))
+        self._has_own_device = not (native and _internals.needs_own_device(backends[native[0]]))
         self._store: StoreMeetings | None = None  # stands in for `host` until that is chosen
         hosts = ["cpu"] if "cpu" in backends else [kind for kind in backends if kind not in native]
         self._gloo = _internals.plain_gloo(group, hosts[0]) if hosts else None
@@ -98,7 +108,7 @@ class GroupRoutes(Routes):
         elif self._native:
             self._use(self._native)
             if store is None:  # built by hand, so nothing but the device could compare devices
-                self._settled = True
+                self._has_own_device = True
             else:
                 self._store = StoreMeetings(store, group.rank(), len(ranks), blame.on_slow)
         self.timeout = _internals.timeout_reader(group, (hosts or native)[0])
@@ -113,7 +123,7 @@ class GroupRoutes(Routes):
     def adopt(self, device: torch.device) -> None:
         native = self._native
         if native and native.device.type == device.type:
-            fixed = self._is_bound or self._settled or native.is_connected
+            fixed = self._is_bound or self._has_own_device or native.is_connected
             if native.device.index is None or not fixed:
                 native.device = device
 
@@ -123,34 +133,35 @@ class GroupRoutes(Routes):
 
     def open_device(self, timeout: float) -> None:
         native = self._native
-        if self._settled or native is None:
+        if self._has_own_device or native is None:
             return
-        meet = self._store.meet if self._store else super().meet
+        meet: Meet = self._store.meet if self._store else (self.tree or self.host).meet
         device, default = native.device, self._default()
         if device.index is None and default and default.device.device.type == device.type:
             device = default.device.device
         claims = meet(placement.claim(device), timeout)
         is_whole_job = not dist.is_initialized() or native.size == dist.get_world_size()
         try:
-            devices = placement.settle(device.type, claims, self._ranks, is_whole_job)
+            devices = placement.choose_devices(device.type, claims, self._ranks, is_whole_job)
         except DeviceError:
             if not (self._is_bound or native.is_connected):  # the program may choose another
                 native.device = torch.device(device.type)
             raise
-        native.device, self._settled = devices[native.rank], True
+        native.device, self._has_own_device = devices[native.rank], True
 
     def is_capturing(self) -> bool:
-        return any(map(is_capturing, self._device_types))
+        for module in self._capturers:  # every call comes here, and `any` would be slower
+            if module.is_initialized() and module.is_current_stream_capturing():
+                return True
+        return False
 
-    def meet(self, packet: bytes, timeout: float, merge: Merge | None = None) -> list[bytes]:
-        if not self._negotiated:
-            if self._store:
-                self.open_host(timeout)  # the packet is too long to go through a store
-            else:
-                packets = self._negotiate(self.host.meet, packet, timeout)
-                if not self.tree:  # which adds in another order, and a first call must not differ
-                    return packets
-        return super().meet(packet, timeout, merge)
+    def _meet_first(self, packet: bytes, timeout: float) -> list[bytes] | None:
+        if self._store:
+            self.open_host(timeout)  # the packet is too long to go through a store
+            return None
+        packets = self._negotiate(self.host.meet, packet, timeout)
+        # A tree adds in another order, and a first call must not differ.
+        return None if self.tree else packets
 
     def _negotiate(self, meet: Meet, packet: bytes, timeout: float) -> list[bytes]:
         """Choose the routes for good, in a meeting that also carries every rank's packet."""
@@ -161,9 +172,9 @@ class GroupRoutes(Routes):
             packets = [each[OFFER_BYTES:] for each in packets]
             hosts: Hosts = hosts_of(offers)
             if len(hosts) == 1:  # this much works between any two versions
-                negotiation.settle(offers, hosts, functools.partial(_vote, meet, timeout))
+                negotiation.share_memory(offers, hosts, functools.partial(_vote, meet, timeout))
                 self._use(negotiation.memory or self.host)
-            elif not packet or len(set(map(version_of, packets))) == 1:
+            elif not packet or len({header_of(each).version for each in packets}) == 1:
                 self._connect(negotiation, offers, hosts, timeout)
         if self._store and self.host is self._native:  # the device has to carry the handshakes
             self.open_device(timeout)
@@ -174,30 +185,32 @@ class GroupRoutes(Routes):
         self, negotiation: Negotiation, offers: list[bytes], hosts: Hosts, timeout: float
     ) -> None:
         """Link several hosts, if every rank can and wants to."""
-        store, proposal = self._store, None
-        if store:
-            all_say = functools.partial(_vote, store.meet, timeout)
-            if not (proposal := link.propose(store, timeout)):
+        if self._store:
+            self._gloo = private_gloo.connect_all(self._store, timeout)
+            if self._gloo is None:
                 return
-        elif self.host is self._native or (len(offers) == 2 and self._gloo):
+            self._use(Gloo(self._gloo, self._blame.on_slow))
+        if self.host is self._native or (len(offers) == 2 and self._gloo):
             return  # there is no store, or its one exchange is what a tree of two would make
-        else:
-            all_say = functools.partial(_vote_by_reduction, self.host, timeout)
-            if not all_say(link.is_wanted() and self._gloo is not None):
-                return
-        hosts = hosts if negotiation.settle(offers, hosts, all_say) else apart(len(offers))
-        place = self.host.rank, hosts, negotiation.memory, self._blame.on_slow
-        if store and proposal:
-            self._link = link.over_private_gloo(proposal, store, timeout, *place)
-        else:
-            self._link = link.over_backend(self._gloo, *place)
-        if self._link:
-            self.tree = self._link.tree
-            self._use(self._link.data or self.host)
+        all_say = functools.partial(_vote_by_reduction, self.host, timeout)
+        if not all_say(private_gloo.is_link_wanted() and self._gloo is not None):
+            return
+        hosts = hosts if negotiation.share_memory(offers, hosts, all_say) else apart(len(offers))
+        rank, memory = self.host.rank, negotiation.memory
+        members = list(hosts[host_of(rank, hosts)])
+        self._memory, self._wires = memory, GlooWires(self._gloo) if rank == members[0] else None
+
+        def wire_to(peer: int) -> Wire:
+            if memory and peer in members:
+                return memory.wire(members.index(peer), peer)
+            assert self._wires
+            return self._wires.to(peer)
+
+        self.tree = SpanningTree(rank, hosts, wire_to, self._blame.on_slow)
 
     def abort(self, reason: bytes) -> None:
         super().abort(reason)
-        if self._link and self._link.memory:
-            self._link.memory.abort()
-        if self._link and self._link.wires:
-            self._link.wires.join()
+        if self._memory:
+            self._memory.abort()
+        if self._wires:
+            self._wires.join()

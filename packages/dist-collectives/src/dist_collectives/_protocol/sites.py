@@ -22,7 +22,7 @@ FIX = (
 )
 
 _LIBRARIES = ("dist_collectives", "dist_autograd", "dist_rankzero", "torch", "contextlib")
-# _caller, site_digest, Call._open, Call.run, the function that made the call, and its wrapper
+# _caller, site_digest, Turn._open, Turn.run, the function that made the call, and its wrapper
 _FEWEST_FRAMES = 6
 _reported: set[tuple[str, str]] = set()
 
@@ -76,13 +76,13 @@ def own_note() -> bytes:
     return json.dumps([call_site(), mode]).encode()
 
 
-def judge(notes: Sequence[bytes], ranks: Sequence[int], title: str, speaks: bool) -> bool:
+def judge(notes: Sequence[bytes], ranks: Sequence[int], title: str, logs: bool) -> bool:
     """Whether the call may go on. The strictest rank's setting holds for all."""
     parsed = {note: json.loads(note) for note in set(notes)}
     modes = {mode for _, mode in parsed.values()}
     if "error" in modes:
         return False
-    if speaks and not modes <= {"off", "0"}:
+    if logs and not modes <= {"off", "0"}:
         callers: dict[str, list[int]] = {}
         for rank, note in zip(ranks, notes, strict=True):
             callers.setdefault(parsed[note][0], []).append(rank)

@@ -1,4 +1,4 @@
-"""What this process knows about one group: its routes, whose turn it is, and if it has ended."""
+"""What this process knows about one group: routes, plans, whose turn it is, and if it has ended."""
 
 import contextlib
 import json
@@ -17,9 +17,10 @@ import dist_world
 from .. import _internals
 from .._errors import GroupError
 from .._transport.base import Solo
-from . import recompute
-from .blame import Blame, Cause
+from . import replays
+from .failures import Cause, CauseFinder
 from .group import Group, Pinned, name_ranks, require_world_of_one, resolve_group
+from .request import Plans
 from .routes import GroupRoutes, Routes
 
 _FORKED = (
@@ -32,20 +33,25 @@ _FORKED = (
 class GroupState:
     """`ranks` are the members' global ranks, or 0, 1, ... in a group that was built by hand."""
 
+    plans = Plans()  # all worlds of one share these
+
     def __init__(self, rank: int, ranks: Sequence[int], routes: Routes) -> None:
         self.rank, self.size, self.ranks, self.routes = rank, len(ranks), ranks, routes
         self.timeout: Callable[[], float] = float  # the group's own, which a program may change
         self.node_group: ProcessGroup | None = None
+
+    def release(self) -> None:
+        """End this thread's turn, if it has it."""
 
 
 class SharedState(GroupState):
     """A group of several ranks. The calls of this process take turns on it."""
 
     def __init__(
-        self, rank: int, ranks: Sequence[int], routes: Routes, blame: Blame, name: str
+        self, rank: int, ranks: Sequence[int], routes: Routes, blame: CauseFinder, name: str
     ) -> None:
         super().__init__(rank, ranks, routes)
-        self.blame, self.name = blame, name
+        self.blame, self.name, self.plans = blame, name, Plans()
         self.is_registered = False
         # Only its owner can release an RLock, so a call may do that without knowing if it has it.
         self._lock = threading.RLock()
@@ -67,7 +73,7 @@ class SharedState(GroupState):
 
     def begin(self, timeout: float) -> int | None:
         """Take the turn, and give the call's number; None if the turn did not come in time."""
-        if not self._lock.acquire(timeout=timeout):
+        if not self._lock.acquire(True, timeout):
             return None
         if self._ended:  # by the thread that we waited for
             self.require_usable()
@@ -76,7 +82,6 @@ class SharedState(GroupState):
         return self.blame.calls
 
     def release(self) -> None:
-        """End this thread's turn, if it has it."""
         if self._caller == threading.get_ident():
             self._caller = None
         try:  # noqa: SIM105 - every call comes here, and this is faster
@@ -120,10 +125,13 @@ def state_for(group: "Group | Pinned") -> GroupState:
         resolved = group.group
     elif dist_world.is_standalone():
         resolved = None
-        recompute.require_same_world(alone=True)
+        replays.require_same_world(alone=True)
     else:
-        resolved = dist.group.WORLD if group is None else resolve_group(group)
-        recompute.require_same_world(alone=False)
+        resolved = dist.group.WORLD if group is None else group
+        if group is not None and type(group) is not ProcessGroup:
+            resolved = resolve_group(group)
+        if _internals.in_backward():
+            replays.require_same_world(alone=False)
     if resolved is None:
         if not isinstance(group, Pinned):
             require_world_of_one()
@@ -156,7 +164,7 @@ def _new_state(group: ProcessGroup, is_registered: bool) -> SharedState:
     ranks = dist.get_process_group_ranks(group) if is_registered else list(range(group.size()))
     name = "the default group" if group is dist.group.WORLD else f"the group of {name_ranks(ranks)}"
     reference = weakref.ref(group)  # or the group could never be freed
-    blame = Blame(lambda: _internals.own_store(reference()), group.rank(), ranks)
+    blame = CauseFinder(lambda: _internals.own_store(reference()), group.rank(), ranks)
     routes = GroupRoutes(group, ranks, blame, _default_routes)
     state = SharedState(group.rank(), ranks, routes, blame, name)
     state.timeout, state.is_registered = routes.timeout, is_registered

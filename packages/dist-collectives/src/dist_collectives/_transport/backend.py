@@ -1,6 +1,5 @@
 """What the transports over torch's backends share, and what all those backends get wrong."""
 
-import struct
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,13 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
-from .._values.raw import as_bytes, carrier
+from .._values.memory import as_bytes, carrier
 from . import lifetimes
-from .base import FEW_RANKS, PACKET_BYTES, Completion, Transport, fold
+from .base import FEW_RANKS, Completion, Transport, fold
 
 _NATIVE = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "min": ReduceOp.MIN, "max": ReduceOp.MAX}
 _GATHERED_BYTES = 8 << 20
-_PACKET = f"{PACKET_BYTES}s"
 
 
 class Backend(Transport):
@@ -145,7 +143,3 @@ def _mirror_negatives(bits: Tensor) -> Tensor:
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
-
-
-def split_packets(data: bytes | bytearray) -> list[bytes]:
-    return list(struct.unpack(_PACKET * (len(data) // PACKET_BYTES), data))

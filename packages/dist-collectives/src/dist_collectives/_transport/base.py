@@ -2,6 +2,7 @@
 
 import functools
 import os
+import struct
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
-from .._values.raw import CPU, as_bytes
+from .._values.memory import CPU, as_bytes, empty_bytes, read, wrap
 
 P = ParamSpec("P")
 
@@ -97,6 +98,13 @@ class Transport(ABC):
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         """Fill `recv` with `counts[r]` bytes from each rank r."""
 
+    def gather_bytes(self, data: bytes, done: Completion) -> list[bytes]:
+        """Every rank's data of one length, perhaps padded. The list fills when `done` completes."""
+        recv, parts = empty_bytes(len(data) * self.size, self.device), list[bytes]()
+        self.gather(wrap(data).to(self.device), recv, [len(data)] * self.size, done)
+        done.then(lambda: parts.extend(cut(read(recv.cpu()), len(data))))
+        return parts
+
     @abstractmethod
     def exchange(
         self,
@@ -146,6 +154,10 @@ def fold(parts: Sequence[Tensor], how: str, out: Tensor | None = None) -> Tensor
     for part in parts[2:]:
         combine(out, part, out=out)
     return out
+
+
+def cut(data: bytes | bytearray, length: int) -> list[bytes]:
+    return list(struct.unpack(f"{length}s" * (len(data) // length), data))
 
 
 def even_split(total: int, parts: int) -> list[int]:

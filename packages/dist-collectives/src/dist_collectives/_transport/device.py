@@ -15,9 +15,9 @@ from torch.distributed import ProcessGroup, Work
 
 from .. import _clock
 from .._internals import registered_store, renamed
-from .._values.raw import empty_bytes, read, wrap
-from .backend import Backend, as_real, split_packets
-from .base import FEW_RANKS, PACKET_BYTES, SLICE, Completion, Disconnected, Stalled
+from .._values.memory import empty_bytes, read, wrap
+from .backend import Backend, as_real
+from .base import FEW_RANKS, PACKET_BYTES, SLICE, Completion, Disconnected, Stalled, cut
 
 # Ragged parts are padded to one length for a single native call, unless that multiplies the
 # traffic by more than this and the longest part is not small. Then they go unpadded.
@@ -60,7 +60,7 @@ class DeviceBackend(Backend):
             time.sleep(min(waited / 16, SLICE))
         done.finish()
         self._stuck = False
-        return split_packets(read(recv.cpu()))
+        return cut(read(recv.cpu()), PACKET_BYTES)
 
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         if min(counts) == max(counts) > 0:

@@ -15,8 +15,8 @@ from torch.distributed import ProcessGroup, Work
 
 from .. import _clock
 from .._internals import held_backend
-from .._values.raw import CPU, as_bytes, empty_bytes
-from .backend import Backend, split_packets
+from .._values.memory import CPU, as_bytes, empty_bytes, read, wrap
+from .backend import Backend
 from .base import (
     FEW_RANKS,
     PACKET_BYTES,
@@ -25,6 +25,7 @@ from .base import (
     Completion,
     Disconnected,
     Stalled,
+    cut,
     fold,
     slow_slice,
 )
@@ -70,7 +71,19 @@ class Gloo(Backend):
         self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
         options = _exchange_options(timeout)
         self._wait(self._backend.alltoall_base(self._recv, self._send, (), (), options), timeout)
-        return split_packets(self._inbox)
+        return cut(self._inbox, PACKET_BYTES)
+
+    def gather_bytes(self, data: bytes, done: Completion) -> list[bytes]:
+        if len(data) > PACKET_BYTES or self.size > FEW_RANKS:
+            return super().gather_bytes(data, done)
+        if not done.is_deferred:
+            return self.meet(data, done.timeout)
+        # The same exchange, since another rank's call may be a blocking one.
+        send, parts = wrap(data.ljust(PACKET_BYTES, b"\0") * self.size), list[bytes]()
+        recv = torch.empty_like(send)
+        self._all_to_all(send, (), recv, (), done)
+        done.then(lambda: parts.extend(cut(read(recv), PACKET_BYTES)))
+        return parts
 
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         senders = self.size - counts.count(0)

@@ -48,17 +48,17 @@ def _serve(waits: "queue.SimpleQueue[_Wait | None]") -> None:
 
 
 class GlooWires:
-    """One rank's wires over a Gloo backend, in which `ranks[i]` has the number i."""
+    """One rank's wires over a Gloo backend."""
 
-    def __init__(self, backend: Any, ranks: list[int]) -> None:
-        self.backend, self._ranks = backend, ranks
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
         self.waits: queue.SimpleQueue[_Wait | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=_serve, args=(self.waits,), daemon=True)
         self._thread.start()
         weakref.finalize(self, self.waits.put, None).atexit = False
 
     def to(self, peer: int) -> Wire:
-        return _GlooWire(self, peer, self._ranks.index(peer))
+        return _GlooWire(self, peer)
 
     def join(self) -> None:
         """Call this once Gloo is aborted. A thread that left Gloo during exit would crash it."""
@@ -67,8 +67,8 @@ class GlooWires:
 
 
 class _GlooWire(Wire):
-    def __init__(self, wires: GlooWires, peer: int, number: int) -> None:
-        self._wires, self.peer, self._number = wires, peer, number
+    def __init__(self, wires: GlooWires, peer: int) -> None:
+        self._wires, self.peer = wires, peer
         # Freeing a Work cancels its send. A short frame is gone before the peer answers twice.
         self._sending: list[Work] = []
         self._sent: deque[Work] = deque(maxlen=3)
@@ -85,7 +85,7 @@ class _GlooWire(Wire):
             buffer, tensor = self._spare.pop()
             buffer[0] = 0
             try:
-                work = self._wires.backend.recv([tensor], self._number, _TAG)
+                work = self._wires.backend.recv([tensor], self.peer, _TAG)
             except RuntimeError:
                 return
             self._posted.append((buffer, tensor, work))
@@ -94,7 +94,7 @@ class _GlooWire(Wire):
         framed = bytearray(_LENGTH.pack(True, len(frame)) + frame)
         data = torch.frombuffer(framed, dtype=torch.uint8)
         try:
-            work = self._wires.backend.send([data], self._number, _TAG)
+            work = self._wires.backend.send([data], self.peer, _TAG)
         except RuntimeError:
             return
         if len(frame) > SENT_AT_ONCE_BYTES or self._sending:

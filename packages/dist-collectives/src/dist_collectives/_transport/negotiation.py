@@ -68,7 +68,7 @@ def _process_of(connection: socket.socket) -> int | None:
 
 
 class Negotiation(contextlib.ExitStack):
-    """One rank's side. Its `offer` travels with the group's first handshake; then call `settle`."""
+    """One rank's side. Its `offer` travels with the first handshake; then call `share_memory`."""
 
     def __init__(self, rank: int, on_slow: Callable[[], None]) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class Negotiation(contextlib.ExitStack):
                 self._listener.listen(2 * _MOST_RANKS)
                 self.offer = _OFFER.pack(host_identity(), name, os.getpid())
 
-    def settle(
+    def share_memory(
         self, offers: Sequence[bytes], hosts: Hosts, all_say: Callable[[bool], bool]
     ) -> bool:
         """Whether every step worked on every rank. `all_say` votes over the backend.

@@ -1,18 +1,67 @@
-"""A Gloo backend of our own between the leaders of the hosts. torch never hears of it."""
+"""A Gloo backend of our own, for a group on several hosts that has none. torch does not list it."""
 
 import contextlib
 import ipaddress
+import logging
 import os
 import socket
+import struct
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
-from .._internals import PrefixStore, Store, new_gloo, store_host
+from dist_world.lowlevel import BackgroundCall
 
-_SECONDS, _SECONDS_PER_HOST = 4.0, 0.03
+from .._internals import PrefixStore, Store, new_gloo, store_host
+from . import negotiation
+from .store import StoreMeetings
+
+_SECONDS, _SECONDS_PER_RANK = 4.0, 0.03
+# Whether a rank wants it, its host, a random token, and the store's address as the rank sees it.
+_PROPOSAL = struct.Struct("<?8s8s46s")
+_VERDICT = struct.Struct("<d200s")  # the seconds until a rank failed, and why
+
+
+def is_link_wanted() -> bool:
+    """A link needs threads, and Python 3.12 starts none in an exit handler."""
+    if not negotiation.is_on("DIST_COLLECTIVES_LINK"):
+        return False
+    call = BackgroundCall(threading.get_ident)
+    return call.wait(threading.TIMEOUT_MAX) and call.result() != threading.get_ident()
+
+
+def connect_all(meetings: StoreMeetings, timeout: float) -> Any:
+    """The backend; or None on every rank, unless all want it and can join it."""
+    wanted = is_link_wanted()
+    address = _store_address(meetings.store) if wanted else ""
+    proposal = _PROPOSAL.pack(wanted, negotiation.host_identity(), os.urandom(8), address.encode())
+    proposals = map(_PROPOSAL.unpack, meetings.meet(proposal, timeout))
+    votes, hosts, tokens, addresses = zip(*proposals, strict=True)
+    if not all(votes) or len(set(hosts)) == 1:  # one host opens no port
+        return None
+    gloo, failure, started = None, "", time.monotonic()
+    try:
+        known = [each.rstrip(b"\0").decode() for each in addresses]
+        gloo = _connect(meetings.store, tokens[0].hex(), known, meetings.rank, len(votes))
+    except Exception as error:
+        failure = " ".join(str(error).split()) or repr(error)
+    verdict = _VERDICT.pack(time.monotonic() - started, failure[-200:].encode())
+    verdicts = enumerate(map(_VERDICT.unpack, meetings.meet(verdict, timeout)))
+    if not (failures := [(report, rank) for rank, report in verdicts if any(report[1])]):
+        return gloo
+    (_, reason), first = min(failures)  # the others then waited for it in vain
+    if meetings.rank == 0:
+        logging.getLogger("dist_collectives").warning(
+            "No link between the hosts, so checked calls will wait for the device. Rank %d of "
+            "the group reports: %s. Set GLOO_SOCKET_IFNAME to an interface that the hosts "
+            "share and open its ports, or set DIST_COLLECTIVES_LINK=0.",
+            first,
+            reason.rstrip(b"\0.").decode(errors="replace"),
+        )
+    return None
 
 
 def _reachable_address(host: str) -> str:
@@ -24,7 +73,7 @@ def _reachable_address(host: str) -> str:
     return ""
 
 
-def store_address(store: Store | None) -> str:
+def _store_address(store: Store | None) -> str:
     host = store_host(store) or os.environ.get("MASTER_ADDR")
     return _reachable_address(host) if host else ""
 
@@ -43,9 +92,9 @@ def _own_address(store_addresses: Sequence[str]) -> str | None:
     return None
 
 
-def connect(store: Store, token: str, store_addresses: Sequence[str], rank: int, size: int) -> Any:
+def _connect(store: Store, token: str, store_addresses: Sequence[str], rank: int, size: int) -> Any:
     """The backend, once it has carried a call. It raises within seconds if it cannot."""
-    seconds = _SECONDS + _SECONDS_PER_HOST * size
+    seconds = _SECONDS + _SECONDS_PER_RANK * size
     made: Future[Any] = Future()
 
     def make() -> None:

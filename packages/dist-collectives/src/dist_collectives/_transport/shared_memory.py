@@ -12,6 +12,7 @@ import mmap
 import os
 import select
 import socket
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -19,9 +20,10 @@ import torch
 from torch import Tensor
 
 from .. import _clock
-from .._values.raw import as_bytes
-from . import sockets
+from .._values.memory import as_bytes
 from .base import (
+    PACKET_BYTES,
+    SPIN,
     Completion,
     Disconnected,
     Stalled,
@@ -30,7 +32,7 @@ from .base import (
     fold,
     slow_slice,
 )
-from .spanning_tree import ABORT, Wire
+from .spanning_tree import FRAME_BYTES, Wire
 
 SLOT_BYTES = 1 << 20
 _LAST, _MORE = b"\xfe", b"\xff"
@@ -56,7 +58,7 @@ class SharedMemory(Transport):
     ) -> None:
         super().__init__(rank, len(peers) + 1)
         self._peers, self._on_slow = dict(peers), on_slow
-        self._inbox = sockets.new_inbox()
+        self._inbox = _new_inbox()
         self._ranks = {connection.fileno(): peer for peer, connection in peers.items()}
         self._close = weakref.finalize(self, _close_all, list(peers.values()))
         self._close.atexit = False  # the program's own exit handlers may still make calls
@@ -82,35 +84,30 @@ class SharedMemory(Transport):
     def wire(self, peer: int, name: int) -> Wire:
         """The socket to `peer`, as a wire of the tree to the rank `name`."""
         # Without a core for each rank, polling would hold up the leader.
-        return sockets.SocketWire(self._peers[peer], name, self.size <= (os.cpu_count() or 1))
+        return SocketWire(self._peers[peer], name, self.size <= (os.cpu_count() or 1))
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
-        packets = [packet] * self.size
-        poller = select.poll()
+        packets, poller, waiting = [packet] * self.size, select.poll(), self._ranks.copy()
         for connection in self._peers.values():
-            sockets.send(connection, packet, timeout)
+            _send(connection, packet, timeout)
             poller.register(connection, select.POLLIN)
-        waiting = set(self._peers)
-        deadline = _clock.now() + timeout
+        started = _clock.now()
         while waiting:
-            ready = sockets.poll(poller, slow_slice(timeout), spins=True)
+            ready = poller.poll(0) or _poll(poller, slow_slice(timeout), spins=True)
             for descriptor, _ in ready:
-                peer = self._ranks[descriptor]
-                packets[peer] = sockets.receive(self._peers[peer], peer, self._inbox)
+                peer = waiting.pop(descriptor)
+                packets[peer] = _receive(self._peers[peer], peer, self._inbox)
                 poller.unregister(descriptor)
-                waiting.remove(peer)
             if not ready:
                 self._on_slow()
-                if _clock.now() >= deadline:
-                    raise Stalled(sorted(waiting))
+                if _clock.now() - started >= timeout:
+                    raise Stalled(sorted(waiting.values()))
         return packets
 
-    def _signal(self, signal: bytes, timeout: float) -> list[bytes]:
-        signals = self.meet(signal, timeout)
-        for peer, each in enumerate(signals):
-            if each.startswith(ABORT):  # the tree's, on the same sockets
-                raise Disconnected(peer, each[1:])
-        return signals
+    def gather_bytes(self, data: bytes, done: Completion) -> list[bytes]:
+        if len(data) <= PACKET_BYTES:
+            return self.meet(data, done.timeout)
+        return super().gather_bytes(data, done)
 
     def _next_slots(self) -> range:
         """The address of each rank's slot in this round."""
@@ -128,7 +125,7 @@ class SharedMemory(Transport):
         for start in range(0, max(counts), SLOT_BYTES):
             slots = self._next_slots()
             _copy(slots[self.rank], source + start, min(counts[self.rank] - start, SLOT_BYTES))
-            self._signal(_LAST, done.timeout)
+            self.meet(_LAST, done.timeout)
             for slot, target, count in zip(slots, targets, counts, strict=True):
                 _copy(target + start, slot, min(count - start, SLOT_BYTES))
 
@@ -144,7 +141,7 @@ class SharedMemory(Transport):
                 lane = slots[self.rank] + (peer - (peer > self.rank)) * width
                 _copy(lane, messages[peer] + start, min(counts[peer] - start, width))
             # Only the two ends of a message know its length, so the signals say when all end.
-            signals = self._signal(_MORE if max(counts) > start + width else _LAST, timeout)
+            signals = self.meet(_MORE if max(counts) > start + width else _LAST, timeout)
             lanes = {p: slots[p] + (self.rank - (self.rank > p)) * width for p in self._peers}
             yield start, width, lanes
             if _MORE not in signals:
@@ -187,7 +184,7 @@ class SharedMemory(Transport):
         for first in range(0, total, SLOT_BYTES // item):
             slots, count = self._next_slots(), min(total - first, SLOT_BYTES // item)
             _copy(slots[self.rank], send.data_ptr() + first * item, count * item)
-            self._signal(_LAST, done.timeout)
+            self.meet(_LAST, done.timeout)
             parts = [self._tensor(slot, send.dtype, count) for slot in slots]
             fold(parts, how, recv if count == total else recv[first : first + count])
 
@@ -207,3 +204,64 @@ def _copy(target: int, source: int, count: int) -> None:
 def _close_all(connections: Sequence[socket.socket]) -> None:
     for connection in connections:
         connection.close()
+
+
+# The sockets keep the boundaries of packets, and never block.
+
+
+def _poll(poller: "select.poll", timeout: float, spins: bool) -> list[tuple[int, int]]:
+    if not spins:
+        return poller.poll(1000 * timeout)
+    until = time.monotonic() + SPIN
+    while not (ready := poller.poll(0)):
+        if time.monotonic() >= until:
+            return poller.poll(1000 * timeout)
+        os.sched_yield()
+    return ready
+
+
+def _send(connection: socket.socket, packet: bytes, timeout: float) -> None:
+    """A peer that has hung up shows in `_receive` instead, after what it had sent."""
+    try:
+        connection.send(packet, socket.MSG_NOSIGNAL)
+    except BlockingIOError:
+        poller = select.poll()
+        poller.register(connection, select.POLLOUT)
+        if poller.poll(1000 * min(timeout, 3600)):
+            _send(connection, packet, timeout)
+        elif timeout:
+            raise Stalled from None
+    except ConnectionError:
+        pass
+
+
+def _new_inbox() -> memoryview:
+    """Allocating one per packet makes malloc give back the pages that large results would reuse."""
+    return memoryview(bytearray(FRAME_BYTES))
+
+
+def _receive(connection: socket.socket, peer: int, inbox: memoryview) -> bytes:
+    """The packet of a connection that is ready."""
+    try:
+        length = connection.recv_into(inbox)
+    except ConnectionResetError:  # the kernel reports this once, ahead of what is still queued
+        length = connection.recv_into(inbox)
+    if not length:
+        raise Disconnected(peer)
+    return bytes(inbox[:length])
+
+
+class SocketWire(Wire):
+    def __init__(self, connection: socket.socket, peer: int, spins: bool) -> None:
+        self._connection, self.peer, self._spins = connection, peer, spins
+        self._poller, self._inbox = select.poll(), _new_inbox()
+        self._poller.register(connection, select.POLLIN)
+
+    def send(self, frame: bytes, timeout: float) -> None:
+        if self._connection.fileno() >= 0:
+            _send(self._connection, frame, timeout)
+
+    def receive(self, timeout: float) -> bytes | None:
+        if not _poll(self._poller, timeout, self._spins):
+            return None
+        return _receive(self._connection, self.peer, self._inbox)

@@ -1,14 +1,16 @@
 """Meet through a group's store. It is slow, but needs neither a device nor a CPU backend."""
 
 import os
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import Any
 
-from .. import _clock, _threads
+from dist_world.lowlevel import BackgroundCall
+
+from .. import _clock
 from .._internals import Store
-from .base import SLICE, Disconnected, Stalled
+from .base import SLICE, Disconnected, Stalled, cut
 
 _SESSION = "dist_collectives/session"
 _TOKEN_BYTES = 8
@@ -23,45 +25,36 @@ class StoreMeetings:
 
     def __init__(self, store: Store, rank: int, size: int, on_slow: Callable[[], None]) -> None:
         self.store: Any = store  # torch's annotations leave out that values may be bytes
-        self._rank, self._size, self._on_slow = rank, size, on_slow
+        self.rank, self._size, self._on_slow = rank, size, on_slow
         self._token = os.urandom(_TOKEN_BYTES)
         self._round = 0
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
         self._round += 1
         entry = self._token + packet
-        table: Future[bytes] = Future()
-        # Store calls have no timeout, and the absent rank may be the one that hosts the store.
-        deadline = _clock.now() + timeout
-        if not _threads.started(lambda: self._poll(entry, table, table.cancelled)):
-            self._poll(entry, table, lambda: _clock.now() > deadline)
-        try:
-            while not wait([table], min(SLICE, timeout / 4)).done:
+        deadline, is_left = _clock.now() + timeout, threading.Event()
+        try:  # the absent rank may be the one that hosts the store
+            call = BackgroundCall(lambda: self._poll(entry, deadline, is_left))
+            while not call.wait(min(SLICE, timeout / 4)):
                 self._on_slow()
                 if _clock.now() > deadline:
                     raise Stalled
         finally:
-            table.cancel()
-        entries = table.result()
-        starts = range(0, len(entries), len(entry))
-        return [entries[start + _TOKEN_BYTES : start + len(entry)] for start in starts]
+            is_left.set()
+        return [each[_TOKEN_BYTES:] for each in cut(call.result(), len(entry))]
 
-    def _poll(self, entry: bytes, table: "Future[bytes]", is_over: Callable[[], bool]) -> None:
-        attempt = self._collect if self._rank == 0 else self._submit
+    def _poll(self, entry: bytes, deadline: float, is_left: threading.Event) -> bytes:
+        attempt = self._collect if self.rank == 0 else self._submit
         started = time.monotonic()
-        try:
-            while (entries := attempt(entry)) is None:
-                time.sleep(min((time.monotonic() - started) / 16, 10 * SLICE))
-                if is_over():
-                    return
-        except Exception as error:
-            failure = Disconnected()
-            failure.__cause__ = error
-            if table.set_running_or_notify_cancel():
-                table.set_exception(failure)
-        else:
-            if table.set_running_or_notify_cancel():
-                table.set_result(entries)
+        while True:
+            try:
+                if entries := attempt(entry):
+                    return entries
+            except Exception as error:
+                raise Disconnected from error
+            pause = min((time.monotonic() - started) / 16, 10 * SLICE)
+            if is_left.wait(pause) or _clock.now() > deadline:
+                raise Stalled
 
     def _key(self, session: bytes, name: int | str) -> str:
         return f"dist_collectives/{session.hex()}/{self._round}/{name}"
@@ -79,7 +72,7 @@ class StoreMeetings:
         if not self.store.check([_SESSION]):
             return None
         session = self.store.get(_SESSION)
-        self.store.set(self._key(session, self._rank), entry)
+        self.store.set(self._key(session, self.rank), entry)
         key = self._key(session, "table")
         entries = self.store.get(key) if self.store.check([key]) else b""
-        return entries if entries.startswith(entry, self._rank * len(entry)) else None
+        return entries if entries.startswith(entry, self.rank * len(entry)) else None

@@ -16,13 +16,17 @@ def has_float64(device: torch.device) -> bool:
         return False
 
 
+def capturing_module(device_type: str) -> Any:
+    """The module of a device that has graphs, such as `torch.cuda`; otherwise None."""
+    module = getattr(torch, device_type, None)
+    return module if hasattr(module, "is_current_stream_capturing") else None
+
+
 def is_capturing(device_type: str) -> bool:
     """Whether this thread's work on such a device goes into a graph, to be replayed later."""
-    module = getattr(torch, device_type, None)
-    if module is None or not hasattr(module, "is_current_stream_capturing"):
-        return False
+    module = capturing_module(device_type)
     # Asking about the stream first would initialise the device.
-    return bool(module.is_initialized() and module.is_current_stream_capturing())
+    return bool(module and module.is_initialized() and module.is_current_stream_capturing())
 
 
 def current_stream(device: torch.device) -> Any:

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .._internals import is_functional, is_transformed, is_zero_tensor
-from .memory import are_allocated, is_allocated
-from .raw import CPU, read, wrap
+from .memory import CPU, are_allocated, is_allocated, read, wrap
 
 # A leaf's kind ("tensor", "array", "numpy", "python", "int" or in TEXT), dtype and device type.
 Spec = tuple[str, torch.dtype, str]
@@ -22,15 +21,19 @@ TEXT = ("str", "bytes", "bytearray", STRINGS)
 
 # Python ints span both int64 and uint64, so they travel as two exact halves of a complex128.
 INT_RADIX = 2**32
-_NUMBER_DTYPES = {bool: torch.bool, float: torch.float64, complex: torch.complex128}
-# A short cut, since a call may have thousands of leaves.
+_INT: Spec = ("int", torch.complex128, "cpu")
+_NUMBERS: dict[type, Spec] = {
+    float: ("python", torch.float64, "cpu"),
+    bool: ("python", torch.bool, "cpu"),
+    int: _INT,
+    complex: ("python", torch.complex128, "cpu"),
+}
+# Plain CPU tensors of these dtypes need few checks, and a call may have thousands of leaves.
 _COMMON: dict[torch.dtype, Spec] = {
     dtype: ("tensor", dtype, "cpu")
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 }
-_FLAGS, _PLAIN = operator.attrgetter("is_cpu", "is_nested", "requires_grad"), (True, False, False)
-_FACTS = operator.attrgetter("dtype", "is_cpu", "is_nested", "requires_grad")
-_NDIM = operator.attrgetter("ndim")
+_DTYPE, _IS_CPU, _NDIM, _SHAPE = map(operator.attrgetter, ("dtype", "is_cpu", "ndim", "shape"))
 _USE_OBJECTS = "Use all_gather_object or broadcast_object for it."
 
 
@@ -52,67 +55,76 @@ class LeafRefused(Exception):
         self.leaf = leaf
 
 
-def to_tensor(leaf: object) -> tuple[Tensor, Spec]:
+def to_tensor(leaf: object) -> Tensor:
     """A plain, detached tensor with the leaf's values, which may share its memory."""
+    return as_tensor(*inspect_leaf(leaf)[:2])
+
+
+def inspect_leaf(leaf: Any) -> tuple[Any, Spec, Sequence[int]]:
+    """The leaf's data, spec and shape. The data is a Python number or a tensor in memory."""
+    if type(leaf) is Tensor and (spec := _COMMON.get(leaf.dtype)) and leaf.is_cpu:
+        try:  # a sparse or transformed tensor has no address, and a nested one no shape
+            shape, address = leaf.shape, leaf.data_ptr()
+        except RuntimeError:
+            address = 0
+        # One element at the start of a storage that has an address is there.
+        if address and (not (shape or leaf.storage_offset()) or is_allocated(leaf)):
+            return leaf, spec, shape
     if isinstance(leaf, Tensor):
-        if spec := common_spec(leaf):
-            return leaf, spec
         tensor = _plain(leaf)
-        return tensor, ("tensor", tensor.dtype, "cpu" if tensor.is_cpu else tensor.device.type)
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(leaf, (numpy.str_, numpy.bytes_)):
-        leaf = leaf.item()
-    elif numpy is not None and type(leaf) is numpy.ndarray and (text := _strings_as_text(leaf)):
-        return wrap(text), (STRINGS, torch.uint8, "cpu")
-    elif numpy is not None and isinstance(leaf, (numpy.ndarray, numpy.generic)):
+        place = "cpu" if tensor.is_cpu else tensor.device.type
+        return tensor, ("tensor", tensor.dtype, place), tensor.shape
+    if (numpy := sys.modules.get("numpy")) and isinstance(leaf, (numpy.ndarray, numpy.generic)):
+        if isinstance(leaf, (numpy.str_, numpy.bytes_)):
+            return inspect_leaf(leaf.item())
+        if type(leaf) is numpy.ndarray and (text := _strings_as_text(leaf)):
+            return wrap(text), (STRINGS, torch.uint8, "cpu"), ()
         tensor = _from_numpy(numpy, leaf)
-        return tensor, (
-            "array" if isinstance(leaf, numpy.ndarray) else "numpy",
-            tensor.dtype,
-            "cpu",
-        )
-    for kind, dtype in _NUMBER_DTYPES.items():
-        if isinstance(leaf, kind):
-            return torch.tensor(leaf, dtype=dtype, device=CPU), ("python", dtype, "cpu")
-    if isinstance(leaf, int):
-        if not -(2**63) <= leaf < 2**64:
-            raise Refused(f"is an integer of more than 64 bits. {_USE_OBJECTS}")
-        halves = complex(*divmod(leaf, INT_RADIX))
-        tensor = torch.tensor(halves, dtype=torch.complex128, device=CPU)
-        return tensor, ("int", torch.complex128, "cpu")
+        kind = "array" if isinstance(leaf, numpy.ndarray) else "numpy"
+        return tensor, (kind, tensor.dtype, "cpu"), tensor.shape
+    for cls, spec in _NUMBERS.items():
+        if isinstance(leaf, cls):
+            number: Any = leaf
+            if spec is _INT and not -(2**63) <= number < 2**64:
+                raise Refused(f"is an integer of more than 64 bits. {_USE_OBJECTS}")
+            return number, spec, ()
     name = type(leaf).__name__
     if isinstance(leaf, (str, bytes, bytearray)) and name in TEXT:  # a subclass would lose its type
         data = leaf.encode(errors="surrogatepass") if isinstance(leaf, str) else leaf
-        return wrap(data), (name, torch.uint8, "cpu")
+        return wrap(data), (name, torch.uint8, "cpu"), ()
     raise Refused(f"is a {name}, not a tensor, a number, an array or text. {_USE_OBJECTS}")
 
 
-def common_spec(leaf: Tensor) -> Spec | None:
-    """The spec of a tensor of a common dtype that can travel as it is."""
-    spec = _COMMON.get(leaf.dtype)
-    try:  # a sparse or transformed tensor has no address
-        is_plain = type(leaf) is Tensor and _FLAGS(leaf) == _PLAIN and leaf.data_ptr()
-    except RuntimeError:
+def common_forms(
+    leaves: Sequence[Any],
+) -> tuple[tuple[Spec, ...], tuple[Sequence[int], ...]] | None:
+    """The specs and shapes of common tensors of one dtype, from loops that run in C."""
+    if len(leaves) < 4 or set(map(type, leaves)) != {Tensor}:
         return None
-    if not is_plain or leaf.is_neg():
-        return None
-    # One element at the start of a storage that has an address is there.
-    return spec if not (leaf.ndim or leaf.storage_offset()) or is_allocated(leaf) else None
-
-
-def common_specs(leaves: Sequence[Any]) -> tuple[Spec, ...] | None:
-    """`common_spec` of each, if it is one for all. The loops run in C, which is twice as fast."""
-    if set(map(type, leaves)) != {Tensor} or not (spec := common_spec(leaves[0])):
-        return None
-    if len(set(map(_FACTS, leaves))) > 1:
+    dtype, *others = set(map(_DTYPE, leaves))
+    if others or dtype not in _COMMON or not all(map(_IS_CPU, leaves)):
         return None
     try:
-        is_plain = all(map(Tensor.data_ptr, leaves)) and not any(map(Tensor.is_neg, leaves))
+        if not all(map(Tensor.data_ptr, leaves)):
+            return None
+        has_dims = any(map(_NDIM, leaves))
+        shapes = tuple(map(_SHAPE, leaves)) if has_dims else ((),) * len(leaves)
     except RuntimeError:
         return None
-    if is_plain and (any(map(_NDIM, leaves)) or any(map(Tensor.storage_offset, leaves))):
-        is_plain = are_allocated(leaves)
-    return (spec,) * len(leaves) if is_plain else None
+    if (has_dims or any(map(Tensor.storage_offset, leaves))) and not are_allocated(leaves):
+        return None
+    return (_COMMON[dtype],) * len(leaves), shapes
+
+
+def as_tensor(data: Any, spec: Spec) -> Tensor:
+    """What `inspect_leaf` gave, as a tensor whose bytes are its values."""
+    if not isinstance(data, Tensor):
+        number = complex(*divmod(data, INT_RADIX)) if spec is _INT else data
+        return torch.tensor(number, dtype=spec[1], device=CPU)
+    if data.requires_grad:
+        data = data.detach()
+    tensor: Tensor = data.resolve_neg() if data.is_neg() else data
+    return tensor
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -139,10 +151,8 @@ def _plain(tensor: Tensor) -> Tensor:
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if not is_allocated(tensor):
         raise Refused(FREED)
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    # These views keep their sign in a flag, which raw bytes would lose.
-    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+    # Such a view keeps its sign in a flag, which raw bytes would lose.
+    return tensor.detach().resolve_conj() if tensor.is_conj() else tensor
 
 
 def _without_subclass(tensor: Any) -> Tensor:
@@ -188,7 +198,7 @@ def _strings_from_text(text: bytes) -> Any:
     return importlib.import_module("numpy").array(items, dtype=kind).reshape(shape)
 
 
-def to_int(halves: complex) -> int:
+def _to_int(halves: complex) -> int:
     return int(halves.real) * INT_RADIX + int(halves.imag)
 
 
@@ -207,7 +217,7 @@ def restore(tensor: Tensor, kind: str) -> Any:
         return list(tensor.numpy()) if tensor.ndim else tensor.numpy()[()]
     values: Any = tensor.tolist()
     if kind == "int" and tensor.is_complex():
-        return [to_int(halves) for halves in values] if tensor.ndim else to_int(values)
+        return [_to_int(halves) for halves in values] if tensor.ndim else _to_int(values)
     return values
 
 

@@ -92,8 +92,6 @@ def _can_read(read: Callable[[str], object], text: str) -> bool:
 class Described(Value):
     """A value without data that can rebuild results in another rank's form."""
 
-    __slots__ = ("_classes", "_outline")
-
     def __init__(self, description: Sequence[Any]) -> None:
         super().__init__(None)
         self._outline, specs = description

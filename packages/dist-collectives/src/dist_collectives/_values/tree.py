@@ -1,6 +1,6 @@
 """Take nestings apart and put them together, in an order that every rank shares."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -78,17 +78,20 @@ def unflatten(like: Any, leaves: Sequence[Any]) -> Any:
         rank 0: {'b': [0, None], 'a': 7}
         rank 1: {'b': [1, None], 'a': 7}
     """
-    return leaves[0] if isinstance(like, Tensor) else _fill(like, iter(leaves))
+    return leaves[0] if isinstance(like, Tensor) else fill(like, iter(leaves), {})
 
 
-def _fill(like: Any, leaves: Iterator[Any]) -> Any:
+def fill(like: Any, leaves: Iterator[Any], recipes: Mapping[int, containers.Recipe]) -> Any:
+    """`unflatten`, given the recipes that are known already, by their containers' ids."""
     node = open_node(like)
     if node is None:
         return next(leaves)
     if like is None:
         return None
     kind, labels, old = node
-    new = [next(leaves) if isinstance(child, Tensor) else _fill(child, leaves) for child in old]
+    new = [
+        next(leaves) if isinstance(child, Tensor) else fill(child, leaves, recipes) for child in old
+    ]
     if type(like) is list:
         return new
     if type(like) in (tuple, torch.Size):
@@ -98,7 +101,8 @@ def _fill(like: Any, leaves: Iterator[Any]) -> Any:
         return {key: by_label[key] for key in like}
     if torch.compiler.is_compiling():
         return _construct_in_graph(like, (kind, labels, new))
-    return containers.build(containers.recipe_for(like, node), (kind, labels, new))
+    recipe = recipes.get(id(like)) or containers.recipe_for(like, node)
+    return containers.build(recipe, (kind, labels, new))
 
 
 def _construct_in_graph(like: Any, node: Node) -> Any:

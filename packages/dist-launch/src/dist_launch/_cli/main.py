@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from .._errors import LaunchError
 from .._join import accelerators
 from .._run import caller
-from .._run.cpus import cpu_count
 from .._run.messages import Failure, Nodes, Plan
+from .._run.platform import cpu_count
 from .._run.signals import STOP_SIGNALS, USER_SIGNALS, Forwarder
 from . import script
 from .options import build_parser, parse

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from dist_world import WorldError, WorldInfo, detect
+from dist_world.lowlevel import job_ids
 
 from .._errors import LaunchError, LaunchTimeout
 from .network import LOOPBACK, is_loopback, listen, resolve
@@ -29,14 +30,6 @@ if TYPE_CHECKING:
 
 DEFAULT_PORT = 29500
 _NOTE_AFTER = 30.0
-
-# Variables that are equal within a job and differ between jobs.
-_JOB_VARIABLES = {
-    "openmpi": ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"),
-    "slurm": ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
-    "flux": ("FLUX_JOB_ID",),
-    "pals": ("PALS_APID",),
-}
 
 # A store lasts as long as its process, so that the ranks find it again for a second meeting.
 _stores: dict[tuple[int, WorldInfo], Store] = {}
@@ -232,7 +225,7 @@ def _open_by_address(world: WorldInfo, poller: Poller) -> Store:
             + (f": {hint[world.launcher]}" if world.launcher in hint else ".")
         )
     # Below the ephemeral range, and different for two jobs that share a master.
-    job = _job_variables(world)
+    job = job_ids(world)
     port = world.master_port or (20000 + int(_digest(job), 16) % 9000 if job else DEFAULT_PORT)
     if world.rank != 0 or has_agent() or _is_serving(port):
         return connect_store(address, lambda: port, poller)
@@ -251,15 +244,9 @@ def host_store_at(address: str, port: int) -> Store:
     return host_store(listen(local, port), local or LOOPBACK)
 
 
-def _job_variables(world: WorldInfo) -> list[str]:
-    names = _JOB_VARIABLES.get(world.launcher or "", ())
-    return [os.environ[name] for name in names if os.environ.get(name)]
-
-
 def _job_name(world: WorldInfo) -> str:
-    return _digest(
-        socket.gethostname(), world.world_size, _job_variables(world) or _launcher_pid(world)
-    )
+    job = job_ids(world, on_this_host=True) or _launcher_pid(world)
+    return _digest(socket.gethostname(), world.world_size, job)
 
 
 def _launcher_pid(world: WorldInfo) -> tuple[int, ...]:

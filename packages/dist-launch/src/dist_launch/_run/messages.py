@@ -91,7 +91,7 @@ class Handling:
     traceback: str  # empty if it is not
 
 
-class Echo(IntEnum):
+class Secondary(IntEnum):
     """How much an error looks like a consequence of another rank's. The lowest is reported."""
 
     NO = 0
@@ -113,7 +113,7 @@ class Failure:
     message: str
     rank: int | None = None
     exitcode: int | None = None
-    echo: Echo = Echo.NO
+    secondary: Secondary = Secondary.NO
     pickles: tuple[bytes, ...] = ()  # of the exception, the most faithful first
     stacks: dict[int, str] = field(default_factory=dict)
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from .._errors import LaunchError, LaunchTimeout
 from .._join import network, rendezvous
 from .._torch_errors import is_torch_timeout
-from .messages import Echo, Failure, Nodes
+from .messages import Failure, Nodes, Secondary
 
 HEARTBEAT_TIMEOUT = 60.0  # after this long without a heartbeat, a node counts as lost
 _HEARTBEAT_INTERVAL = 0.1
@@ -141,10 +141,10 @@ class NodeLink:
                 else:
                     meeting.add("succeeded", 1)
             if meeting.check(["failure"]):
-                node, kind, message, rank, exitcode, echo = json.loads(meeting.get("failure"))
+                node, kind, message, rank, exitcode, secondary = json.loads(meeting.get("failure"))
                 if node != nodes.node_rank:
                     message = f"On node {node}: {message}"
-                    self.failure = Failure(kind, message, rank, exitcode, Echo(echo))
+                    self.failure = Failure(kind, message, rank, exitcode, Secondary(secondary))
                 break
             if meeting.add("succeeded", 0) == nodes.nnodes:
                 break
@@ -162,5 +162,5 @@ class NodeLink:
             message = f"{message[:half]}\n[...]\n{message[-half:]}"
         node = self._nodes.node_rank
         return json.dumps(
-            [node, failure.kind, message, failure.rank, failure.exitcode, failure.echo]
+            [node, failure.kind, message, failure.rank, failure.exitcode, failure.secondary]
         )

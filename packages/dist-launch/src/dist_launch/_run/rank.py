@@ -17,9 +17,9 @@ from .. import _clock
 from .._errors import being_handled, is_failure, uncaught
 from .._join.accelerators import count_gpus
 from .._join.teardown import finish_queued_work, leak_groups
-from . import cpus, echoes, platform
+from . import platform, secondary_errors
 from .imports import refresh_imports
-from .messages import Channel, Echo, Failure, Handling, Plan, Returned, Start
+from .messages import Channel, Failure, Handling, Plan, Returned, Secondary, Start
 from .own_stacks import serve_stacks
 from .signals import ASK_HANDLING
 
@@ -102,7 +102,7 @@ def _tell_handling(pid: int, rank: int) -> None:
     error, text = being_handled(), ""
     if isinstance(error, PickledError):
         error = error.error
-    if error is not None and is_failure(error) and _judge(error, rank) <= Echo.AFTER_OWN_ERROR:
+    if error is not None and is_failure(error) and _judge(error, rank) <= Secondary.AFTER_OWN_ERROR:
         text = _format(error)
     if os.getpid() == pid:
         supervisor.send(Handling(text))
@@ -113,7 +113,7 @@ def _apply_plan(plan: Plan, start: Start) -> None:
     os.environ.clear()
     os.environ.update({**plan.env, **start.variables, **plan.overrides})
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    if threads := cpus.threads_per_rank(plan.nodes.nprocs):
+    if threads := platform.threads_per_rank(plan.nodes.nprocs):
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     time.tzset()
     tempfile.tempdir = None
@@ -154,17 +154,19 @@ def _slow_imports() -> tuple[str, ...]:
 
 
 def _describe(error: BaseException, pickles: tuple[bytes, ...], rank: int) -> Failure:
-    text, echo = _format(error), _judge(error, rank)
+    text, secondary = _format(error), _judge(error, rank)
     if isinstance(error, SystemExit):
         code = error.code or 0
         message = f"Rank {rank} called sys.exit({code!r}) instead of returning.\n\n{text}"
-        return Failure("died", message.rstrip(), rank, code if isinstance(code, int) else 1, echo)
+        return Failure(
+            "died", message.rstrip(), rank, code if isinstance(code, int) else 1, secondary
+        )
     return Failure(
         "raised",
         f"Rank {rank} raised:\n\n{text}".rstrip(),
         rank,
         -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
-        echo=echo,
+        secondary=secondary,
         pickles=pickles,
     )
 
@@ -173,8 +175,10 @@ def _format(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, own_frames_dropped(error)))
 
 
-def _judge(error: BaseException, rank: int) -> Echo:
-    return Echo.YES if isinstance(error, SecondaryError) else echoes.judge(error, rank)
+def _judge(error: BaseException, rank: int) -> Secondary:
+    return (
+        Secondary.YES if isinstance(error, SecondaryError) else secondary_errors.judge(error, rank)
+    )
 
 
 def own_frames_dropped(error: BaseException) -> TracebackType | None:

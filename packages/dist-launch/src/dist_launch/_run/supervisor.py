@@ -23,27 +23,27 @@ import psutil
 
 from .._errors import LaunchError
 from . import platform
-from .cpus import OwnTime
 from .messages import (
     Channel,
-    Echo,
     Failure,
     Handling,
     Logged,
     Output,
     Plan,
     Returned,
+    Secondary,
     Signal,
     Start,
 )
 from .nodes import NodeLink
+from .platform import OwnTime
 from .rank_process import RankProcess
 from .signals import ASK_HANDLING, STOP_SIGNALS, USER_SIGNALS
 from .stacks import dump_stacks, merge_stacks
 
 _POLL_INTERVAL = 0.05
 _DEATH_WAIT = 0.05  # for a death to show that came before a report
-_CAUSE_WAIT = 3  # for the cause of an echo to show
+_CAUSE_WAIT = 3  # for the cause of a secondary error to show
 _CLEANUP_WAIT = 30  # the same, while a rank is handling an exception
 _EXIT_WAIT = 10.0  # for the threads and exit handlers of a rank that has returned
 _REPORT_WAIT = 6.0  # for the other nodes to learn of a failure
@@ -129,7 +129,7 @@ class _Supervisor:
             while thread.is_alive() and not self.caller_gone:
                 thread.join(_POLL_INTERVAL)
                 self._poll(0)
-        if self.link.failure and (not failure or self.link.failure.echo < failure.echo):
+        if self.link.failure and (not failure or self.link.failure.secondary < failure.secondary):
             failure = self.link.failure
         outcomes = [rank.outcome for rank in self.ranks]
         return failure or [outcome for outcome in outcomes if isinstance(outcome, Returned)]
@@ -160,13 +160,15 @@ class _Supervisor:
         """A rank that has raised can take long to clean up, while the others notice at once."""
 
         def known() -> bool:
-            return not self._first_failure().echo or (self._done() and self.plan.nodes.nnodes == 1)
+            return not self._first_failure().secondary or (
+                self._done() and self.plan.nodes.nnodes == 1
+            )
 
         def cleaning_up() -> list[RankProcess]:
             return [rank for rank in self.ranks if rank.working and rank.handling]
 
         def needs_stacks() -> bool:
-            return stacks is None and self._first_failure().echo == Echo.TIMEOUT
+            return stacks is None and self._first_failure().secondary == Secondary.TIMEOUT
 
         stacks: dict[int, str] | None = None
         for seconds in range(1, _CLEANUP_WAIT + 1):
@@ -183,29 +185,31 @@ class _Supervisor:
         shown_by = time.monotonic() + _DEATH_WAIT  # the kernel's delay, which no clock changes
         self._until(lambda: self._done() or time.monotonic() > shown_by, math.inf)
         failure = self._first_failure()
-        if failure.echo and (late := cleaning_up()):
+        if failure.secondary and (late := cleaning_up()):
             note = f"Rank {late[0].number} was still handling this, which may be the cause:"
             message = f"{failure.message}\n\n{note}\n\n{late[0].handling}"
             return replace(failure, message=message.rstrip())
-        if stacks and failure.echo == Echo.TIMEOUT:
-            waiters = {other.rank for other in self.failures if other.echo == Echo.TIMEOUT}
+        if stacks and failure.secondary == Secondary.TIMEOUT:
+            waiters = {
+                other.rank for other in self.failures if other.secondary == Secondary.TIMEOUT
+            }
             absent = merge_stacks({r: stack for r, stack in stacks.items() if r not in waiters})
             return replace(failure, message=f"{failure.message}\n\n{absent}".rstrip())
         return failure
 
     def _first_failure(self) -> Failure:
         """A rank that dies is noticed later than the errors that it causes."""
-        return min(self.failures, key=lambda failure: (failure.echo, failure.kind != "died"))
+        return min(self.failures, key=lambda failure: (failure.secondary, failure.kind != "died"))
 
     def _until(self, condition: Callable[[], object], deadline: float) -> bool:
         """Handle events until the condition holds. False if something else ends the wait."""
         while not condition():
             left = min(deadline, self.stop_by) - self.now()
             remote = self.link.check()
-            if left <= 0 or self.caller_gone or (remote and not remote.echo):
+            if left <= 0 or self.caller_gone or (remote and not remote.secondary):
                 return False
             if remote and remote not in self.failures:
-                self.failures.append(remote)  # an echo, whose cause may yet show on this node
+                self.failures.append(remote)  # secondary: its cause may yet show on this node
             self._poll(min(left, _POLL_INTERVAL))
         return True
 

@@ -43,13 +43,14 @@ def parse(text: bytes) -> Answer:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Ranks in few characters, such as `ranks 0, 2-7`."""
     members = set(ranks)
     firsts = sorted(rank for rank in members if rank - 1 not in members)
     lasts = sorted(rank for rank in members if rank + 1 not in members)
     runs = [f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
     if len(runs) > _MOST_RUNS:
         runs[_MOST_RUNS:] = [f"... ({len(members)} in all)"]
-    return f"rank{'s' * (len(members) > 1)} {', '.join(runs)}"
+    return f"rank{'s' * (len(members) != 1)} {', '.join(runs)}"
 
 
 def waiting(answers: Mapping[int, Answer]) -> set[int]:

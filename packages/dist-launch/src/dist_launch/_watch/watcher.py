@@ -6,17 +6,23 @@ and answers with its rank's stack. The rank that asked prints the report.
 
 from __future__ import annotations
 
+import atexit
 import math
+import os
 import sys
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from datetime import timedelta
 from typing import Any
+
+from dist_world import timeout_seconds
 
 from .. import _clock
 from . import records, report, stacks
-from .board import Board, Notice, StoreSilent
 from .report import Answer
+from .store import Notice, StoreSilent, WatchStore
 
 _LONGEST_TICK, _SHORTEST_TICK, _TICKS_PER_WAIT = 5.0, 0.05, 12
 _TICK_WITHOUT_GROUP = 0.25
@@ -85,7 +91,7 @@ class Watcher:
         self._watched = threading.current_thread()
         self._stopped = threading.Event()
         self._group: weakref.ref[Any] | None = None
-        self._board: Board | None = None
+        self._store: WatchStore | None = None
         self._limit = self._timeout = seconds
         self._thread = threading.Thread(target=self._run, name="dist-launch-watch", daemon=True)
         # dist-collectives then leaves long waits to the report. Its 0.2 goes by the name.
@@ -94,8 +100,8 @@ class Watcher:
 
     def stop(self) -> None:
         self._stopped.set()
-        if self._board:
-            self._board.close(0.5)
+        if self._store:
+            self._store.close(0.5)
         self._thread.join(0.5)
 
     def _is_stopped_within(self, seconds: float) -> bool:
@@ -111,7 +117,7 @@ class Watcher:
             with suppress(Exception):
                 if self._follow_group():
                     self._step()
-            pause = self._tick() if self._board else min(self._tick(), _TICK_WITHOUT_GROUP)
+            pause = self._tick() if self._store else min(self._tick(), _TICK_WITHOUT_GROUP)
 
     def _follow_group(self) -> bool:
         """Whether there is a group of several ranks. A new one starts afresh."""
@@ -121,25 +127,28 @@ class Watcher:
 
         group = dist.group.WORLD
         if group is None or group.size() == 1:
-            self._group = self._board = None
+            self._group = self._store = None
             return False
         self._timeout = default_timeout()  # a program may change it at any time
         self._limit = min(self._seconds, self._timeout / 2 if self._may_shorten else math.inf)
         if self._group is None or self._group() is not group:
             self._rank, self._size = group.rank(), group.size()
             self._position = _Position(self._watched.ident or 0)
-            self._board, self._group = Board(default_store, self._size), weakref.ref(group)
+            self._store, self._group = (
+                WatchStore(default_store, self._size),
+                weakref.ref(group),
+            )
             self._answered, self._next_inquiry = 0, 0.0
             self._before_job = self._before_wait = -1  # how many places had been reported then
         return True
 
     def _step(self) -> None:
-        position, board = self._position, self._board
-        assert board is not None
+        position, store = self._position, self._store
+        assert store is not None
         if position.look():
             self._before_wait = -1
         try:
-            notice = board.read()
+            notice = store.read()
         except StoreSilent:
             if self._rank == 1 and position.waits and self._is_long():  # none can be chosen now
                 position.is_answered = True
@@ -151,15 +160,15 @@ class Watcher:
             self._before_wait = len(notice.reported)
         if notice.inquiry != self._answered:
             own = self._answer(notice)
-            board.answer(notice.inquiry, self._rank, own)
+            store.answer(notice.inquiry, self._rank, own)
             self._note(notice, own)
         elif self._is_long() and (notice.asker is None or position.looked > self._next_inquiry):
             own = self._answer(notice)
             asked = Notice(notice.inquiry + 1, notice.reported, self._rank)
-            if own.is_due and board.replace(notice, asked):
+            if own.is_due and store.replace(notice, asked):
                 self._note(asked, own)
-                places = self._inquire(board, asked, own)
-                board.replace(asked, Notice(asked.inquiry, [*asked.reported, *places]))
+                places = self._inquire(store, asked, own)
+                store.replace(asked, Notice(asked.inquiry, [*asked.reported, *places]))
 
     def _is_long(self) -> bool:
         position = self._position
@@ -180,7 +189,7 @@ class Watcher:
         # A second inquiry would draw the answers away from this one, unless its asker has gone.
         self._next_inquiry = _clock.current.now() + 2 * self._patience()
 
-    def _inquire(self, board: Board, asked: Notice, own: Answer) -> set[str]:
+    def _inquire(self, store: WatchStore, asked: Notice, own: Answer) -> set[str]:
         """Print the report if there is one, and give its places."""
         others = [rank for rank in range(self._size) if rank != self._rank]
         deadline, is_last = _clock.current.now() + self._patience(), False
@@ -189,7 +198,7 @@ class Watcher:
             if self._is_stopped_within(self._tick() / 4):
                 return set()
             is_last = _clock.current.now() > deadline
-            found = board.answers(asked.inquiry, others, only_all=not is_last)
+            found = store.answers(asked.inquiry, others, only_all=not is_last)
         answers = {rank: report.parse(text) for rank, text in found.items()} | {self._rank: own}
         waiters = [answers[rank] for rank in report.waiting(answers)]
         has_ended = self._position.look()
@@ -201,3 +210,74 @@ class Watcher:
     def _print(self, text: str) -> None:
         sys.stderr.write("\n" + text)
         sys.stderr.flush()
+
+
+_DEFAULT_SECONDS = 60.0
+_VARIABLE = "DIST_LAUNCH_WATCH"
+
+_current: tuple[int, Callable[[], Watcher | None], Watcher | None] | None = None  # with its process
+
+
+def watch(seconds: float | timedelta | None = None) -> AbstractContextManager[object]:
+    """Print a report when ranks have waited long for others. `init` and `spawn` start it too.
+
+    Call it on every rank, in the thread that makes the collective calls. It lasts until the process
+    ends, or to the end of its ``with`` block. It only reports, and the job goes on.
+
+    Args:
+        seconds: How long a wait may last in silence; 0 turns the report off. The default is
+            ``DIST_LAUNCH_WATCH``, or else 60 or half the group's timeout, whichever is less.
+
+    Examples:
+        >>> total = torch.tensor(rank + 1)
+        >>> with watch(1800):  # no report unless this takes half an hour
+        ...     torch.distributed.all_reduce(total)
+        >>> total
+        tensor(3)
+    """
+    given = _from_variable() if seconds is None else timeout_seconds(seconds)
+
+    def start() -> Watcher | None:
+        return None if given == 0 else Watcher(given or _DEFAULT_SECONDS, may_shorten=given is None)
+
+    block = ExitStack()
+    block.callback(_switch, _switch(start))
+    return block
+
+
+def ensure_watching(world_size: int) -> None:
+    """Start the report, unless the program has made its own choice."""
+    _from_variable()  # a world of one refuses what a larger one would
+    if world_size > 1 and not (_current and _current[0] == os.getpid()):
+        watch()
+
+
+def _switch(start: Callable[[], Watcher | None] | None) -> Callable[[], Watcher | None] | None:
+    """Replace the watcher. It gives the means to start the old one again."""
+    global _current
+    previous = None
+    if _current and _current[0] == os.getpid():
+        _, previous, running = _current
+        if running:
+            running.stop()
+    _current = (os.getpid(), start, start()) if start else None
+    atexit.unregister(_stop)
+    atexit.register(_stop)
+    return previous
+
+
+def _stop() -> None:
+    if _current and _current[0] == os.getpid() and _current[2]:
+        _current[2].stop()
+
+
+def _from_variable() -> float | None:
+    text = os.environ.get(_VARIABLE, "").strip()
+    try:
+        if not text or 0 <= float(text) <= math.inf:
+            return float(text) if text else None
+    except ValueError:
+        pass
+    raise ValueError(
+        f"{_VARIABLE}={text!r} is no number of seconds. Set it to one, or to 0 for off."
+    )

@@ -1,0 +1,1 @@
+"""Put a collective into the autograd graph, so that all ranks run the same derivatives."""

@@ -1,0 +1,238 @@
+"""Put an operation into the autograd graph, as one node that runs it.
+
+    backward   operation.linear().transpose()   on the gradients
+    jvp        operation.linear()               on the tangents
+    vmap       operation.batched()              with the mapped dim last
+
+Each rule is such a node again, so they compose to any order. Every node has one more output, an
+empty anchor, which the nodes of its derivatives take as an input. So a higher derivative runs them
+all on every rank, even on a rank whose gradients or tangents happen to be constants.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from dist_collectives import ArgumentError
+from dist_collectives.operations import (
+    Broadcast,
+    Operation,
+    Outcome,
+    Pinned,
+    Scatter,
+    Scope,
+    Template,
+    Term,
+    can_trace,
+    eager,
+    flatten,
+    together,
+    trace,
+)
+
+from .._internals import in_forward_mode, transforms_active
+from .derivatives import levels
+from .order import AwaitingBackward
+from .step import Step, UserStep, with_tensors
+
+SAME_LEAVES = {
+    "requires_grad": "Make the same leaves require gradients on every rank, even on one without "
+    "rows.",
+    "tangents": "Give the same leaves a tangent on every rank, even on one that only receives.",
+}
+Tag = str | int | None
+run_together = eager(together)
+
+
+def call(name: str, scope: Scope, body: Callable[..., Any], *args: Any) -> Any:
+    """`body(scope, *args)`. A checked call stays out of a compiled graph as a whole."""
+    if not scope.check and torch.compiler.is_compiling():
+        return body(scope, *args)
+    return run_together(name, scope, body, scope, *args)
+
+
+def linear(scope: Scope, operation: Operation, x: Any) -> Any:
+    """The body of a call that is one operation and no more."""
+    return apply(operation, x, scope).result
+
+
+def apply(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) -> Outcome:
+    """Make a call whose result has the derivatives of `x`."""
+    if can_trace(operation, x, scope):
+        return trace(operation, x, scope)
+    return _apply_eagerly(operation, x, scope, terms)
+
+
+@eager
+def _apply_eagerly(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term]) -> Outcome:
+    step, transformed = UserStep(operation, scope, x), transforms_active()
+    step.terms += terms
+    has_source = isinstance(operation, (Broadcast, Scatter))
+    columns = step.columns(len(step.tensors), is_input=True)
+    for kind, tensors in levels(step.tensors):
+        followed = {columns[index] for index in tensors}
+        step.active_columns = {*step.active_columns, *followed}
+        # Plain backward follows the source. Anything else needs an input on every rank.
+        if transformed or not (has_source and kind == "requires_grad"):
+            step.name_columns(kind, followed, SAME_LEAVES[kind])
+    if operation.takes_chunks and (step.active_columns or transformed):
+        _require_one_form(x)
+    anchor = None
+    if isinstance(operation, (Broadcast, Scatter)):
+        step.operation = dataclasses.replace(operation, recording=sorted(step.active_columns))
+        if not torch.is_grad_enabled():
+            step.terms.append(Term("no_grad", None, "Use the same grad mode on every rank."))
+        elif not transformed:  # autograd makes no node without an input that requires gradients
+            anchor = torch.empty(0, requires_grad=True)
+    if not (step.active_columns or transformed or anchor is not None):
+        step.run(step.tensors)
+        return step.outcome
+    results = add_node(step, anchor, step.tensors)[:-1]
+    return step.outcome._replace(result=with_tensors(step.outcome.result, results))
+
+
+def _require_one_form(chunks: Any) -> None:
+    if isinstance(chunks, (list, tuple)):
+        forms = {tuple([getattr(leaf, "dtype", None) for leaf in flatten(c)]) for c in chunks}
+        if len(forms) > 1:
+            raise ArgumentError(
+                "chunks differ in nesting or dtype. Give them all one form, "
+                "with tensors of length 0 where there is nothing to send."
+            )
+
+
+def add_node(step: Step, anchor: Tensor | None, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Run the step in a node. The last output is the node's anchor."""
+    node = _Node if transforms_active() else _PlainNode
+    outputs: tuple[Tensor, ...] = node.apply(step, anchor, *tensors)  # type: ignore[no-untyped-call]
+    return outputs
+
+
+class Backward:
+    """What the node of one call holds in order to communicate in backward."""
+
+    def __init__(self, name: str, number: int | str, group: Pinned, scope: Scope) -> None:
+        # The number is the forward's, so the backwards of two calls cannot be confused.
+        self.name = name
+        self.scope = Scope(group, scope.timeout, scope.check, f"backward of {name} {number}")
+        self._awaiting = AwaitingBackward() if group.size > 1 else None
+
+    def begin(self) -> Scope:
+        """The scope of the backward's collectives."""
+        if self._awaiting:
+            self._awaiting = self._awaiting.after_backward()
+        return self.scope
+
+
+class _Derivative:
+    """A finished step's linear map, from its active inputs to its active outputs."""
+
+    def __init__(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.input_count, self.output_count = len(inputs), len(outputs)
+        self.inputs = _templates(inputs, step.active(len(inputs), is_input=True))
+        self.outputs = _templates(outputs, step.active(len(outputs), is_input=False))
+        name, number, self._derive = step.derivative()
+        self.calls = Backward(name, number, step.group, step.scope)
+
+    def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        is_recorded = torch.is_grad_enabled() or in_forward_mode() or transforms_active()
+        anchor = ctx.saved_tensors[0] if is_recorded else None
+        results = self._run(True, self.calls.begin(), anchor, grads)
+        found: list[Tensor | None] = [None] * self.input_count
+        for (index, like), result in zip(self.inputs.items(), results, strict=True):
+            is_padded = result.shape != like.shape
+            found[index] = result[tuple(map(slice, like.shape))] if is_padded else result
+        return found
+
+    def jvp(self, anchor: Tensor, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        scope = self.calls.scope._replace(tag=f"tangent of {self.calls.name}")
+        results = dict(zip(self.outputs, self._run(False, scope, anchor, tangents), strict=True))
+        return [results.get(index) for index in range(self.output_count)]
+
+    def _run(
+        self, is_backward: bool, scope: Scope, anchor: Tensor | None, given: Sequence[Tensor | None]
+    ) -> Sequence[Tensor]:
+        forms, due = (self.outputs, self.inputs) if is_backward else (self.inputs, self.outputs)
+        tensors = []
+        for index, (shape, dtype, device) in forms.items():
+            tensor = given[index]
+            if tensor is None:
+                tensor = torch.zeros(tuple(shape), dtype=dtype, device=device)
+            tensors.append(tensor.to_dense() if tensor.is_sparse else tensor)
+        step = self._derive(is_backward, scope, tensors, list(due.values()))
+        if anchor is None:
+            return step.run(tensors)
+        return add_node(step, anchor if step.is_anchored else None, tensors)[:-1]
+
+
+def _templates(tensors: Sequence[Tensor], which: Sequence[int]) -> dict[int, Template]:
+    return {i: Template(tensors[i].shape, tensors[i].dtype, tensors[i].device) for i in which}
+
+
+class _Node(Function):
+    """Its inputs are the step, an anchor or None, and the tensors."""
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        results = inputs[0].run(inputs[2:])
+        device = results[0].device if results else "cpu"
+        return (*results, torch.empty(0, dtype=torch.float32, device=device))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        step, results, anchor = inputs[0], output[:-1], output[-1]
+        active = set(step.active(len(results), is_input=False))
+        ctx.mark_non_differentiable(*[t for i, t in enumerate(results) if i not in active])
+        ctx.set_materialize_grads(False)
+        if active or step.active(len(inputs) - 2, is_input=True):
+            ctx.derivative = _Derivative(step, inputs[2:], results)
+            ctx.save_for_backward(anchor)
+            if in_forward_mode():
+                ctx.save_for_forward(anchor)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        derivative: _Derivative = ctx.derivative
+        calls = derivative.calls
+        return None, None, *run_together(calls.name, calls.scope, derivative.backward, ctx, grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        (anchor,) = ctx.saved_tensors
+        return *ctx.derivative.jvp(anchor, tangents[2:]), torch.zeros_like(anchor)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Any, Any]:
+        (step, anchor, *tensors), dims, length = inputs, in_dims[2:], info.batch_size
+        columns = step.columns(len(tensors), is_input=True)
+        mapped = step.batch(
+            length, {c for c, d in zip(columns, dims, strict=True) if d is not None}
+        )
+        for index, (tensor, dim) in enumerate(zip(tensors, dims, strict=True)):
+            if dim is not None:
+                tensors[index] = tensor.movedim(dim, -1)
+            elif mapped is None or columns[index] in mapped:
+                tensors[index] = tensor.unsqueeze(-1).expand(*tensor.shape, length)
+        *results, anchor = add_node(step, anchor, tensors)
+        out_dims = [
+            result.ndim - 1 if mapped is None or column in mapped else None
+            for result, column in zip(results, step.columns(len(results), False), strict=True)
+        ]
+        return (*results, anchor.expand(length, 0)), (*out_dims, 0)
+
+
+class _PlainNode(Function):
+    """The same outside torch.func. With `setup_context`, each `apply` would inspect a signature."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = _Node.forward(*inputs)
+        _Node.setup_context(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_Node.backward)
+    jvp = staticmethod(_Node.jvp)

@@ -1,0 +1,1 @@
+"""The contrastive losses, in memory that is linear in the batch."""
