@@ -103,6 +103,8 @@ def tests_slow(session: nox.Session) -> None:
 @nox.parametrize("torch", TORCHES[::2], ids=versions(TORCHES[::2]))
 def tests_versions(session: nox.Session, torch: str) -> None:
     """What depends on the version of torch, on the oldest and the newest."""
+    session.install("--quiet", "uv")  # which unpacks their gigabytes several times as fast as pip
+    session.run_install("uv", "pip", "install", "--quiet", "--no-cache", *group(torch))
     install(session, torch, "test")
     pytest(session, "versions and not cuda")
 
@@ -113,11 +115,12 @@ def ci(session: nox.Session) -> None:
     install_cpu_build(session)
     # Also what .ci/run needs for the launchers. All at once, so that no pin undoes another's work.
     install(session, "torch-default", "test", "test-slow", "types", "trainers", "frameworks")
-    types(session)
-    tests_slow(session)
-    tests_fresh(session)
-    tests_cuda_simulated(session)
-    tests_trainers(session)
+    session.run("mypy", "--strict")
+    # tests-versions runs the others on both sides of this torch. Inductor's fault is its own.
+    pytest(session, SLOW, "-k", "not versions or inductor")
+    run_fresh(session)
+    run_simulated(session)
+    session.run("pytest", "-m", "trainers", "tests/trainers")
 
 
 @nox.session(name="tests-full", venv_backend="none")
@@ -157,9 +160,10 @@ def tests_oldest_siblings(session: nox.Session) -> None:
         folders = {sibling: Path("packages", sibling) for sibling in PACKAGES}
         for requirement in project(folders[name])["dependencies"]:
             sibling, _, oldest = requirement.partition(">=")
-            if sibling in folders and project(folders[sibling])["version"] != f"{oldest}.0":
+            spellings = oldest, f"{oldest}.0"
+            if sibling in folders and project(folders[sibling])["version"] not in spellings:
                 folders[sibling] = released / folders[sibling]
-                if project(folders[sibling])["version"] != f"{oldest}.0":
+                if project(folders[sibling])["version"] not in spellings:
                     session.error(f"{sibling} {oldest} is not in tests. Add its source there.")
         install_editable(session, folders.values())
         session.run("pytest", "-n2", "-m", QUICK, f"packages/{name}")
@@ -169,6 +173,10 @@ def tests_oldest_siblings(session: nox.Session) -> None:
 def tests_fresh(session: nox.Session) -> None:
     """A few tests on ranks that are fresh interpreters, and so have different hash seeds."""
     install(session, "torch-default", "test")
+    run_fresh(session)
+
+
+def run_fresh(session: nox.Session) -> None:
     chosen = [
         f"packages/dist-{file.partition('_')[0]}/tests/test_{file}.py::{name}"
         for file, names in FRESH_TESTS.items()
@@ -201,9 +209,13 @@ def tests_trainers(session: nox.Session) -> None:
 
 @nox.session(name="tests-cuda-simulated")
 def tests_cuda_simulated(session: nox.Session) -> None:
-    """The CUDA tests and the demo on three simulated GPUs. Needs g++."""
+    """The CUDA tests on three simulated GPUs. Needs g++."""
     install_cpu_build(session)
     install(session, "torch-default", "test", "test-slow")
+    run_simulated(session)
+
+
+def run_simulated(session: nox.Session) -> None:
     simulator = Path("tests/support/simulated_gpus").resolve()
     library = session.cache_dir.resolve() / "simulated_gpus.so"
     session.run("python", str(simulator / "build.py"), str(library))

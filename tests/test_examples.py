@@ -65,7 +65,7 @@ TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     [
         pytest.param([], 3, id="plain"),
         pytest.param(TORCHRUN, 2, id="torchrun", marks=only_in_full),
-        pytest.param([], 3, id="gpus", marks=gpu_marks(1)),
+        pytest.param([], 3, id="gpus", marks=[*gpu_marks(1), only_in_full]),
     ],
 )
 def test_the_demo(launcher, ranks, tmp_path):

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import dist_autograd as da
 import dist_collectives as dc
+from full_run import FULL
 from routes import on_ranks, place
 
 # Forward mode loads rules that torch wrote with its own deprecated tools.
@@ -115,7 +116,7 @@ def compare_all(names):
 
 @pytest.mark.slow
 @pytest.mark.versions
-@on_ranks(3, routes=["shm", "cuda_nccl"])
+@on_ranks(3, routes=["shm"] + ["cuda_nccl"] * FULL)
 def test_backward_mode_and_vmap():
     compare_all([name for name in TRANSFORMS if name not in FORWARD])
 

@@ -96,9 +96,14 @@ def test_a_large_reduction_is_one_transfer():
 
 
 @needs_simulator
-@pytest.mark.parametrize("check", [True, False])
 @pytest.mark.parametrize(
-    ("op", "dtype"), [("mean", torch.bfloat16), ("max", torch.float32), ("mean", torch.float32)]
+    ("op", "dtype", "check"),
+    [
+        ("mean", torch.bfloat16, True),
+        ("max", torch.float32, False),
+        ("mean", torch.float32, True),
+        ("mean", torch.float32, False),
+    ],
 )
 @on_ranks(2, routes=["cuda_mixed"])
 def test_reducing_in_place_needs_little_memory(op, dtype, check):

@@ -6,7 +6,7 @@ from collective_properties import BODIES
 from random_values import cases
 
 import dist_world
-from full_run import FULL
+from full_run import FULL, only_in_full
 from in_memory import in_memory
 from routes import group_without_cpu_backend, on_host, on_ranks, place
 
@@ -26,6 +26,7 @@ def test_in_memory(body, size, hosts):
 
 
 @pytest.mark.slow
+@only_in_full
 @pytest.mark.ranks(5, backend="gloo")
 @pytest.mark.parametrize("hosts", ["aabbc", "abcab"])
 def test_a_private_link_carries_all_cpu_data(hosts):
