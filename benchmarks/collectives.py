@@ -35,6 +35,24 @@ def _raw_sum(x):
     return total
 
 
+def _raw_gather(x):
+    whole = x.new_empty(dist.get_world_size() * len(x))
+    dist.all_gather_into_tensor(whole, x)
+    return whole
+
+
+def _raw_gather_of_parts(x):
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, x)
+    return torch.cat(parts)
+
+
+def _raw_weighted_mean(loss, count):
+    both = torch.stack([loss.detach() * count, loss.new_tensor(count)])
+    dist.all_reduce(both)
+    return both[0] / both[1]
+
+
 def _mmengine_mean(metrics):
     import mmengine.dist
 
@@ -79,11 +97,15 @@ def _work() -> dict[str, Contenders]:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
 
-    def ours(function, *args):
-        return {name: functools.partial(function, *args, group=g) for name, g in groups.items()}
+    def ours(function, *args, **options):
+        return {
+            name: functools.partial(function, *args, **options, group=group)
+            for name, group in groups.items()
+        }
 
     metrics = {f"metric {i}": torch.rand(()) for i in range(50)}
     scalar, rows = torch.rand(()), torch.rand(256 - 3 * rank, 512)
+    loss, count, four = torch.rand((), requires_grad=True) * 2, 32 - rank, torch.rand(4)
 
     def fabric_mean():  # it reduces in place
         return fabric.all_reduce({key: x.clone() for key, x in metrics.items()}, reduce_op="mean")
@@ -104,6 +126,15 @@ def _work() -> dict[str, Contenders]:
             **ours(dist_collectives.all_reduce, scalar),
             "dist.all_reduce": lambda: _raw_sum(scalar),
         },
+        "weighted mean of a loss with a graph, tagged": {
+            **ours(dist_collectives.all_reduce, loss, "mean", weight=count, tag="loss"),
+            "stack, dist.all_reduce": lambda: _raw_weighted_mean(loss, count),
+        },
+        "all_gather of four floats": {
+            **ours(dist_collectives.all_gather, four),
+            "all_gather_into_tensor": lambda: _raw_gather(four),
+            "dist.all_gather": lambda: _raw_gather_of_parts(four),
+        },
         "ragged gather, about 256x512": {
             **ours(dist_collectives.all_gather, rows),
             "torchmetrics": lambda: torch.cat(gather_all_tensors(rows)),
@@ -123,19 +154,36 @@ def _compare(work: dict[str, Contenders], rounds: int, turn: float = 0.03) -> di
     return {row: race(contenders, rounds, turn) for row, contenders in work.items()}
 
 
-def beside_peers(rounds: int) -> dict[str, Samples]:
+def beside_peers(rounds: int, turn: float) -> dict[str, Samples]:
     warnings.simplefilter("ignore")  # some peers are deprecated
-    return _compare(_work(), rounds)
+    return _compare(_work(), rounds, turn)
+
+
+def unchecked() -> dict[str, Samples]:
+    """`check=False` beside the same call with its checks."""
+    scalar, metrics = torch.rand(()), {f"metric {i}": torch.rand(()) for i in range(50)}
+    calls = {
+        "sum of a scalar": (dist_collectives.all_reduce, scalar, {}),
+        "weighted mean": (dist_collectives.all_reduce, scalar, {"op": "mean", "weight": 3}),
+        "50 metrics": (dist_collectives.all_reduce, metrics, {}),
+        "sum of 1,000 floats": (dist_collectives.all_reduce, torch.rand(1000), {}),
+        "gather of four floats": (dist_collectives.all_gather, torch.rand(4), {}),
+        "broadcast of four floats": (dist_collectives.broadcast, torch.rand(4), {}),
+    }
+    work = {
+        f"{row}, {route.removeprefix('ours, ')}": {
+            f"check={check}": functools.partial(function, x, **options, group=group, check=check)
+            for check in (False, True)
+        }
+        for route, group in _our_groups().items()
+        for row, (function, x, options) in calls.items()
+    }
+    return _compare(work, rounds=15)
 
 
 def scaling() -> dict[str, dict[str, tuple[list[float], float]]]:
     """Samples and extra megabytes as the bytes or the leaves grow, by row and contender."""
     groups = _our_groups()
-
-    def raw_gather(x):
-        parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
-        dist.all_gather(parts, x)
-        return torch.cat(parts)
 
     def row(function, raw, x, leaves):
         contenders = {name: functools.partial(function, x, group=g) for name, g in groups.items()}
@@ -144,7 +192,7 @@ def scaling() -> dict[str, dict[str, tuple[list[float], float]]]:
         return {name: (samples[name], extra_megabytes(call)) for name, call in contenders.items()}
 
     results = {}
-    for name, raw in [("all_reduce", _raw_sum), ("all_gather", raw_gather)]:
+    for name, raw in [("all_reduce", _raw_sum), ("all_gather", _raw_gather_of_parts)]:
         function = getattr(dist_collectives, name)
         for nbytes in (8, 2_560, 25_600, 256_000, 2_560_000, 25_600_000, 256_000_000):
             x = torch.rand(nbytes // 4)

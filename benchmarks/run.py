@@ -50,7 +50,7 @@ def show_with_memory(row: str, results: dict[str, tuple[list[float], float]], ou
 
 
 def plot(rows: dict[str, dict[str, list[float]]]) -> None:
-    figure = Figure(figsize=(7, 6.5), layout="constrained")
+    figure = Figure(figsize=(7, 8.5), layout="constrained")
     heights = [len(samples) for samples in rows.values()]
     panels = figure.subplots(len(rows), height_ratios=heights)
     for axes, (row, samples) in zip(panels, rows.items(), strict=True):
@@ -67,12 +67,17 @@ def plot(rows: dict[str, dict[str, list[float]]]) -> None:
     tqdm.write(f"plot: {PLOT}")
 
 
-def peers(ranks: int, rounds: int) -> None:
-    rows = on_ranks(ranks, collectives.beside_peers, rounds)[0]
+def peers(ranks: int, rounds: int, turn: float = 0.03, with_plot: bool = False) -> None:
+    rows = on_ranks(ranks, collectives.beside_peers, rounds, turn)[0]
     for row, samples in rows.items():
         show(f"{row}, {ranks} ranks", samples, ours=2)
-    if ranks == 2:
+    if with_plot:
         plot(rows)
+
+
+def unchecked() -> None:
+    for row, samples in on_ranks(2, collectives.unchecked)[0].items():
+        show(f"{row}, 2 ranks", samples, ours=1)
 
 
 def scaling() -> None:
@@ -156,9 +161,11 @@ def import_costs() -> None:
 
 
 BENCHMARKS = {
-    "peers": lambda: peers(2, rounds=31),
+    "peers": lambda: peers(2, rounds=31, with_plot=True),
+    "peers-blocks": lambda: peers(2, rounds=2, turn=0.5),
     "peers-4": lambda: peers(4, rounds=9),
     "peers-8": lambda: peers(8, rounds=5),
+    "unchecked": unchecked,
     "scaling": scaling,
     "hosts": hosts,
     "overlap": overlap,
