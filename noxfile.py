@@ -106,7 +106,8 @@ def tests_versions(session: nox.Session, torch: str) -> None:
     session.install("--quiet", "uv")  # which unpacks their gigabytes several times as fast as pip
     session.run_install("uv", "pip", "install", "--quiet", "--no-cache", *group(torch))
     install(session, torch, "test")
-    pytest(session, "versions and not cuda")
+    # These two routes use torch as `gloo_only` does.
+    pytest(session, "versions and not cuda", "-k", "not ([hosts- or [unlinked-)")
 
 
 @nox.session
@@ -218,7 +219,7 @@ def tests_cuda_simulated(session: nox.Session) -> None:
 def run_simulated(session: nox.Session) -> None:
     simulator = Path("tests/support/simulated_gpus").resolve()
     library = session.cache_dir.resolve() / "simulated_gpus.so"
-    session.run("python", str(simulator / "build.py"), str(library))
+    session.run_install("python", str(simulator / "build.py"), str(library))
     env = {
         "PYTHONPATH": str(simulator / "startup"),
         "SIMULATED_GPUS_LIBRARY": str(library),

@@ -60,7 +60,7 @@ quiet_compiler = pytest.mark.filterwarnings(
 @pytest.mark.versions
 @pytest.mark.slow
 @quiet_compiler
-@on_ranks(3, routes=[*HOST, "cuda_nccl"])
+@on_ranks(3 if FULL else 2, routes=[*HOST, "cuda_nccl"])  # each rank compiles for many seconds
 def test_unchecked_calls_compile_to_one_graph(route):
     dynamic = route == "shm"
     compiled = torch.compile(unchecked_loss, fullgraph=True, backend="aot_eager", dynamic=dynamic)

@@ -20,6 +20,7 @@ from dist_collectives._protocol.group import Scope
 from dist_collectives._protocol.state import state_for
 from dist_collectives._protocol.turn import Turn
 from dist_collectives._transport.device import DeviceBackend
+from full_run import only_in_full
 from lateness import TIMEOUT, going_by, run_out_the_time
 from routes import EVERY_ROUTE, group_of, on_each_route, on_ranks, place
 
@@ -208,7 +209,7 @@ except (dc.GroupError, dc.CollectiveTimeout) as error:
     ("shm", "fate", "message"),
     [
         ("1", "killed with a child", "GroupError Lost the connection to rank 1"),
-        ("0", "killed", "GroupError Lost the connection to rank 1"),
+        pytest.param("0", "killed", "GroupError Lost the connection to rank 1", marks=only_in_full),
         ("0", "stuck", "CollectiveTimeout Timed out after 2 s waiting for rank 1"),
     ],
 )

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import dist_collectives as dc
 from dist_collectives._protocol.state import state_for
 from dist_collectives._transport import spanning_tree
+from full_run import only_in_full
 from programs import run_in_a_group
 from routes import BackendCalls, group_without_cpu_backend, on_host, on_ranks, place
 
@@ -138,7 +139,9 @@ except dc.GroupError as error:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("lost", "private"), [(2, False), (3, True)])
+@pytest.mark.parametrize(
+    ("lost", "private"), [pytest.param(2, False, marks=only_in_full), (3, True)]
+)
 def test_a_dead_rank_is_named_and_the_others_exit(lost, private, tmp_path):
     env = {"PYTHONPATH": os.pathsep.join(sys.path)}
     outputs = run_in_a_group(DYING.format(lost=lost, private=private), [env] * 4, tmp_path)
