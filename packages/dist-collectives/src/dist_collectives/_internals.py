@@ -1,6 +1,6 @@
 """Every private or version-dependent torch name that this package needs.
 
-None is looked up at import, so a name that torch drops costs only the feature that uses it.
+None is looked up at import, so a name that torch drops costs only the calls that use it.
 """
 
 import contextlib

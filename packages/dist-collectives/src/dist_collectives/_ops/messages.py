@@ -45,7 +45,7 @@ class Message(NamedTuple):
 
 
 class Received(NamedTuple):
-    """Each rank's label, which is empty without a message, and the ranks' bytes end to end."""
+    """Each rank's label, which may be empty even with a message, and their bytes end to end."""
 
     labels: Sequence[bytes]
     host: Tensor
