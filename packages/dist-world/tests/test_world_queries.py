@@ -136,8 +136,7 @@ def test_subgroups_and_meshes():
         assert (info.rank, info.world_size, info.local_rank) == (rank - 1, 2, rank)
     grid = DeviceMesh("cpu", [[0, 1, 2]], mesh_dim_names=("pp", "dp"))
     assert (world.get_rank(grid["dp"]), world.get_world_size(grid["pp"])) == (rank, 1)
-    with pytest.raises(ValueError, match="2 dimensions"):
-        world.get_rank(grid)
+    assert (world.get_rank(grid), world.get_world_size(grid)) == (rank, 3)
     with pytest.raises(TypeError, match="Pass a ProcessGroup"):
         world.get_rank([1, 2])
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
     """The argument as a Python int. A bool is refused, since it is usually a misplaced flag."""
+    require_whole(name, value)
     number = None
     if not _is_bool(value):
         with suppress(TypeError):
@@ -18,6 +20,16 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     if least is not None and number < least:
         raise ValueError(f"{name}={number} is too small. Pass {least} or more.")
     return number
+
+
+def require_whole(name: str, value: Any) -> None:
+    """Refuse a DTensor of which this rank has only a part."""
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    if isinstance(value, dtensor) and not all(each.is_replicate() for each in value.placements):
+        raise TypeError(
+            f"{name} is a DTensor of which this rank has only a part. "
+            "Call .full_tensor() on every rank of its mesh, and pass that."
+        )
 
 
 def flag(name: str, value: object) -> bool:

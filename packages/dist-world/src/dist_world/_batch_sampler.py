@@ -1,19 +1,18 @@
-"""`BatchSampler`: the same global batches on any number of ranks."""
+"""`BatchSampler`: this rank's slice of each global batch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sized
-from typing import TYPE_CHECKING, SupportsIndex
+from collections.abc import Mapping, Sized
+from typing import SupportsIndex
 
 from ._arguments import flag, integer
+from ._info import WorldInfo
 from ._order import Order
-from ._sharding import place, refuse_second_sharding
-
-if TYPE_CHECKING:
-    from ._info import WorldInfo
+from ._queries import Group
+from ._sampler import Share, Steps
 
 
-class BatchSampler:
+class BatchSampler(Share[list[int]]):
     """This rank's slice of each global batch, for a DataLoader's ``batch_sampler``.
 
     Each index comes once, and every rank takes as many steps. The slices, joined in rank order,
@@ -27,8 +26,10 @@ class BatchSampler:
         shuffle: Whether to shuffle. The order depends only on the length, seed and epoch.
         seed: Any integer. It must be the same on every rank.
         drop_last: Leave out a last batch that is not full.
-        world: Stands in for this process's rank and size, as ``get_world_info(group)`` does for a
-            subgroup. By default they are asked at each ``iter()`` and ``len()``.
+        world: Stands in for this process's rank and size. By default they are asked at each
+            ``iter()`` and ``len()``.
+        group: The data-parallel group or mesh; by default all ranks. Ranks that have the same
+            place in their groups get the same indices.
 
     Examples:
         >>> list(BatchSampler(7, global_batch_size=4))
@@ -45,13 +46,14 @@ class BatchSampler:
         seed: SupportsIndex = 0,
         drop_last: bool = False,
         world: WorldInfo | None = None,
+        group: Group | None = None,
     ) -> None:
         self._order = Order.of(data, shuffle, seed)
         self._batch_size = integer("global_batch_size", global_batch_size, 1)
         self._drop_last = flag("drop_last", drop_last)
-        self._world = world
-        if world is not None:
-            self._batches(self._order.length(), place(world)[1])  # refuses too many ranks now
+        self._world, self._group = world, group
+        if world is not None or group is not None:
+            self._batches(self._order, self._place()[1])  # refuses too many ranks now
 
     def set_epoch(self, epoch: SupportsIndex, *, skip: SupportsIndex = 0) -> None:
         """Choose the order and the start of the iterators that are made from now on.
@@ -69,15 +71,45 @@ class BatchSampler:
             rank 0: [[4, 5], [8]]
             rank 1: [[6, 7], [9]]
         """
-        self._order = self._order.resumed(epoch, skip, self._batch_size)
+        self._order = self._chosen = self._order.resumed(epoch, skip, self._batch_size)
 
-    def __iter__(self) -> Iterator[list[int]]:
-        rank, world_size = place(self._world)
-        if self._world is None and world_size > 1:
-            refuse_second_sharding()
-        length = self._order.length()
-        starts, end = self._batches(length, world_size)
-        index_at = self._order.index_at(length)
+    def state_dict(self, steps: SupportsIndex = 0) -> dict[str, int]:
+        """The epoch and a position in it, as plain numbers that are the same on every rank.
+
+        Args:
+            steps: How many batches of this pass have been used. A resumed pass counts from 0 again.
+                The sampler cannot count them, since a loader's workers read ahead.
+
+        Examples:
+            >>> batches = BatchSampler(10, global_batch_size=4)
+            >>> batches.load_state_dict(batches.state_dict(steps=2))
+            >>> list(batches)
+            rank 0: [[8]]
+            rank 1: [[9]]
+        """
+        order, steps = self._order, integer("steps", steps, 0)
+        starts = self._batches(order, self._place()[1])[0] if steps else range(0)
+        if steps and not starts[steps - 1 :]:
+            raise ValueError(
+                f"steps={steps} is beyond the end of a pass of {len(starts)} batches. Count only "
+                "those since the latest set_epoch or load_state_dict."
+            )
+        return order._replace(skip=self._used(order, starts, steps)).state()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Go to the epoch and the position of a state, which may come from any number of ranks.
+
+        Args:
+            state: What ``state_dict`` returned.
+
+        Raises:
+            ValueError: The state is for data of another length, or for another order.
+        """
+        self._order = self._order.loaded(state)
+
+    def _steps(self, order: Order, rank: int, world_size: int) -> Steps[list[int]]:
+        starts, end = self._batches(order, world_size)
+        index_at = order.index_at(order.length())
 
         def my_slice(start: int) -> list[int]:
             size = self._batch_size if start + self._batch_size in starts else end - start
@@ -85,14 +117,19 @@ class BatchSampler:
             first = start + rank * each + min(rank, extra)
             return list(map(index_at, range(first, first + each + (rank < extra))))
 
-        return map(my_slice, starts)
+        return starts, my_slice
 
     def __len__(self) -> int:
-        return len(self._batches(self._order.length(), place(self._world)[1])[0])
+        return len(self._batches(self._order, self._place()[1])[0])
 
-    def _batches(self, length: int, world_size: int) -> tuple[range, int]:
+    def _used(self, order: Order, starts: range, calls: int) -> int:
+        if not calls:
+            return order.skip
+        return starts[calls] if starts[calls:] else order.length()
+
+    def _batches(self, order: Order, world_size: int) -> tuple[range, int]:
         """The positions where the global batches start, and the one where the last ends."""
-        size, start = self._batch_size, self._order.skip
+        size, start, length = self._batch_size, order.skip, order.length()
         if size < world_size:
             raise ValueError(
                 f"global_batch_size={size} leaves some of the {world_size} ranks without an item. "
@@ -100,7 +137,7 @@ class BatchSampler:
             )
         end = length - (length - start) % size if self._drop_last else length
         if 0 < end - start < world_size:
-            fix = f"skip={length}" if start else "drop_last=True"
+            fix = f"skip={length} to set_epoch" if start else "drop_last=True"
             raise ValueError(
                 f"The epoch has {end - start} of its {length} items left, which makes no batch for "
                 f"{world_size} ranks. Use fewer ranks, or pass {fix} to leave them out."

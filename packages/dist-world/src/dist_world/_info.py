@@ -77,8 +77,8 @@ def get_world_info(group: Group | None = None) -> WorldInfo:
     contradicts the group are ignored.
 
     Args:
-        group: A ``ProcessGroup`` or a one-dimensional ``DeviceMesh`` to take ``rank`` and
-            ``world_size`` from. The other fields still describe the whole job.
+        group: A ``ProcessGroup`` or a ``DeviceMesh`` to take ``rank`` and ``world_size`` from.
+            The other fields still describe the whole job.
 
     Examples:
         >>> world = get_world_info()

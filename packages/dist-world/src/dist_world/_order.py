@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import NamedTuple, SupportsIndex
 
-from ._arguments import flag, integer
+from ._arguments import flag, integer, require_whole
 from ._shuffle import permutation
+
+_STATE_VERSION = 1
+_STATE_KEYS = "version", "length", "shuffle", "seed", "epoch", "skip"
 
 
 class Order(NamedTuple):
@@ -24,6 +27,7 @@ class Order(NamedTuple):
     def of(cls, data: Sized | SupportsIndex, shuffle: bool, seed: SupportsIndex) -> Order:
         if isinstance(data, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
             raise TypeError("data is a DataLoader, whose length counts batches. Pass its dataset.")
+        require_whole("data", data)
         order = cls(data, flag("shuffle", shuffle), integer("seed", seed))
         order.length()  # refuses bad data now, not at the first batch
         return order
@@ -38,6 +42,42 @@ class Order(NamedTuple):
                 f"Count the items of this epoch only, and pass skip={length} if all were used."
             )
         return order
+
+    def state(self) -> dict[str, int]:
+        """A stored format: every later release must load it."""
+        length = self.length()
+        facts = length, int(self.shuffle), self.seed, self.epoch, min(self.skip, length)
+        return dict(zip(_STATE_KEYS, (_STATE_VERSION, *facts), strict=True))
+
+    def loaded(self, state: object) -> Order:
+        """The state's epoch and position, if they mean the same items in this order."""
+        if not isinstance(state, Mapping):
+            raise TypeError(
+                f"state is a {type(state).__name__}. Pass what a sampler's state_dict() returned, "
+                "or resume with set_epoch(epoch, skip=) if the checkpoint has none."
+            )
+        if state.get("version", _STATE_VERSION) != _STATE_VERSION:
+            raise ValueError(
+                f"The state has version {state['version']!r}, and this dist-world reads version "
+                f"{_STATE_VERSION}. Upgrade dist-world."
+            )
+        if missing := [key for key in _STATE_KEYS if key not in state]:
+            raise ValueError(
+                f"The state lacks {', '.join(missing)}. Pass a sampler's state_dict()."
+            )
+        restart = "or start afresh with set_epoch(epoch)."
+        if (length := integer("length", state["length"])) != self.length():
+            raise ValueError(
+                f"The state is for data of {length} items, but this sampler's has {self.length()}. "
+                f"Pass the data that it was saved with, {restart}"
+            )
+        shuffle, seed = bool(state["shuffle"]), integer("seed", state["seed"])
+        if shuffle != self.shuffle or (shuffle and seed != self.seed):
+            raise ValueError(
+                f"This sampler has another order than the state, so items would repeat. "
+                f"Pass it shuffle={shuffle} and seed={seed}, {restart}"
+            )
+        return self.resumed(state["epoch"], state["skip"])
 
     def length(self) -> int:
         """Read at each use, since a dataset may grow between epochs."""

@@ -16,7 +16,7 @@ _OTHER_RANKS = tuple(name.encode() for launcher in NAMED for name in launcher.va
 
 
 class Group(Protocol):
-    """A ``ProcessGroup`` or a one-dimensional ``DeviceMesh``, named without importing torch."""
+    """A ``ProcessGroup`` or a ``DeviceMesh``, named without importing torch."""
 
     def size(self) -> int: ...
 
@@ -38,7 +38,8 @@ def get_rank(group: Group | None = None) -> int:
     """This process's rank in the job, or in ``group``. A process on its own is rank 0.
 
     Args:
-        group: A ``ProcessGroup`` or a one-dimensional ``DeviceMesh`` that this rank belongs to.
+        group: A ``ProcessGroup`` or a ``DeviceMesh`` that this rank belongs to. A mesh of any
+            number of dims stands for all its ranks, in row order.
 
     Examples:
         >>> get_rank()
@@ -60,7 +61,8 @@ def get_world_size(group: Group | None = None) -> int:
     """The number of ranks in the job, or in ``group``. A process on its own is a world of 1.
 
     Args:
-        group: A ``ProcessGroup`` or a one-dimensional ``DeviceMesh`` that this rank belongs to.
+        group: A ``ProcessGroup`` or a ``DeviceMesh`` that this rank belongs to. A mesh of any
+            number of dims stands for all its ranks, in row order.
 
     Examples:
         >>> get_world_size()
@@ -144,6 +146,12 @@ def live() -> Any:
     return dist if dist.is_initialized() else None
 
 
+def torch_worker() -> Any:
+    """torch's own record of this DataLoader worker, or ``None`` outside one."""
+    query = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return None if query is None else query()
+
+
 def _from_torchrun() -> tuple[int, int] | None:
     """A short cut past `choose` for its commonest input, since decorators ask on every call."""
     # A miss in os.environ raises and catches two exceptions, so this reads the dict behind it.
@@ -184,32 +192,33 @@ def _is_built_by_hand(group: Any) -> bool:
 
 
 def _place_in_registered(group: Any, dist: Any) -> tuple[int, int]:
-    if dist is None:
+    is_mesh = isinstance(
+        group, getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", ())
+    )
+    # A worker that was not forked has no process group, but its copy of a mesh has a coordinate.
+    if dist is None and not (is_mesh and torch_worker() is not None):
         raise WorldError(
             f"group={group!r} was given, but no process group is initialised. "
             "Initialise one first, or pass group=None."
         )
-    if isinstance(group, dist.ProcessGroup):
+    if is_mesh:
+        if (coordinate := group.get_coordinate()) is not None:
+            rank = 0
+            for dim, index in enumerate(coordinate):
+                rank = rank * group.size(dim) + index
+            return rank, group.size()
+    elif isinstance(group, dist.ProcessGroup):
         # Recent torch.compile would keep one group's rank for the next group that it is called
         # with, unless it sees id(). Old versions tell groups apart, and cannot trace id().
         if hasattr(dist, "all_gather_single"):
             id(group)
         return dist.get_rank(group), dist.get_world_size(group)
-    if isinstance(group, dist.device_mesh.DeviceMesh):
-        if group.ndim != 1:
-            raise ValueError(
-                f"group is a DeviceMesh of {group.ndim} dimensions. "
-                'Pass one of them, such as mesh["dp"].'
-            )
-        if group.get_coordinate() is not None:
-            return place_in(group.get_group(), dist)
     elif not (isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER):
         raise TypeError(
-            f"group={group!r} is not a group. "
-            "Pass a ProcessGroup, a one-dimensional DeviceMesh, or None."
+            f"group={group!r} is not a group. Pass a ProcessGroup, a DeviceMesh, or None."
         )
     raise WorldError(
-        f"Rank {dist.get_rank()} is not a member of the group that it passed. "
+        f"Rank {get_rank()} is not a member of the group that it passed. "
         "Make this call on the group's own ranks only."
     )
 

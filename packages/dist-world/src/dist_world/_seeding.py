@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 from types import FrameType, ModuleType
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 from ._arguments import flag, integer
-from ._queries import get_rank
-from ._sharding import torch_worker
+from ._queries import Group, get_rank, torch_worker
+from ._scopes import is_standalone
 from ._shuffle import hashed, permutation
 
 # NumPy refuses other seeds, torch's CPU generator drops their high bits, and random their sign.
@@ -22,7 +22,9 @@ _CALLS_THE_DATASET = "torch.utils.data._utils.fetch"
 _CALLS_WORKER_INIT_FN = "torch.utils.data._utils.worker"
 
 
-def seed_everything(seed: SupportsIndex, *, per_rank: bool = False) -> int:
+def seed_everything(
+    seed: SupportsIndex, *, per_rank: bool = False, group: Group | None = None
+) -> int:
     """Seed ``random``, and NumPy and torch on all its devices if the program has imported them.
 
     As a DataLoader's ``worker_init_fn``, or in one, it always gives the worker a seed of its own,
@@ -32,6 +34,8 @@ def seed_everything(seed: SupportsIndex, *, per_rank: bool = False) -> int:
         seed: Any integer.
         per_rank: Give each rank, and each DataLoader worker, a seed of its own. Rank 0 keeps
             ``seed``. The others get a hash, so that the run with ``seed + 1`` shares no stream.
+        group: The data-parallel group or mesh; by default all ranks. Ranks that have the same
+            place in their groups get the same seed, and so do the workers that they start later.
 
     Returns:
         The seed that this process now uses.
@@ -45,13 +49,14 @@ def seed_everything(seed: SupportsIndex, *, per_rank: bool = False) -> int:
     """
     seed, per_rank = integer("seed", seed), flag("per_rank", per_rank)
     worker = torch_worker()
+    rank = _rank_for_seeds(group, per_rank, worker is not None)
     if worker is not None and not _called_by_a_dataset():
         # Without the loader's seed, the workers of every epoch would repeat the first one's draws.
-        seed = _wide_seed("worker_init_fn", seed, get_rank(), worker.id, worker.seed)
+        seed = _wide_seed("worker_init_fn", seed, rank, worker.id, worker.seed)
     elif worker is not None and per_rank:
-        seed = _wide_seed("worker", seed, get_rank(), worker.id)
+        seed = _wide_seed("worker", seed, rank, worker.id)
     elif per_rank:
-        seed = _seed_of_rank(seed, get_rank())
+        seed = _seed_of_rank(seed, rank)
 
     import random  # slow to import
 
@@ -61,6 +66,22 @@ def seed_everything(seed: SupportsIndex, *, per_rank: bool = False) -> int:
     if torch := sys.modules.get("torch"):
         _seed_torch(torch, seed)
     return seed
+
+
+def _rank_for_seeds(group: Group | None, per_rank: bool, is_worker: bool) -> int:
+    """A rank leaves its place in ``group`` for its workers, whose ``worker_init_fn`` gets none."""
+    if is_standalone() or not (is_worker or per_rank or group is not None):
+        return 0
+    import multiprocessing  # slow to import
+
+    # Unlike a global or a variable, this dict reaches a worker under every start method.
+    process: Any = multiprocessing.current_process()
+    left: dict[str, int] = process._config
+    if group is not None:
+        left[__name__] = get_rank(group)
+    elif not is_worker:
+        left.pop(__name__, None)
+    return left[__name__] if __name__ in left else get_rank()
 
 
 def _seed_of_rank(seed: int, rank: int) -> int:

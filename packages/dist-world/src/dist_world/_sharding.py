@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from ._arguments import flag
-from ._queries import get_rank, get_world_size
+from ._arguments import flag, require_whole
+from ._queries import Group, get_rank, get_world_size, torch_worker
 
 if TYPE_CHECKING:
     from ._info import WorldInfo
@@ -52,30 +52,29 @@ def get_worker_info() -> WorkerInfo:
     return WorkerInfo(0, 1) if worker is None else WorkerInfo(worker.id, worker.num_workers)
 
 
-def torch_worker() -> Any:
-    """torch's own record of this DataLoader worker, or ``None`` outside one."""
-    query = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    return None if query is None else query()
-
-
-def get_shard(world: WorldInfo | None = None) -> Shard:
+def get_shard(world: WorldInfo | None = None, *, group: Group | None = None) -> Shard:
     """This reader's ``(id, num_shards)`` over ranks and DataLoader workers.
 
     The id is ``worker * world_size + rank``, so that leftover items spread over the ranks.
 
     Args:
         world: Stands in for this process's rank and size, as in `shard`.
+        group: The data-parallel group or mesh, as in `shard`.
 
     Examples:
         >>> get_shard()
         rank 0: Shard(id=0, num_shards=2)
         rank 1: Shard(id=1, num_shards=2)
     """
-    return _with_workers(*place(world))
+    return _with_workers(*place(world, group))
 
 
 def shard(
-    items: Iterable[_T], *, drop_last: bool = False, world: WorldInfo | None = None
+    items: Iterable[_T],
+    *,
+    drop_last: bool = False,
+    world: WorldInfo | None = None,
+    group: Group | None = None,
 ) -> Iterator[_T]:
     """Yield this reader's share of ``items``: every ``num_shards``-th one, starting at its id.
 
@@ -83,8 +82,10 @@ def shard(
         items: The same items in the same order on every reader. They are read lazily, and may be
             endless.
         drop_last: Leave out the last items, so that every reader gets as many.
-        world: Stands in for this process's rank and size. Pass ``get_world_info(group)`` for a
-            subgroup, or the rank's own ``get_world_info()`` to a worker that was not forked.
+        world: Stands in for this process's rank and size. Pass the rank's own
+            ``get_world_info(group)`` to a worker that was not forked.
+        group: The data-parallel group or mesh; by default all ranks. Ranks that have the same
+            place in their groups get the same items.
 
     Examples:
         >>> list(shard("abcde"))
@@ -99,7 +100,8 @@ def shard(
             "A set's order differs between processes, so its shards would overlap. "
             "Pass sorted(items)."
         )
-    rank, world_size = place(world)
+    require_whole("items", items)
+    rank, world_size = place(world, group)
     if world_size > 1 and "accelerate" in sys.modules:
         refuse_second_sharding(is_stream=True)
     return _deal(iter(items), rank, world_size, flag("drop_last", drop_last))
@@ -119,12 +121,16 @@ def _deal(items: Iterator[_T], rank: int, world_size: int, drop_last: bool) -> I
             yield held.pop()
 
 
-def place(world: WorldInfo | None) -> tuple[int, int]:
-    """The rank and size that a ``world`` argument stands for."""
+def place(world: WorldInfo | None, group: Group | None) -> tuple[int, int]:
+    """The rank and size that these two arguments stand for."""
     if world is None:
-        return get_rank(), get_world_size()
+        return get_rank(group), get_world_size(group)
+    if group is not None:
+        raise TypeError("Both world and group were given. Pass only one of them.")
     if not (hasattr(world, "rank") and hasattr(world, "world_size")):
-        raise TypeError(f"world={world!r} is not a WorldInfo. Pass get_world_info(group).")
+        raise TypeError(
+            f"world={world!r} is not a WorldInfo. Pass get_world_info(), or a group as group=."
+        )
     return int(world.rank), int(world.world_size)  # NumPy's integers would overflow
 
 
