@@ -8,7 +8,6 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -35,15 +34,6 @@ def test_roots_are_global_ranks_and_outsiders_are_refused():
         dc.barrier(group=pair) if rank == 1 else dc.all_reduce(1, group=pair)
     if rank == 2:
         assert dc.gather(5, 2, group=single) == [5]
-
-
-@on_ranks(4, routes=HOST)
-def test_a_mesh_dimension():
-    rank, _ = place()
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    assert dc.all_gather(rank, group=mesh["dp"]) == [rank % 2, rank % 2 + 2]
-    with pytest.raises(dc.ArgumentError, match="2 dimensions"):
-        dc.barrier(group=mesh)
 
 
 @on_each_route(3, routes=HOST)

@@ -2,7 +2,7 @@
 
 `x` is a tensor, a number, a NumPy array, text, None, or a nesting of those in dicts, lists, tuples
 or dataclasses. Results keep the nesting, the kind of leaf and the device, and carry no gradient.
-`group` is a ProcessGroup or a one-dimensional DeviceMesh, and `timeout` is seconds or a timedelta.
+`group` is a ProcessGroup or a DeviceMesh, and `timeout` is seconds or a timedelta.
 
 The examples run on two ranks, and `rank` is 0 or 1.
 """
@@ -20,7 +20,7 @@ from ._api.objects import (
 )
 from ._api.reduce import all_reduce, all_reduce_, reduce, reduce_scatter
 from ._api.replicas import assert_in_sync, broadcast_
-from ._api.sync import Span, barrier, batch_span, lockstep
+from ._api.sync import Span, barrier, batch_span, in_turns, lockstep
 from ._errors import ArgumentError, CallInfo, CollectiveTimeout, GroupError, MismatchError
 from ._ops.running import Pending
 
@@ -49,6 +49,7 @@ __all__ = [
     "broadcast_object",
     "gather",
     "gather_object",
+    "in_turns",
     "lockstep",
     "node_group",
     "reduce",

@@ -1,10 +1,12 @@
-"""The errors that a collective raises."""
+"""The errors that a collective raises, and how they name ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from dist_world import DistributedError
+
+_MOST_RUNS = 6
 
 
 class CallInfo(NamedTuple):
@@ -59,3 +61,14 @@ class GroupError(DistributedError):
 
 class DeviceError(GroupError):
     """The ranks do not each have a device of their own. The group stays usable."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Ranks in few characters, such as `ranks 0, 2-7`."""
+    members = set(ranks)
+    firsts = sorted(rank for rank in members if rank - 1 not in members)
+    lasts = sorted(rank for rank in members if rank + 1 not in members)
+    runs = [f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
+    if len(runs) > _MOST_RUNS:
+        runs[_MOST_RUNS:] = [f"... ({len(members)} in all)"]
+    return f"rank{'s' * (len(members) != 1)} {', '.join(runs)}"

@@ -7,7 +7,7 @@ import io
 import pickle
 import sys
 import traceback
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, Literal
 
 from dist_world import DistributedError, WorldError, get_rank
@@ -24,6 +24,12 @@ def this_rank() -> str:
 def encode_result(value: object, what: str) -> bytes:
     try:
         return _dumps((value, None))
+    except _HoldsAShard:
+        raise DistributedError(
+            f"The result of {what} holds a DTensor of which this rank has only a part. Before "
+            "the call, take .full_tensor() of it on every rank of its mesh, or move a model's "
+            "state with torch.distributed.checkpoint."
+        ) from None
     except Exception as error:
         raise DistributedError(
             f"The result of {what} cannot be pickled, so the other ranks cannot have it "
@@ -99,6 +105,26 @@ class _PlainPickler(pickle.Pickler):
         return NotImplemented
 
 
+class _HoldsAShard(Exception):
+    pass
+
+
+class _TensorPickler(pickle.Pickler):
+    """A DTensor goes as its value. Whole, it would carry the sender's place in its mesh."""
+
+    def reducer_override(self, value: Any) -> Any:
+        dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+        if not isinstance(value, dtensor):
+            return NotImplemented
+        is_member = value.device_mesh.get_coordinate() is not None
+        if not (is_member and all(each.is_replicate() for each in value.placements)):
+            raise _HoldsAShard
+        plain = value.detach().to_local().requires_grad_(value.requires_grad)
+        if isinstance(value, parameter := sys.modules["torch"].nn.Parameter):
+            plain = parameter(plain, value.requires_grad)
+        return plain.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
 def _dumps(value: object) -> bytes:
     """Plain pickle needs no torch on either rank, but would put a tensor on the sender's GPU."""
     buffer = io.BytesIO()
@@ -106,7 +132,8 @@ def _dumps(value: object) -> bytes:
         _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
     except _HoldsTensors:
         buffer = io.BytesIO()
-        sys.modules["torch"].save(value, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+        module = SimpleNamespace(__name__="pickle", Pickler=_TensorPickler)
+        sys.modules["torch"].save(value, buffer, module, pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 

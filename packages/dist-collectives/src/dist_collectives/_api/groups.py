@@ -19,6 +19,7 @@ from .._ops.replicas import digest
 from .._protocol.group import Group, Scope, Tag, Timeout, resolve_group
 from .._protocol.turn import Turn
 from .._transport.base import Stalled
+from .._values.leaves import plain_argument
 
 Color = int | str | tuple["Color", ...]
 
@@ -96,7 +97,7 @@ def node_group(
 def _plain(color: Any) -> Color:
     if isinstance(color, tuple):
         return tuple(map(_plain, color))
-    plain = color.item() if getattr(color, "shape", None) == () else color
+    plain = plain_argument("color", color).item() if getattr(color, "shape", None) == () else color
     if isinstance(plain, int):
         return int(plain)
     if isinstance(plain, str):

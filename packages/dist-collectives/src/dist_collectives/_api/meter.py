@@ -5,7 +5,7 @@ import functools
 import json
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -15,20 +15,23 @@ from torch import Tensor
 from .._errors import ArgumentError, GroupError
 from .._internals import untransformed
 from .._ops import arguments
-from .._ops.arithmetic import as_weight, require_valid_weight
+from .._ops.arithmetic import as_weight, valid_weight
 from .._ops.replicas import digest
+from .._ops.running import run
+from .._ops.symmetric import AllGather, AllReduce
 from .._protocol.group import Group, Scope, Tag, Timeout
+from .._protocol.request import Term
 from .._protocol.turn import Turn
 from .._values.devices import is_capturing
 from .._values.leaves import Refused, to_tensor
 from .._values.memory import CPU
-from .gather import all_gather
-from .reduce import all_reduce
 
 # On the host: a total and a weight. They are floats, unless a sum of those could leave their range.
 Sum = tuple[float, float] | tuple[Decimal, Decimal]
 NOTHING: Sum = 0.0, 0.0
 
+_STATE_VERSION = 1
+_SAME_STATE = "Load the same state on every rank, and reset the meter on all ranks or on none."
 _LEAST, _MOST = 1e-140, 1e140
 _WIDE = decimal.Context(prec=40, traps=[])
 
@@ -118,6 +121,9 @@ class Meter:
         rank 1: {'accuracy': 0.5, 'loss': 2.0}
     """
 
+    # What all ranks had counted before `load_state_dict`, oldest first. The first rank adds it.
+    _loaded: Sequence[dict[str, Sum]] = ()
+
     def __init__(self, window: int | None = None) -> None:
         if window is not None and (window := arguments.integer("window", window)) < 1:
             raise ArgumentError(f"window={window} holds no update. Pass 1 or more, or None.")
@@ -138,8 +144,7 @@ class Meter:
             weight: How much they count, such as the number of samples. With 0 they do not count,
                 even if they are NaN.
         """
-        require_valid_weight(weight, "mean")
-        own, scalars = _scalar("weight", _single(weight)), _scalars(values)
+        own, scalars = _scalar("weight", _single(valid_weight(weight, "mean"))), _scalars(values)
         host: dict[str, Sum] = {}
         kinds: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
         for key, value in scalars.items():
@@ -187,29 +192,96 @@ class Meter:
             timeout: How long to wait for them; by default the group's own timeout.
             tag: A label that must be the same on every rank.
         """
+        scope = Scope(group, timeout, True, tag)
+        sums = self._of_all_ranks("compute", scope, self._totals)
+        return {name: mean_of(each) for name, each in sums.items()}
 
-        def agree(turn: Turn) -> tuple[dict[str, Sum], bool]:
-            mine = self._totals()
-            keys, are_floats = sorted(mine), all(isinstance(s[0], float) for s in mine.values())
-            notes = set(turn.agree(b"%d" % are_floats + digest(keys).encode()).notes)
-            if len({note[1:] for note in notes}) > 1:
-                lists = set(turn.share(json.dumps(keys).encode()))
-                keys = sorted({key for note in lists for key in json.loads(note)})
-            return {key: mine.get(key, NOTHING) for key in keys}, min(notes).startswith(b"1")
+    @untransformed
+    def state_dict(
+        self, *, group: Group = None, timeout: Timeout = None, tag: Tag = None
+    ) -> dict[str, Any]:
+        """All ranks' totals, as plain data that is the same on every rank. All ranks call this.
 
-        own, are_floats = Turn("Meter.compute", Scope(group, timeout, True, tag)).run(agree)
-        if are_floats:
-            table = torch.tensor([*own.values()], dtype=torch.float64, device=CPU)
-            rows = all_reduce(table, group=group, timeout=timeout, tag=tag).tolist()
-        else:
-            text = json.dumps([*own.values()], default=str)
-            ranks = map(json.loads, all_gather(text, group=group, timeout=timeout, tag=tag))
-            columns = zip(*ranks, strict=True)
-            rows = [functools.reduce(added, map(widened, parts), NOTHING) for parts in columns]
-        return dict(zip(own, map(mean_of, rows), strict=True))
+        Args:
+            group: The ranks that take part; by default all. Pass the same as to `compute`.
+            timeout: How long to wait for them; by default the group's own timeout.
+            tag: A label that must be the same on every rank.
 
-    def _totals(self) -> dict[str, Sum]:
-        sums = functools.reduce(Updates.plus, self._sums, Updates(0, {}, {}))
+        Examples:
+            >>> meter, resumed = Meter(), Meter()
+            >>> meter.update({"loss": [1.0, 9.0][rank]})
+            >>> resumed.load_state_dict(meter.state_dict())
+            >>> resumed.update({"loss": [2.0, 4.0][rank]})
+            >>> resumed.compute()
+            rank 0: {'loss': 4.0}
+            rank 1: {'loss': 4.0}
+        """
+        window = self._sums.maxlen or 0
+
+        def by_age(rank: int) -> dict[str, Sum]:
+            parts = (
+                [*self._kept(rank), *map(self._on_host, self._sums)]
+                if window
+                else [self._totals(rank)]
+            )
+            return {
+                f"{age} {k}": v for age, part in enumerate(parts[::-1]) for k, v in part.items()
+            }
+
+        sums = self._of_all_ranks("state_dict", Scope(group, timeout, True, tag), by_age)
+        rows = [[int(age), name, *sums[key]] for key in sums for age, name in [key.split(" ", 1)]]
+        # One text, since torch.distributed.checkpoint loads only the keys that a new meter has.
+        return {
+            "version": _STATE_VERSION,
+            "window": window,
+            "totals": json.dumps(rows, default=str),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Start again from the totals of a state, which may come from any number of ranks.
+
+        It does not communicate. Every rank must load the same state.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        fix = "Pass what a Meter's state_dict() returned."
+        if not isinstance(state, Mapping):
+            raise ArgumentError(f"state is a {type(state).__name__}. {fix}")
+        if state.get("version", _STATE_VERSION) != _STATE_VERSION:
+            raise ArgumentError(
+                f"The state has version {state['version']!r}, and this dist-collectives reads "
+                f"version {_STATE_VERSION}. Upgrade dist-collectives."
+            )
+        parts: dict[int, dict[str, Sum]] = {}
+        try:
+            window = state["window"] or None
+            for age, name, total, weight in json.loads(state["totals"]):
+                sums = total, weight
+                parts.setdefault(age, {})[name] = sums if type(total) is float else widened(sums)
+        except (KeyError, TypeError, ValueError):
+            raise ArgumentError(f"The state is not a Meter's. {fix}") from None
+        if window != self._sums.maxlen:
+            raise ArgumentError(
+                f"The state is for window={window}, but this meter has window={self._sums.maxlen}. "
+                f"Load it into a Meter(window={window})."
+            )
+        self.reset()
+        self._loaded = [parts.get(age, {}) for age in range(max(parts, default=-1), -1, -1)]
+
+    def _kept(self, rank: int) -> list[dict[str, Sum]]:
+        """This rank's share of the loaded parts that are still in the window."""
+        window, count = self._sums.maxlen, len(self._loaded)
+        first = max(count + len(self._sums) - window, 0) if window else 0
+        return list(self._loaded[first:]) if rank == 0 else []
+
+    def _totals(self, rank: int) -> dict[str, Sum]:
+        loaded = [Updates(0, part, {}) for part in self._kept(rank)]
+        return self._on_host(
+            functools.reduce(Updates.plus, [*loaded, *self._sums], Updates(0, {}, {}))
+        )
+
+    def _on_host(self, sums: Updates) -> dict[str, Sum]:
         for table in sums.devices.values():
             columns = zip(self._columns, *table.tolist(), strict=False)
             found = {
@@ -218,8 +290,34 @@ class Meter:
             sums = sums.plus(Updates(0, found, {}))
         return sums.host
 
+    def _of_all_ranks(
+        self, method: str, scope: Scope, own_sums: Callable[[int], dict[str, Sum]]
+    ) -> dict[str, Sum]:
+        """The ranks' sums added up, in the order of their keys."""
+
+        def agree(turn: Turn) -> tuple[dict[str, Sum], bool]:
+            mine = own_sums(turn.rank)
+            keys, are_floats = sorted(mine), all(isinstance(s[0], float) for s in mine.values())
+            notes = set(turn.agree(b"%d" % are_floats + digest(keys).encode()).notes)
+            if len({note[1:] for note in notes}) > 1:
+                lists = set(turn.share(json.dumps(keys).encode()))
+                keys = sorted({key for note in lists for key in json.loads(note)})
+            return {key: mine.get(key, NOTHING) for key in keys}, min(notes).startswith(b"1")
+
+        terms = (Term("loaded", digest(self._loaded), _SAME_STATE),) if self._loaded else ()
+        own, are_floats = Turn(f"Meter.{method}", scope, terms).run(agree)
+        if are_floats:
+            table = torch.tensor([*own.values()], dtype=torch.float64, device=CPU)
+            rows = map(tuple, run(AllReduce(), table, scope).result.tolist())
+            return dict(zip(own, rows, strict=True))
+        text = json.dumps([*own.values()], default=str)
+        columns = zip(*map(json.loads, run(AllGather(), text, scope).result), strict=True)
+        sums = [functools.reduce(added, map(widened, parts), NOTHING) for parts in columns]
+        return dict(zip(own, sums, strict=True))
+
     def reset(self) -> None:
-        """Forget this rank's updates."""
+        """Forget this rank's updates, and any state that it has loaded."""
+        self._loaded = ()
         self._sums.clear()
         self._columns.clear()
 

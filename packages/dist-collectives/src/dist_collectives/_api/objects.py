@@ -16,6 +16,7 @@ from .._ops import arguments, messages
 from .._ops.messages import EVERYONE, Message
 from .._protocol.group import Group, Scope, Tag, Timeout
 from .._protocol.turn import Turn
+from .._values.leaves import Refused, is_dtensor, plain_argument, whole_value
 from .._values.memory import is_allocated, read, wrap
 from .samples import first_of_each, require_ordered, sample_indices, total_option
 from .types import T
@@ -41,6 +42,12 @@ def _noting_device_types(places: set[str]) -> Any:
         def reducer_override(self, obj: object) -> Any:
             if isinstance(obj, Tensor):
                 places.add(obj.device.type)
+                if is_dtensor(obj):
+                    value: Any = whole_value(obj.detach()).requires_grad_(obj.requires_grad)
+                    value = (
+                        Parameter(value, obj.requires_grad) if isinstance(obj, Parameter) else value
+                    )
+                    return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
                 is_dense = type(obj) in (Tensor, Parameter) and obj.layout is torch.strided
                 if is_dense and not obj.is_nested and not is_allocated(obj):
                     raise ValueError("it holds a tensor that has lost its memory")
@@ -59,6 +66,8 @@ def _dumps(obj: object) -> Message:
         except _HasTensors:
             buffer = io.BytesIO()
             torch.save(obj, buffer, _noting_device_types(places), pickle.HIGHEST_PROTOCOL)
+    except Refused as reason:
+        raise ArgumentError(f"A tensor in the object {reason}") from None
     except Exception as error:
         raise ArgumentError(
             f"The object cannot be pickled ({error}). Pass plain data, or instances of classes "
@@ -140,7 +149,7 @@ def all_gather_samples_object(
         turn.declare(total_option(total))
         indices = sample_indices(() if index is None else index).tolist()
         require_ordered("items", items)
-        mine = list(items) if isinstance(items, Iterable) else []
+        mine = list(plain_argument("items", items)) if isinstance(items, Iterable) else []
         if len(mine) != len(indices):
             raise ArgumentError(
                 f"There are {len(mine)} items, but index has {len(indices)} entries. "

@@ -1,20 +1,29 @@
 """Make the ranks' copies of a model equal, and check that they have stayed so."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .._errors import CallInfo, MismatchError
+from .._errors import CallInfo, MismatchError, name_ranks
 from .._internals import untransformed
 from .._ops.in_place import broadcast_in_place
-from .._ops.replicas import comparable, digest, digests, state_of
-from .._protocol.group import Group, Scope, Tag, Timeout, name_ranks
+from .._ops.replicas import comparable, digest, digests, shard_of, state_of
+from .._protocol.group import Group, Scope, Tag, Timeout
 from .._protocol.sites import call_site
 from .._protocol.turn import Turn
 from .types import T
 
 # Limits that keep the second round and the message small on a thousand ranks.
 _MOST_VERSIONS, _MOST_LEAVES = 8, 20
+_COMMON = ""  # the part that is not a shard
+_COPY = (
+    "broadcast_ copies one rank's parameters and buffers to the others, and "
+    "load_state_dict(broadcast_object(state_dict())) any other state."
+)
+_COPY_SHARDED = (
+    "Build the model with one seed before you shard it, and pass the data-parallel mesh as group= "
+    "to the sampler and to seed_everything."
+)
 
 
 @untransformed
@@ -55,6 +64,9 @@ def assert_in_sync(
 ) -> None:
     """Raise on every rank unless `x` has the same bits on all. Only digests travel.
 
+    A DTensor's shard is compared among the ranks that should hold the same one, such as the
+    replicas of HSDP. Its shape and placements are compared among all.
+
     Args:
         x: A Module, for its state dict and buffers; an Optimizer, for its parameters, settings and
             state; or a nesting of those, tensors, arrays, numbers and text.
@@ -77,38 +89,44 @@ def assert_in_sync(
 
 
 def _compare(turn: Turn, x: Any) -> None:
-    leaves = comparable(state_of(x, whole=True))
-    mine = digests(leaves) if turn.size > 1 else {}
-    for leaf in leaves.values():
-        if not isinstance(leaf, str) and not leaf.is_cpu:
-            turn.state.routes.adopt(leaf.device)
-            break
-    paths = sorted(mine)
-    values = [mine[path] for path in paths]
-    notes = turn.agree(f"{digest(paths)} {digest(values)}".encode()).notes
-    if len(set(notes)) == 1:
+    parts = _own_digests(turn, x)
+    summary = {
+        part: f"{digest(list(table))} {digest(list(table.values()))}"
+        for part, table in parts.items()
+    }
+    notes = turn.agree(json.dumps(summary).encode()).notes
+    holders: dict[str, dict[str, list[int]]] = {}  # by part and version
+    for rank, note in enumerate(notes if len(set(notes)) > 1 else ()):
+        for part, version in json.loads(note).items():
+            holders.setdefault(part, {}).setdefault(version, []).append(rank)
+    differing = [part for part in sorted(holders) if len(holders[part]) > 1][:_MOST_VERSIONS]
+    if not differing:
         return
+    if have_other_paths := len({version.split()[0] for version in holders[_COMMON]}) > 1:
+        differing = [_COMMON]  # with other leaves, the shards have nothing to be compared with
 
-    holders: dict[bytes, list[int]] = {}
-    for rank, note in enumerate(notes):
-        holders.setdefault(note, []).append(rank)
-    versions = sorted(holders.values(), key=len, reverse=True)
-    is_first = turn.rank in [ranks[0] for ranks in versions[:_MOST_VERSIONS]]
-    same_paths = len({note.split()[0] for note in holders}) == 1
-    account = [
-        call_site(),
-        paths if is_first and not same_paths else [],
-        values if is_first else [],
-    ]
+    versions = {part: sorted(holders[part].values(), key=len, reverse=True) for part in differing}
+    own = {
+        part: list(map(parts[part].get, parts[_COMMON]))
+        for part in differing
+        if turn.rank in [ranks[0] for ranks in versions[part][:_MOST_VERSIONS]]
+    }
+    account = call_site(), list(parts[_COMMON]) if own and have_other_paths else [], own
     sites, named, found = zip(
         *map(json.loads, turn.share(json.dumps(account).encode())), strict=True
     )
-    tables = [
-        dict(zip(paths if same_paths else named[ranks[0]], found[ranks[0]], strict=True))
-        for ranks in versions[:_MOST_VERSIONS]
-    ]
-    global_ranks = [[turn.state.ranks[rank] for rank in ranks] for ranks in versions]
-    error = MismatchError(_report(tables, global_ranks))
+    paths = named if have_other_paths else [parts[_COMMON]] * turn.size
+    rows: dict[str, list[str]] = {}
+    unlisted: set[int] = set()
+    for part in differing:
+        ranks = [[turn.state.ranks[rank] for rank in each] for each in versions[part]]
+        firsts = [each[0] for each in versions[part][:_MOST_VERSIONS]]
+        listed = [dict(zip(paths[rank], found[rank][part], strict=True)) for rank in firsts]
+        for path, text in _rows(listed, ranks):
+            rows.setdefault(path, []).append(text)
+        unlisted.update(*ranks[_MOST_VERSIONS:])
+    count = len(set(parts[_COMMON]).union(*named))
+    error = MismatchError(_report(rows, count, unlisted, is_sharded=len(holders) > 1))
     error.calls = {
         rank: CallInfo(turn.function, {}, site, None)
         for rank, site in zip(turn.state.ranks, sites, strict=True)
@@ -116,28 +134,46 @@ def _compare(turn: Turn, x: Any) -> None:
     raise error
 
 
-def _report(tables: Sequence[Mapping[str, str]], versions: Sequence[list[int]]) -> str:
+def _own_digests(turn: Turn, x: Any) -> dict[str, dict[str, str]]:
+    """By path, for what all ranks have in common and for each kind of shard that this one holds."""
+    leaves = state_of(x, whole=True)
+    shards = {path: shard for path, leaf in leaves.items() if (shard := shard_of(leaf))}
+    leaves.update({path: leaves[path].detach().to_local() for path in shards})
+    plain = comparable(leaves)
+    for leaf in plain.values():
+        if not isinstance(leaf, str) and not leaf.is_cpu:
+            turn.state.routes.adopt(leaf.device)
+            break
+    parts: dict[str, dict[str, str]] = {_COMMON: {}}
+    found = digests(plain) if turn.size > 1 else {}
+    for path in sorted(found):
+        parts[_COMMON][path] = digest(shards[path][0]) if path in shards else found[path]
+        if path in shards:
+            parts.setdefault(shards[path][1], {})[path] = found[path]
+    return parts
+
+
+def _rows(
+    tables: Sequence[Mapping[str, str]], versions: Sequence[list[int]]
+) -> Iterator[tuple[str, str]]:
     """`versions` are the sets of ranks that agree, largest first. The first few have a table."""
-    paths = sorted({path for table in tables for path in table})
-    rows = []
-    for path in paths:
+    for path in {path for table in tables for path in table}:
         holders: dict[str | None, list[int]] = {}
         for table, ranks in zip(tables, versions, strict=False):
             holders.setdefault(table.get(path), []).extend(ranks)
         if len(holders) > 1:
-            rows.append(f"  {path}: {_differences(holders)}")
-    lines = [f"the ranks are out of sync in {len(rows)} of {len(paths)} leaves"]
-    lines += rows[:_MOST_LEAVES]
+            yield path, _differences(holders)
+
+
+def _report(rows: Mapping[str, list[str]], count: int, unlisted: set[int], is_sharded: bool) -> str:
+    lines = [f"the ranks are out of sync in {len(rows)} of {count} leaves"]
+    lines += [f"  {path}: {'; '.join(rows[path])}" for path in sorted(rows)[:_MOST_LEAVES]]
     if len(rows) > _MOST_LEAVES:
         lines.append(f"  and {len(rows) - _MOST_LEAVES} more")
-    if rest := [rank for ranks in versions[len(tables) :] for rank in ranks]:
-        lines.append(f"  not listed, but different again: {name_ranks(rest)}")
-    lines.append(
-        "Make every rank start from the same state and take the same steps. "
-        "broadcast_ copies one rank's parameters and buffers to the others, and "
-        "load_state_dict(broadcast_object(state_dict())) any other state."
-    )
-    return "\n".join(lines)
+    if unlisted:
+        lines.append(f"  not listed, but different again: {name_ranks(unlisted)}")
+    advice = "Make every rank start from the same state and take the same steps. "
+    return "\n".join([*lines, advice + (_COPY_SHARDED if is_sharded else _COPY)])
 
 
 def _differences(holders: dict[str | None, list[int]]) -> str:

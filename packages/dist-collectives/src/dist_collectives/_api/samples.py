@@ -9,7 +9,7 @@ from torch import Tensor
 from .._errors import ArgumentError
 from .._ops import arguments
 from .._protocol.request import Options
-from .._values.leaves import Refused, to_tensor
+from .._values.leaves import Refused, plain_argument, to_tensor
 from .._values.memory import CPU
 
 _MOST_SHOWN = 8
@@ -19,13 +19,19 @@ def sample_indices(index: Any) -> Tensor:
     """`index` as int64 on the CPU, where it is sorted."""
     require_ordered("index", index)
     try:
-        given = to_tensor(index) if isinstance(index, Tensor) else list(index)
+        given = (
+            to_tensor(index)
+            if isinstance(index, Tensor)
+            else [plain_argument("index", each) for each in index]
+        )
         indices = torch.as_tensor(given, device=CPU)
         exact = not (indices.is_floating_point() or indices.is_complex())
         if indices.ndim == 1 and ((exact and indices.dtype != torch.bool) or not len(indices)):
             return indices.long()
     except Refused as reason:
         raise ArgumentError(f"index {reason}") from None
+    except ArgumentError:
+        raise
     except (TypeError, ValueError, RuntimeError):
         pass
     raise ArgumentError(

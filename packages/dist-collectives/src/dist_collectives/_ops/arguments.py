@@ -4,17 +4,17 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from .._errors import ArgumentError
-from .._protocol.group import name_ranks
+from .._errors import ArgumentError, name_ranks
 from .._protocol.turn import Turn
 from .._transport.base import even_split
-from .._values.leaves import LeafRefused
+from .._values.leaves import LeafRefused, plain_argument
 from .base import Axis, Shapes
 
 
 def integer(name: str, number: Any) -> int:
     if type(number) is int:
         return number
+    number = plain_argument(name, number)
     try:
         if not isinstance(number, bool):
             return operator.index(number)
@@ -30,7 +30,7 @@ def root(turn: Turn, name: str, global_rank: int | None, group_rank: int | None)
     if global_rank is not None and group_rank is not None:
         raise ArgumentError(f"Both {name} and group_{name} were given. Pass only one of them.")
     if global_rank is not None:
-        if integer(name, global_rank) not in ranks:
+        if (global_rank := integer(name, global_rank)) not in ranks:
             raise ArgumentError(
                 f"{name}={global_rank} is not in the group, which has {name_ranks(ranks)}. "
                 f"Pass one of those, or group_{name}= to count within the group."
@@ -48,7 +48,7 @@ def root(turn: Turn, name: str, global_rank: int | None, group_rank: int | None)
 
 def lengths(sizes: Any, size: int) -> tuple[int, ...]:
     """`sizes` as one length per rank."""
-    given = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+    given = plain_argument("sizes", sizes).tolist() if hasattr(sizes, "tolist") else sizes
     if isinstance(given, (list, tuple, range)) and len(given) == size:
         checked = [integer("each of sizes", length) for length in given]
         if min(checked) >= 0:
@@ -59,7 +59,7 @@ def lengths(sizes: Any, size: int) -> tuple[int, ...]:
 
 
 def padding(pad: Any) -> complex:
-    number = pad.item() if hasattr(pad, "item") else pad
+    number = plain_argument("pad", pad).item() if hasattr(pad, "item") else pad
     if not isinstance(number, (int, float, complex)):
         raise ArgumentError(f"pad={pad!r} is not a number. Pass one, such as pad=0.")
     return number

@@ -17,7 +17,7 @@ from .._errors import ArgumentError, GroupError
 from .._internals import transforms_active
 from .._protocol.turn import Turn
 from .._values.devices import has_float64, is_capturing
-from .._values.leaves import FREED, INT_RADIX, Refused, dtype_name
+from .._values.leaves import FREED, INT_RADIX, Refused, dtype_name, plain_argument
 from .._values.memory import CPU, is_allocated
 from .._values.value import Value
 
@@ -202,8 +202,7 @@ def weights_by_place(turn: Turn, weight: Any, op: str, value: Value) -> dict[str
         if place != "cpu" and place not in weights:
             weights[place] = _placed(weight, op, value.data[leaf].device).detach() * factor
     if not weights or any(place == "cpu" for _, _, place in value.specs):
-        require_valid_weight(weight, op)
-        weights["cpu"] = _as_float(weight, _HUGE) * factor
+        weights["cpu"] = _as_float(valid_weight(weight, op), _HUGE) * factor
     return weights
 
 
@@ -250,7 +249,7 @@ def weight_for(weight: Any, op: str, leaves: Sequence[Tensor]) -> Tensor:
 
 
 def _placed(weight: Any, op: str, device: torch.device) -> Tensor:
-    require_valid_weight(weight, op)
+    weight = valid_weight(weight, op)
     dtype = torch.float64 if device.type == "cpu" or has_float64(device) else torch.float32
     if not isinstance(weight, Tensor):
         return torch.full((), _as_float(weight, torch.finfo(dtype).max), dtype=dtype, device=device)
@@ -265,10 +264,11 @@ def _placed(weight: Any, op: str, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device) + weight.reshape(()).to(dtype)
 
 
-def require_valid_weight(weight: Any, op: str) -> None:
+def valid_weight(weight: Any, op: str) -> Any:
     if op != "mean":
         raise ArgumentError(f'weight= has no meaning for op="{op}". Pass op="mean", or no weight.')
     if isinstance(weight, Tensor):
+        weight = plain_argument("weight", weight)
         # Reading the value would wait for the device, break the compiled graph, or fail in vmap.
         unread = not weight.is_cpu or torch.compiler.is_compiling() or transforms_active()
         valid = weight.layout is torch.strided and weight.numel() == 1 and not weight.is_complex()
@@ -283,3 +283,4 @@ def require_valid_weight(weight: Any, op: str) -> None:
             f"weight={weight!r} cannot weigh a mean. "
             "Pass one finite number, 0 or more, such as this rank's number of samples."
         )
+    return weight

@@ -21,7 +21,7 @@ from .._errors import GroupError
 from .._internals import group_named, keep_in_order, transforms_active
 from .._protocol.group import ALONE, DEFAULT, Pinned, Scope, pin, seconds
 from .._protocol.request import plain_tag
-from .._values.leaves import LeafRefused
+from .._values.leaves import LeafRefused, is_dtensor
 from .._values.tree import flatten, unflatten
 from .._values.value import leaf_error, recording
 from . import arguments, running
@@ -54,7 +54,7 @@ def can_trace(operation: Operation, x: Any, scope: Scope) -> bool:
         return False
     leaves = flatten(x)
     only_tensors = len(leaves) > 0 and all(isinstance(leaf, Tensor) for leaf in leaves)
-    return only_tensors and not transforms_active()
+    return only_tensors and not any(map(is_dtensor, leaves)) and not transforms_active()
 
 
 def trace(operation: Operation, x: Any, scope: Scope) -> Outcome:

@@ -15,7 +15,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from .._errors import ArgumentError
-from .._values.leaves import Refused, to_tensor
+from .._values.leaves import Refused, is_dtensor, to_tensor
 from .._values.memory import as_bytes, from_bytes
 from .._values.spelling import NotPlain, spell
 from .._values.tree import ByPath, flatten, walk
@@ -30,9 +30,9 @@ def state_of(x: Any, path: str = "x", whole: bool = False) -> ByPath:
     found = ByPath()
     for name, kind, node in walk(x, path):
         if isinstance(node, Module):
-            tensors = *node.named_parameters(name), *node.named_buffers(name)
-            found.update(tensors)
-            for key, rest in _other_state(node).items() if whole else ():
+            others = _other_state(node) if whole else {}  # first, since FSDP2 then reshards
+            found.update([*node.named_parameters(name), *node.named_buffers(name)])
+            for key, rest in others.items():
                 found.update(state_of(rest, f"{name}.{key}", whole))
         elif isinstance(node, Optimizer):
             parameters = [each for group in node.param_groups for each in group["params"]]
@@ -47,8 +47,8 @@ def state_of(x: Any, path: str = "x", whole: bool = False) -> ByPath:
 
 
 def _other_state(module: Module) -> dict[str, Any]:
-    known = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     state = module.state_dict(keep_vars=True)
+    known = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     return {key: value for key, value in state.items() if id(value) not in known}
 
 
@@ -79,6 +79,16 @@ _SPELT = (
 def digest(*parts: object) -> str:
     text = repr(parts).encode(errors="backslashreplace")
     return hashlib.blake2b(text, digest_size=8).hexdigest()
+
+
+def shard_of(leaf: Any) -> tuple[str, str] | None:
+    """If the ranks hold different parts of `leaf`: how it is cut, and which part this rank has."""
+    if not is_dtensor(leaf) or all(each.is_replicate() for each in leaf.placements):
+        return None
+    mesh = leaf.device_mesh
+    cuts = zip(leaf.placements, mesh.shape, mesh.get_coordinate() or (), strict=False)
+    kept = [(size, at) if not each.is_replicate() else None for each, size, at in cuts]
+    return repr((leaf.dtype, tuple(leaf.shape), leaf.placements, mesh.shape)), repr(kept)
 
 
 def comparable(leaves: ByPath) -> dict[str, Tensor | str]:

@@ -13,10 +13,9 @@ from typing import NamedTuple, TypeVar
 from dist_world.lowlevel import BackgroundCall
 
 from .. import _clock
-from .._errors import CollectiveTimeout, GroupError
+from .._errors import CollectiveTimeout, GroupError, name_ranks
 from .._internals import Store
 from .._transport.base import SLICE, Disconnected, Stalled
-from .group import name_ranks
 from .sites import call_site
 
 T = TypeVar("T")
@@ -29,6 +28,21 @@ _SURVIVOR_SECONDS = 2.0
 _FIRST_LOOK_SECONDS, _LONGEST_GAP_SECONDS = 1.0, 30.0
 _ONE_SURVIVOR = 1 << 40  # the counter holds their number, and below that the sum of their ranks
 _ENDED = "The group has ended: restart the job, or destroy the group and make a new one."
+FORKED = (
+    "A collective was called in a forked process, such as a DataLoader worker, which is not a "
+    "rank of the group. Call it in the rank's main process, or use "
+    "`with dist_world.standalone():` to act alone."
+)
+
+
+def require_all_in(active: frozenset[int], ranks: Sequence[int], function: str) -> None:
+    """`active` are the ranks that run this code."""
+    if excluded := [rank for rank in ranks if rank not in active]:
+        raise GroupError(
+            f"{function} would wait for ever for {name_ranks(excluded)}: it is inside "
+            f"code that only {name_ranks(active)} run. Move it out of that code, or use "
+            "`with dist_world.standalone():` to act alone."
+        )
 
 
 class Cause(NamedTuple):

@@ -1,26 +1,25 @@
 """Find the process group that a `group=` argument means, and check that it can be used here."""
 
-from collections.abc import Iterable
+import contextlib
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 import dist_world
 
 from .._errors import ArgumentError, GroupError
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
+from .._internals import constant_when_compiled
+from . import meshes
 
 Group: TypeAlias = "ProcessGroup | DeviceMesh | None"
 Timeout: TypeAlias = float | timedelta | None
 Tag: TypeAlias = str | int | None
 
 ALONE, DEFAULT = "<alone>", "<default>"
-_MOST_RUNS = 6
 
 
 class Pinned(NamedTuple):
@@ -57,6 +56,11 @@ def pin(group: "Group | Pinned") -> Pinned:
     """
     if isinstance(group, Pinned):
         return group
+    if isinstance(group, DeviceMesh) and torch.compiler.is_compiling():
+        if dist_world.is_standalone():
+            return Pinned(None, 0, 1, ALONE)
+        rank, size = dist_world.get_rank(group), dist_world.get_world_size(group)
+        return Pinned(None, rank, size, _name_of(group))
     resolved = resolve_group(group)
     if not torch.compiler.is_compiling():
         rank, size = (0, 1) if resolved is None else (resolved.rank(), resolved.size())
@@ -68,8 +72,16 @@ def pin(group: "Group | Pinned") -> Pinned:
     return Pinned(None, rank, size, DEFAULT if group is None else resolved.group_name)
 
 
-def resolve_group(group: "Group | Pinned") -> ProcessGroup | None:
-    """The process group that a call would use now, or None in a world of one."""
+@constant_when_compiled
+def _name_of(mesh: DeviceMesh) -> str:
+    return str(meshes.group_of(mesh, None).group_name)
+
+
+def resolve_group(group: "Group | Pinned", timeout: Timeout = None) -> ProcessGroup | None:
+    """The process group that a call would use now, or None in a world of one.
+
+    `timeout` bounds the wait for the ranks of a mesh that has yet to get a group.
+    """
     if isinstance(group, Pinned):
         return group.group
     if group is None:
@@ -78,24 +90,23 @@ def resolve_group(group: "Group | Pinned") -> ProcessGroup | None:
         return None
     if isinstance(group, ProcessGroup):
         return group
-    return _from_other(group)
+    return _from_other(group, timeout)
 
 
-def _from_other(group: Any) -> ProcessGroup:
+def _from_other(group: Any, timeout: Timeout) -> ProcessGroup:
     if isinstance(group, getattr(dist, "ProcessGroupGloo", ())):
         return cast(ProcessGroup, group)  # it has the methods that we use
-    if hasattr(group, "get_group"):
-        if group.ndim != 1:
-            raise ArgumentError(
-                f'group is a DeviceMesh of {group.ndim} dimensions. Pass one, as in mesh["dp"].'
-            )
+    if isinstance(group, DeviceMesh):
         if group.get_coordinate() is not None:
-            resolved: ProcessGroup = group.get_group()
-            return resolved
+            limit = None
+            if timeout is not None:
+                with contextlib.suppress(ArgumentError):  # the call refuses it, on all ranks
+                    limit = seconds(timeout)
+            return meshes.group_of(group, limit)
     elif not (isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER):
         raise ArgumentError(
             f"group is a {type(group).__name__}. Pass a ProcessGroup, such as one from "
-            "torch.distributed.new_group, a one-dimensional DeviceMesh, or None."
+            "torch.distributed.new_group, a DeviceMesh, or None."
         )
     raise GroupError(
         f"Rank {dist_world.get_rank()} is not a member of this group. "
@@ -124,14 +135,3 @@ def require_world_of_one() -> None:
             "as Lightning makes the group, call this after its launch instead. To act alone, as in "
             "a DataLoader worker, use `with dist_world.standalone():`."
         )
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Ranks in few characters, such as `ranks 0, 2-7`."""
-    members = set(ranks)
-    firsts = sorted(rank for rank in members if rank - 1 not in members)
-    lasts = sorted(rank for rank in members if rank + 1 not in members)
-    runs = [f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
-    if len(runs) > _MOST_RUNS:
-        runs[_MOST_RUNS:] = [f"... ({len(members)} in all)"]
-    return f"rank{'s' * (len(members) != 1)} {', '.join(runs)}"

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from .._errors import CallInfo, MismatchError
+from .._errors import CallInfo, MismatchError, name_ranks
 from .._values.leaves import describe
 from .._values.tree import leaf_paths, walk
 from .._values.value import Value
-from .group import name_ranks
 from .request import Options, Term
 
 _MOST_ROWS, _MOST_LEAVES, _LONGEST_CELL = 8, 3, 300

@@ -15,9 +15,8 @@ import torch
 
 import dist_world
 
-from .._errors import DeviceError
+from .._errors import DeviceError, name_ranks
 from .._transport.negotiation import host_identity
-from .group import name_ranks
 
 _CLAIM = struct.Struct("<8sh???")
 

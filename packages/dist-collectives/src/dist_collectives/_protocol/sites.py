@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from types import FrameType
 
-from .group import name_ranks
+from .._errors import name_ranks
 
 NO_SITE = bytes(3)
 FIX = (

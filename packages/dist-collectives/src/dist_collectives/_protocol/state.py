@@ -15,19 +15,13 @@ from torch.distributed import ProcessGroup
 import dist_world
 
 from .. import _internals
-from .._errors import GroupError
+from .._errors import GroupError, name_ranks
 from .._transport.base import Solo
 from . import replays
-from .failures import Cause, CauseFinder
-from .group import Group, Pinned, name_ranks, require_world_of_one, resolve_group
+from .failures import FORKED, Cause, CauseFinder
+from .group import Group, Pinned, Timeout, require_world_of_one, resolve_group
 from .request import Plans
 from .routes import GroupRoutes, Routes
-
-_FORKED = (
-    "A collective was called in a forked process, such as a DataLoader worker, which is not a "
-    "rank of the group. Call it in the rank's main process, or use "
-    "`with dist_world.standalone():` to act alone."
-)
 
 
 class GroupState:
@@ -62,7 +56,7 @@ class SharedState(GroupState):
     def require_usable(self) -> None:
         """Raise if this process cannot make a call now."""
         if self._pid != os.getpid():
-            raise GroupError(_FORKED)
+            raise GroupError(FORKED)
         if self._ended:
             raise self._ended.group_error(f"An earlier call failed: {self._ended.text}")
         if self._caller == threading.get_ident():
@@ -118,7 +112,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _inherited.update(_internals.registered_groups()))
 
 
-def state_for(group: "Group | Pinned") -> GroupState:
+def state_for(group: "Group | Pinned", timeout: Timeout = None) -> GroupState:
     """The state of a `group=` argument; raises if this process cannot take part."""
     resolved: Any
     if isinstance(group, Pinned):
@@ -129,7 +123,7 @@ def state_for(group: "Group | Pinned") -> GroupState:
     else:
         resolved = dist.group.WORLD if group is None else group
         if group is not None and type(group) is not ProcessGroup:
-            resolved = resolve_group(group)
+            resolved = resolve_group(group, timeout)
         if _internals.in_backward():
             replays.require_same_world(alone=False)
     if resolved is None:
@@ -145,7 +139,7 @@ def state_for(group: "Group | Pinned") -> GroupState:
     if resolved.size() == 1:
         return GroupState(0, [0 if store is None else dist.get_rank()], Routes(Solo()))
     if _is_inherited(resolved):
-        raise GroupError(_FORKED)
+        raise GroupError(FORKED)
     return states.setdefault(key, _new_state(resolved, is_registered=store is not None))
 
 

@@ -12,14 +12,15 @@ import torch
 import dist_world
 from dist_world import DistributedError
 
-from .._errors import ArgumentError, DeviceError, GroupError, MismatchError
+from .._errors import ArgumentError, DeviceError, MismatchError
 from .._internals import in_backward, stops_recomputation
-from .._transport.base import Completion, Disconnected, Stalled, Transport
+from .._transport.base import LONGEST_TIMEOUT, Completion, Disconnected, Stalled, Transport
 from .._transport.spanning_tree import Merge
 from .._values.leaves import LeafRefused
 from .._values.value import Value
 from . import handshake, mismatch, replays, sites
-from .group import Scope, name_ranks, require_flag, seconds
+from .failures import require_all_in
+from .group import Scope, require_flag, resolve_group, seconds
 from .handshake import INVALID, Agreement
 from .request import ANY_VALUE, Header, Options, Plan, Request, Term, header_of, plain_tag, with_tag
 from .state import GroupState, SharedState, state_for
@@ -27,7 +28,6 @@ from .state import GroupState, SharedState, state_for
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LONGEST_TIMEOUT = 1e8  # backends overflow on infinity
 # After a handshake, these come from what all ranks know, so all raise them at the same point.
 _ON_ALL_RANKS = (ArgumentError, DeviceError, MismatchError)
 # It is not yet known if this process may use the group; the other ranks have heard nothing of
@@ -109,7 +109,7 @@ class Turn:
         return result
 
     def _open(self) -> None:
-        self.state = state = state_for(self.scope.group)
+        self.state = state = state_for(self.scope.group, self.scope.timeout)
         self.rank, self.size, self.timeout = state.rank, state.size, state.timeout()
         if isinstance(state, SharedState):
             state.require_usable()
@@ -117,18 +117,10 @@ class Turn:
                 raise replays.handshake_error(self.function)
             active = dist_world.active_ranks()
             if active is not None and state.is_registered:
-                self._require_all_in(active)
+                require_all_in(active, state.ranks, self.function)
             if self.check and self.scope.tag is None:
                 self._site = sites.site_digest(self.function)
         self._phase = _PREPARING
-
-    def _require_all_in(self, active: frozenset[int]) -> None:
-        if excluded := [rank for rank in self.state.ranks if rank not in active]:
-            raise GroupError(
-                f"{self.function} would wait for ever for {name_ranks(excluded)}: it is inside "
-                f"code that only {name_ranks(active)} run. Move it out of that code, or use "
-                "`with dist_world.standalone():` to act alone."
-            )
 
     def declare(self, options: Options) -> None:
         """Add options that the ranks compare, and that errors show."""
@@ -243,7 +235,7 @@ class Turn:
 
     def _read_timeout(self) -> None:
         limit = seconds(self.scope.timeout)
-        self.timeout = self.timeout if limit is None else min(limit, _LONGEST_TIMEOUT)
+        self.timeout = self.timeout if limit is None else min(limit, LONGEST_TIMEOUT)
 
     def _begin(self, state: SharedState) -> None:
         self._phase = _IN_TURN
@@ -369,6 +361,8 @@ def together(
         rank 0: 2
         rank 1: 2
     """
+    if scope.group is not None:
+        resolve_group(scope.group, scope.timeout)  # a mesh's first call waits for its ranks here
     turns, failures = counts.turns, counts.failures
     try:
         return function(*args, **kwargs)

@@ -16,6 +16,7 @@ from .._values.memory import CPU, as_bytes, empty_bytes, read, wrap
 P = ParamSpec("P")
 
 PACKET_BYTES = 1088
+LONGEST_TIMEOUT = 1e8  # backends overflow on infinity
 # Ctrl-C cannot interrupt a backend's wait, so waits are cut into slices of this many seconds.
 SLICE = 0.05
 # Sleeping and being woken costs as much as a small call, so a wait first polls this long.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .._errors import ArgumentError
 from .._internals import is_functional, is_transformed, is_zero_tensor
 from .memory import CPU, are_allocated, is_allocated, read, wrap
 
@@ -53,6 +54,33 @@ class LeafRefused(Exception):
     def __init__(self, leaf: int, reason: str) -> None:
         super().__init__(reason)
         self.leaf = leaf
+
+
+def is_dtensor(x: object) -> bool:
+    """A program that has not imported DTensor has none, and importing it takes long."""
+    return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def whole_value(dtensor: Any) -> Tensor:
+    """A DTensor is a value only if it is replicated on every dim of its mesh."""
+    is_member = dtensor.device_mesh.get_coordinate() is not None
+    if not (is_member and all(each.is_replicate() for each in dtensor.placements)):
+        raise Refused(
+            "is a DTensor of which this rank has only a part. Call .full_tensor() on every rank "
+            "of its mesh, and pass that, or move a model's state with torch.distributed.checkpoint."
+        )
+    local: Tensor = dtensor.to_local()
+    return local
+
+
+def plain_argument(name: str, argument: Any) -> Any:
+    """The argument, or its value if it is a DTensor."""
+    if type(argument) is Tensor or not is_dtensor(argument):
+        return argument
+    try:
+        return whole_value(argument)
+    except Refused as reason:
+        raise ArgumentError(f"{name} {reason}") from None
 
 
 def to_tensor(leaf: object) -> Tensor:
@@ -156,14 +184,13 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _without_subclass(tensor: Any) -> Tensor:
+    if is_dtensor(tensor):
+        return _plain(whole_value(tensor))
     name = type(tensor).__name__
     if name == "AsyncCollectiveTensor":
         return _plain(tensor.wait())
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not tensor.is_nested:
-        raise Refused(
-            f"is a {name}, which has no memory of its own. "
-            "Pass a plain tensor, such as a DTensor's .to_local() or .full_tensor()."
-        )
+        raise Refused(f"is a {name}, which has no memory of its own. Pass a plain tensor.")
     plain: Tensor = tensor.detach()
     return plain if type(plain) is Tensor or plain.is_nested else plain.as_subclass(Tensor)
 
