@@ -6,6 +6,7 @@ import platform
 import statistics
 from pathlib import Path
 
+import clipping
 import collectives
 import imports
 import launch
@@ -121,6 +122,12 @@ def cached_backward() -> None:
     show_with_memory("a small transformer, 256 rows a rank in 16 chunks", results, ours=1)
 
 
+def clip() -> None:
+    for width in (32, 512):
+        samples = on_ranks(2, clipping.beside_torch, width)[0]
+        show(f"clipping 300 tensors under FSDP2, layers of {width}, 2 ranks", samples, ours=1)
+
+
 def meter() -> None:
     for function in (collectives.meter, collectives.replicas):
         for row, samples in on_ranks(2, function)[0].items():
@@ -173,6 +180,7 @@ BENCHMARKS = {
     "large-loss": large_loss,
     "info-nce": info_nce,
     "cached-backward": cached_backward,
+    "clipping": clip,
     "meter": meter,
     "samplers": shuffles,
     "gpu-estimate": gpu_estimate,

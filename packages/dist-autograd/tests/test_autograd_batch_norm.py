@@ -224,3 +224,31 @@ def test_without_a_bias_and_with_narrow_parameters():
     expected = layer.eval()(x[rank].bfloat16())
     layer.weight.data = layer.weight.data.bfloat16()  # as FSDP2's mixed precision leaves it
     assert_close(layer(x[rank].bfloat16()), expected)
+
+
+def test_reverting_gives_plain_layers_with_the_same_state():
+    import pickle
+
+    from dist_autograd.nn import convert_sync_batchnorm, revert_sync_batchnorm
+
+    torch.manual_seed(0)
+    x, plain = torch.randn(4, 3, 2), torch.nn.BatchNorm1d(3, momentum=0.3)
+    converted = convert_sync_batchnorm(torch.nn.BatchNorm1d(3, momentum=0.3))
+    layers = [converted, SyncBatchNorm(3, momentum=0.3), torch.nn.SyncBatchNorm(3, momentum=0.3)]
+    model, expected = torch.nn.ModuleList(layers), plain(x)
+    before = list(model.parameters())
+    assert revert_sync_batchnorm(model) is model
+    assert type(model[0]) is torch.nn.BatchNorm1d
+    assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+    for layer in pickle.loads(pickle.dumps(model)):
+        assert not isinstance(layer, (SyncBatchNorm, torch.nn.SyncBatchNorm))
+        assert_close([layer(x), layer.state_dict()], [expected, plain.state_dict()])
+
+    class WithRelu(SyncBatchNorm):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    model = torch.nn.Sequential(SyncBatchNorm(3), WithRelu(3))
+    with pytest.raises(ValueError, match="lose its own forward"):
+        revert_sync_batchnorm(model)
+    assert type(model[0]) is SyncBatchNorm

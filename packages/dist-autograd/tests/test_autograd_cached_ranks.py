@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import dist_autograd as da
 import dist_collectives as dc
 import simulated_gpus
 from dist_autograd.losses import info_nce_loss
+from meshes import needs_fsdp2
 from routes import needs_simulator, on_ranks, place
 
 pytestmark = pytest.mark.versions
@@ -212,25 +214,32 @@ def test_an_encoder_that_communicates_needs_as_many_chunks_on_every_rank():
         da.cached_backward(gathers, x[rank:], torch.sum, chunk_size=4)
 
 
-@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP needs a GPU here")
-@on_ranks(3, routes=["shm"])
-def test_fsdp():
+@needs_fsdp2
+@on_ranks(3, routes=["shm", "cuda_mixed"])
+def test_fsdp2_with_unequal_chunk_counts_reduces_once():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
     rank, size = place()
     model, plain, x = Model().layers, Model().layers, torch.randn(11, 3).double()
-    mesh = init_device_mesh("cpu", (size,))
+    mesh = init_device_mesh(x.device.type, (size,))
     for module in (model[0], model):
         fully_shard(module, mesh=mesh)
-    mine = x.split([4, 3, 4])[rank]
-    with pytest.raises(da.ArgumentError, match=r"FSDP .* \[2, 1, 2\] chunks"):
-        da.cached_backward(model, mine, torch.sum, chunk_size=3)
-    for _ in range(2):
-        textbook(plain(x), plain(x).sin(), 3).backward()
-        da.cached_backward(model, mine, lambda z: info_nce_loss(z, z.sin(), 3), chunk_size=2)
+    reduce = mock.Mock(wraps=_fsdp_param_group.foreach_reduce)
+    _fsdp_param_group.foreach_reduce = reduce
+    for rows, reduces, so_far in ([4, 3, 4], True, 2), ([1, 0, 10], False, 2), ([7, 4, 0], True, 4):
+        model.set_requires_gradient_sync(reduces)
+        mine = x.split(rows)[rank]
+        textbook(plain(x), plain(x.sin()), 3).backward()
+        da.cached_backward(
+            [model, model], [mine, mine.sin()], lambda *z: info_nce_loss(*z, 3), chunk_size=3
+        )
+        assert reduce.call_count == so_far
         for got, expected in zip(model.parameters(), plain.parameters(), strict=True):
-            assert_close(got.grad.full_tensor(), expected.grad)
+            assert not reduces or torch.allclose(got.grad.full_tensor(), expected.grad)
+    model(x).sum().backward()
+    assert reduce.call_count == 6
 
 
 @needs_simulator

@@ -21,6 +21,7 @@ import dist_collectives as dc
 import dist_world
 from dist_autograd.compat import FullGatherLayer
 from dist_autograd.testing import assert_same_as_one_process
+from meshes import needs_fsdp2
 from routes import on_ranks, place
 
 
@@ -333,7 +334,7 @@ def test_it_says_when_it_cannot_judge():
 
 
 @pytest.mark.versions
-@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP needs a GPU here")
+@needs_fsdp2
 @on_ranks(3, routes=["shm"])
 def test_it_cannot_judge_a_sharded_model():
     from torch.distributed.fsdp import fully_shard

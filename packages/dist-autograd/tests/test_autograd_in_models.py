@@ -65,7 +65,7 @@ def test_fsdp2():
         fully_shard(module, mesh=mesh)
     pair_loss(da.all_gather(model(mine), group=mesh)).backward()
     assert_close([grad.full_tensor() for grad in gradients(model)], expected)
-    with pytest.raises(dc.ArgumentError, match=r"DTensor.*to_local"):
+    with pytest.raises(dc.ArgumentError, match=r"DTensor.*full_tensor"):
         dc.all_reduce(model[0].weight)
 
 

@@ -28,14 +28,15 @@ from ._graph.attach import attach
 if _typing.TYPE_CHECKING:
     from . import losses, model_parallel, nn, testing
     from ._cached.api import cached_backward
+    from ._clipping import clip_grad_norm_
 else:
 
     def __getattr__(name):
         # These load on first use, so a program that needs only the collectives reads no more.
-        if name == "cached_backward":
-            from ._cached.api import cached_backward
-
-            return globals().setdefault(name, cached_backward)
+        if home := {"cached_backward": "._cached.api", "clip_grad_norm_": "._clipping"}.get(name):
+            return globals().setdefault(
+                name, getattr(_importlib.import_module(home, __name__), name)
+            )
         if name in __all__:
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -57,6 +58,7 @@ __all__ = [
     "batch_span",
     "broadcast",
     "cached_backward",
+    "clip_grad_norm_",
     "gather",
     "global_mean",
     "losses",

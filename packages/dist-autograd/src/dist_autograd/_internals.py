@@ -1,7 +1,7 @@
 """The private torch names that this package needs, each looked up when it is used."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -78,6 +78,38 @@ def is_under_fsdp(modules: Iterable[torch.nn.Module]) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
     return any(isinstance(module, kinds) for module in modules)
+
+
+def fsdp2_states(modules: Iterable[torch.nn.Module]) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    sharded: list[Any] = [m for m in modules if fsdp and isinstance(m, fsdp.FSDPModule)]
+    return list(dict.fromkeys(module._get_fsdp_state() for module in sharded))
+
+
+def fsdp2_groups(state: Any) -> list[Any]:
+    """The objects whose `reduce_grads` says whether a backward reduces. Old versions have one."""
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
+def fsdp2_finish_backward(states: Iterable[Any]) -> None:
+    """Reduce what earlier backwards have left, once for each model that has run."""
+    for state in {id(s._state_ctx): s for s in states if s._is_root is not None}.values():
+        state._root_post_backward_final_callback()
+
+
+def is_flat_shard(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def norm_of_each(
+    tensors: list[torch.Tensor], order: float, dtype: torch.dtype | None
+) -> Sequence[torch.Tensor]:
+    return torch._foreach_norm(tensors, order, dtype=dtype)
+
+
+def multiply_each_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
 
 
 def global_forward_pre_hooks() -> dict[int, Callable[..., Any]]:

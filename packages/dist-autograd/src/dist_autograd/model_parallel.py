@@ -41,6 +41,7 @@ from dist_collectives.operations import (
 )
 
 from ._collectives.conjugates import Map
+from ._dtensors import plain
 from ._graph.node import Tag, apply, run_together
 
 __all__ = ["all_gather", "all_reduce", "replicate", "reshard", "split"]
@@ -68,7 +69,7 @@ def replicate(
         rank 1: tensor(7.)
     """
     scope = Scope(group, timeout, check, tag)
-    return _call("replicate", scope, x, lambda: Map("replicate", scope, x).apply())
+    return _call("replicate", scope, x, lambda x: Map("replicate", scope, x).apply())
 
 
 def all_reduce(
@@ -91,7 +92,7 @@ def all_reduce(
         rank 1: tensor(6.)
     """
     scope = Scope(group, timeout, check, tag)
-    return _call("all_reduce", scope, x, lambda: Map("all_reduce", scope, x).apply())
+    return _call("all_reduce", scope, x, lambda x: Map("all_reduce", scope, x).apply())
 
 
 def split(
@@ -122,7 +123,7 @@ def split(
     """
     scope = Scope(group, timeout, check, tag)
     return _call(
-        "split", scope, x, lambda: Map("split", scope, x, _cuts(x, dim, sizes, scope)).apply()
+        "split", scope, x, lambda x: Map("split", scope, x, _cuts(x, dim, sizes, scope)).apply()
     )
 
 
@@ -154,7 +155,7 @@ def all_gather(
     """
     scope = Scope(group, timeout, check, tag)
 
-    def gather() -> Any:
+    def gather(x: Any) -> Any:
         _dims(x, "dim", dim)
         return Map("all_gather", scope, x, gather=AllGather(dim=dim, sizes=sizes)).apply()
 
@@ -191,7 +192,7 @@ def reshard(
         rank 1: [[2], [12]]
     """
     scope = Scope(group, timeout, check, tag)
-    return _call("reshard", scope, x, lambda: _reshard(x, split_dim, gather_dim, sizes, scope))
+    return _call("reshard", scope, x, lambda x: _reshard(x, split_dim, gather_dim, sizes, scope))
 
 
 def _reshard(x: Any, split_dim: int, gather_dim: int, sizes: Any, scope: Scope) -> Any:
@@ -215,7 +216,7 @@ def _reshard(x: Any, split_dim: int, gather_dim: int, sizes: Any, scope: Scope) 
     return unflatten(x, [torch.cat(column, join) for join, *column in columns])
 
 
-def _call(name: str, scope: Scope, x: T, body: Callable[[], Any]) -> T:
+def _call(name: str, scope: Scope, x: T, body: Callable[[Any], Any]) -> T:
     def checked() -> Any:
         for index, leaf in enumerate(flatten(x)):
             if not isinstance(leaf, Tensor):
@@ -224,7 +225,7 @@ def _call(name: str, scope: Scope, x: T, body: Callable[[], Any]) -> T:
                 )
         if pin(scope.group).group is None:
             run(AllReduce(), None, scope)  # it raises if a launcher's ranks have made no group
-        return body()
+        return body(plain("x", x))
 
     result: T = run_together(f"model_parallel.{name}", scope, checked)
     return result
@@ -232,6 +233,7 @@ def _call(name: str, scope: Scope, x: T, body: Callable[[], Any]) -> T:
 
 def _dims(x: Any, name: str, dim: Any) -> list[int]:
     """For each tensor, `dim` counted from the front."""
+    dim = plain(name, dim)
     if isinstance(dim, bool) or not hasattr(dim, "__index__"):
         raise ArgumentError(f"{name}={dim!r} is a {type(dim).__name__}. Pass an integer.")
     tensors = flatten(x)

@@ -12,11 +12,12 @@ from torch.nn.parameter import is_lazy
 from dist_collectives import ArgumentError
 from dist_collectives.operations import AllGather, Group, Scope, Term, Timeout
 
+from ._dtensors import plain
 from ._graph.node import apply, run_together
 from ._internals import compiled_module
 from ._layer_identity import LayerIdentity
 
-__all__ = ["SyncBatchNorm", "convert_sync_batchnorm", "unwrap"]
+__all__ = ["SyncBatchNorm", "convert_sync_batchnorm", "revert_sync_batchnorm", "unwrap"]
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -104,7 +105,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def _with_running_statistics(self, x: Tensor, mean: Tensor) -> Tensor:
         """Mixed precision narrows the parameters and not the statistics, which torch refuses."""
-        self._check_input_dim(x)
+        self._check_input_dim(x := plain("input", x))
         weight, bias = (p if p is None else p.to(mean.dtype) for p in (self.weight, self.bias))
         return nn.functional.batch_norm(x, mean, self.running_var, weight, bias, eps=self.eps)
 
@@ -120,7 +121,7 @@ class SyncBatchNorm(_BatchNorm):
             )
 
     def _normalise(self, x: Tensor, scope: Scope) -> Tensor:
-        self._check_input_dim(x)
+        self._check_input_dim(x := plain("input", x))
         dims, per_channel = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
         wide, count = torch.promote_types(x.dtype, torch.float32), x.numel() // (x.shape[1] or 1)
         # Sums around a point near the mean lose no digits. The result does not depend on which
@@ -183,7 +184,16 @@ def _combine(table: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:
     return common, offset, variance.clamp_min(0)
 
 
-_CONVERTED = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, SyncBatchNorm
+class _BatchNormNd(_BatchNorm):
+    """Plain batch norm for any number of dims. Users' pickles name it."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ArgumentError(f"Batch norm got the shape {list(input.shape)}. Pass (rows, ...).")
+
+
+_PLAIN = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+_CONVERTED = *_PLAIN, nn.SyncBatchNorm, SyncBatchNorm
 # Methods that a subclass has no more use for once it has been constructed.
 _DISPENSABLE = {"__init__", "__repr__", "extra_repr", "_check_input_dim"}
 
@@ -215,14 +225,48 @@ def convert_sync_batchnorm(module: M, group: Group = None, *, timeout: Timeout =
         )
         vars(layer)["_identity"] = LayerIdentity()
         if not isinstance(layer, SyncBatchNorm):
+            vars(layer)["_plain"] = next((k for k in _PLAIN if isinstance(layer, k)), _BatchNormNd)
             layer.__class__ = SyncBatchNorm
     return module
 
 
+def revert_sync_batchnorm(module: M) -> M:
+    """Turn every `SyncBatchNorm` in `module`, ours or torch's, into plain batch norm, in place.
+
+    A layer that `convert_sync_batchnorm` made is a `BatchNorm1d`, `2d` or `3d` again. Any other
+    takes inputs of any number of dims, as before. The layers keep their parameters, buffers and
+    hooks. A subclass that would lose behaviour of its own is refused, and nothing is changed.
+
+    Args:
+        module: A model, or one batch norm. It is returned.
+
+    Examples:
+        >>> type(revert_sync_batchnorm(convert_sync_batchnorm(torch.nn.BatchNorm2d(3))))
+        rank 0: <class 'torch.nn.modules.batchnorm.BatchNorm2d'>
+        rank 1: <class 'torch.nn.modules.batchnorm.BatchNorm2d'>
+    """
+    found = _module(module).named_modules(prefix="module")
+    layers = {name: m for name, m in found if isinstance(m, (SyncBatchNorm, nn.SyncBatchNorm))}
+    for name, layer in layers.items():
+        _require_no_own_behaviour(name, layer, "Replace that layer yourself")
+    for layer in layers.values():
+        layer.__class__ = vars(layer).pop("_plain", _BatchNormNd)
+        for attribute in ("_peers", "_identity", "process_group"):
+            vars(layer).pop(attribute, None)
+    return module
+
+
 def _require_convertible(name: str, layer: nn.Module) -> None:
-    kind = type(layer)
     if any(map(is_lazy, [*layer.parameters(), *layer.buffers()])):
         raise ArgumentError(f"{name} is lazy and has not run yet. Call the module first.")
+    if not isinstance(layer, SyncBatchNorm):
+        _require_no_own_behaviour(
+            name, layer, "Derive that class from dist_autograd.nn.SyncBatchNorm"
+        )
+
+
+def _require_no_own_behaviour(name: str, layer: nn.Module, fix: str) -> None:
+    kind = type(layer)
     known = {base for converted in _CONVERTED for base in converted.__mro__}
     own = {
         attribute
@@ -230,10 +274,10 @@ def _require_convertible(name: str, layer: nn.Module) -> None:
         for attribute, value in vars(base).items()
         if inspect.isfunction(value) or isinstance(value, property)
     }
-    if (lost := sorted(own - _DISPENSABLE)) and not isinstance(layer, SyncBatchNorm):
+    if lost := sorted(own - _DISPENSABLE):
         raise ArgumentError(
             f"{name} is a {kind.__name__}, which would lose its own {', '.join(lost)}. "
-            "Derive that class from dist_autograd.nn.SyncBatchNorm, or convert only other layers."
+            f"{fix}, or convert only other layers."
         )
 
 

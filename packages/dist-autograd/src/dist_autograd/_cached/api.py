@@ -20,9 +20,10 @@ from dist_collectives.operations import (
 )
 
 from .._autocast import no_autocast
+from .._dtensors import plain
 from .._graph.attach import attach
 from .._graph.step import tensors_in
-from . import ddp
+from . import ddp, fsdp
 from .encoding import NAME, Encoding, before_a_meeting
 from .modules import modules_of
 
@@ -46,8 +47,8 @@ def cached_backward(
     """`loss_fn(encoder(inputs)).backward()`, with the activations of only one chunk at a time.
 
     It encodes the chunks, takes the loss's gradient by their outputs, and encodes each chunk again
-    for its backward, with the same dropout, buffers and autocast. DDP reduces once, at the end.
-    Every rank of the group must call it, with any number of rows or none.
+    for its backward, with the same dropout, buffers and autocast. DDP and FSDP2 reduce once, at the
+    end. Every rank of the group must call it, with any number of rows or none.
 
     The encoder must treat each row by itself. Batch norm in training mode does not: it normalises
     each chunk separately, and updates its running statistics once for each chunk.
@@ -82,14 +83,15 @@ def cached_backward(
         encoder, inputs = [encoder], [inputs]
     scope = Scope(group, timeout, True, tag)
     found = together(NAME, scope, modules_of, encoder, modules)
-    wrappers = ddp.wrappers_among(dict.fromkeys(module for each in found for module in each))
+    every_module = dict.fromkeys(module for each in found for module in each)
+    wrappers = ddp.wrappers_among(every_module)
     if group is None and wrappers:
         scope = scope._replace(group=wrappers[0].process_group)
     # Each step ends in a meeting or leads to one, so an error on one rank reaches the others.
     encodings = together(
         NAME, scope, _plan, encoder, found, inputs, loss_fn, chunk_size, wrappers, scope
     )
-    with ddp.reducing_once(wrappers, scope):
+    with ddp.reducing_once(wrappers, scope), fsdp.reducing_once(every_module):
         for encoding in encodings:
             before_a_meeting(scope, encoding.encode)
         _meet("encoded", scope)
@@ -157,6 +159,7 @@ def _backward_of_loss(
 
 
 def _checked_loss(loss: object) -> Tensor:
+    loss = plain("The loss", loss)
     if not (isinstance(loss, Tensor) and loss.numel() == 1):
         found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise ArgumentError(f"loss_fn returned {found}. Return a tensor with one element.")

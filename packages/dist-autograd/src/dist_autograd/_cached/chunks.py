@@ -12,6 +12,7 @@ from torch import Tensor
 from dist_collectives import ArgumentError
 from dist_collectives.operations import flatten, leaf_paths, unflatten
 
+from .._dtensors import plain
 from .._fields import Path, map_fields
 from .._graph.step import tensors_in
 
@@ -36,7 +37,7 @@ class Rows:
 
     def _add(self, path: Path, field: Any) -> None:
         is_list = _is_list_of_rows(field)
-        own = [field] if is_list else _leaves(field)
+        own = [field] if is_list else [plain("An input", leaf) for leaf in _leaves(field)]
         self._counts[path] = None if is_list else len(own)
         self.leaves += own
 

@@ -12,6 +12,7 @@ from dist_collectives.operations import Broadcast, Scope, pin, together
 from dist_world import DistributedError
 
 from .._autocast import no_autocast
+from .._dtensors import plain
 from .._graph.node import apply
 from .._graph.step import tensors_in
 from .._snapshots import Buffers, RandomState
@@ -58,6 +59,7 @@ class Encoding:
             raise ArgumentError(
                 f"encoder is a {type(encoder).__name__}. Pass a module, a function or a list."
             )
+        chunk_size = plain("chunk_size", chunk_size)
         if not hasattr(chunk_size, "__index__") or operator.index(chunk_size) < 1:
             raise ArgumentError(f"chunk_size={chunk_size!r} is invalid. Pass a positive integer.")
         self._encoder, self._scope = encoder, scope
@@ -70,19 +72,24 @@ class Encoding:
         self.spans = [slice(start, min(start + step, count)) for start in range(0, count, step)]
         self._outputs = Outputs(count)
         self._random_states: list[RandomState] = []
+        # FSDP2 gathers in every chunk, so a rank with fewer repeats its last, to no effect.
+        self._repeats = 0
         self._source: int | None = None  # the rank that shows its outputs to those without rows
 
     def agree(self, chunks_by_rank: list[int]) -> None:
         """Every rank comes to the same decision here."""
         self._chunks_by_rank = chunks_by_rank
-        self._communicates = communicates = modules.first_that_communicates(self._modules)
-        if communicates and len({max(count, 1) for count in chunks_by_rank}) > 1:
+        kinds = modules.that_communicate(self._modules)
+        self._communicates = bool(kinds)
+        others = [kind for kind in kinds if kind != "FSDP2"]
+        if others and len({max(count, 1) for count in chunks_by_rank}) > 1:
             raise ArgumentError(
-                f"The encoder's {communicates} communicates in every chunk, but the ranks have "
+                f"The encoder's {others[0]} communicates in every chunk, but the ranks have "
                 f"{chunks_by_rank} chunks. Choose each rank's chunk_size so that all have as many."
             )
-        if communicates or not any(chunks_by_rank):
+        if kinds or not any(chunks_by_rank):
             self.spans = self.spans or [slice(0, 0)]
+            self._repeats = max(*chunks_by_rank, 1) - len(self.spans)
         elif not all(chunks_by_rank):  # many models fail on zero rows, so they are not asked to
             self._source = chunks_by_rank.index(max(chunks_by_rank))
         if len(self.spans) > 1:
@@ -98,9 +105,18 @@ class Encoding:
         with modules.watching(self._note_run):
             for span in self.spans:
                 self._random_states.append(RandomState(self.devices, self._generators))
-                output = self._encoder(self.rows.chunk(span))
+                output = self._encode(span)
                 together(NAME, self._scope, self._outputs.store, output, span)
                 del output
+            if self._repeats:
+                afterwards = RandomState(self.devices, self._generators)
+                with Buffers(self._modules).rewound():
+                    for _ in range(self._repeats):
+                        self._encode(self.spans[-1])
+                afterwards.restore()
+
+    def _encode(self, span: slice) -> Any:
+        return plain("output", self._encoder(self.rows.chunk(span)))
 
     def _note_run(self, module: nn.Module) -> None:
         """A module that was not found has yet to run, so its state can still be saved."""
@@ -108,11 +124,12 @@ class Encoding:
             return
         missed = [each for each in module.modules() if each not in self._known]
         self._known.update(missed)
-        kind = "DDP" if ddp.wrappers_among(missed) else modules.first_that_communicates(missed)
+        kinds = ["DDP"] if ddp.wrappers_among(missed) else modules.that_communicate(missed)
+        kind = next(iter(kinds), None)
         if kind and len(set(self._chunks_by_rank)) > 1:
             together(NAME, self._scope, _raise, ArgumentError(_MISSED.format(kind)))
         together(NAME, self._scope, modules.require_initialised, missed)
-        self._communicates = self._communicates or kind
+        self._communicates |= bool(kind)
         self._buffers.add(missed)
         generators = modules.generators_of(None, missed)
         self._generators += generators
@@ -141,13 +158,15 @@ class Encoding:
             with self._buffers.rewound(), modules.watching(id):
                 for span, state in zip(self.spans, self._random_states, strict=True):
                     self._backward_of_chunk(span, state)
+                for _ in range(self._repeats):
+                    self._backward_of_repeat()
         finally:
             afterwards.restore()
 
     def _backward_of_chunk(self, span: slice, state: RandomState) -> None:
         def encode() -> Any:
             state.restore()
-            return self._encoder(self.rows.chunk(span))
+            return self._encode(span)
 
         output = encode()
         if together(NAME, self._scope, self._outputs.has_changed, output, span):
@@ -163,3 +182,10 @@ class Encoding:
             with no_autocast(self.devices):
                 torch.autograd.backward(tensors, gradients)
             self.rows.keep_gradients()
+
+    def _backward_of_repeat(self) -> None:
+        span = self.spans[-1]
+        pairs = self._outputs.with_gradients(self._encode(span), span)
+        if tensors := [tensor for tensor, _ in pairs if tensor.ndim]:
+            with no_autocast(self.devices):
+                torch.autograd.backward(tensors, list(map(torch.zeros_like, tensors)))

@@ -17,7 +17,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from dist_collectives import ArgumentError
 from dist_collectives.operations import eager
 
-from .._internals import global_forward_pre_hooks, is_batch_norm
+from .._internals import fsdp2_states, global_forward_pre_hooks, is_batch_norm
 
 # Enough for a function that calls a method that uses `self.models["text"]`.
 _MOST_STEPS = 6
@@ -144,15 +144,16 @@ def _uses_batch_statistics(module: nn.Module) -> bool:
     return is_batch_norm(module) and (module.training or module.running_mean is None)
 
 
-def first_that_communicates(modules: Sequence[nn.Module]) -> str | None:
-    """The kind of a module that all ranks must call equally often. Names cover other libraries."""
+def that_communicate(modules: Sequence[nn.Module]) -> list[str]:
+    """The kinds of module that all ranks must call equally often. Names cover other libraries."""
+    kinds = {"FSDP2"} if fsdp2_states(modules) else set()
     for module in modules:
         names = {cls.__name__ for cls in type(module).__mro__}
-        if names & {"FSDPModule", "FullyShardedDataParallel"}:
-            return "FSDP"
+        if "FullyShardedDataParallel" in names:
+            kinds.add("FSDP")
         if "SyncBatchNorm" in names and _uses_batch_statistics(module):
-            return "SyncBatchNorm"
-    return None
+            kinds.add("SyncBatchNorm")
+    return sorted(kinds)
 
 
 def warn_of_batch_norm(modules: Sequence[nn.Module]) -> None:

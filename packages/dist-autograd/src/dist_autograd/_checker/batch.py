@@ -12,6 +12,7 @@ import dist_collectives
 from dist_collectives import ArgumentError
 from dist_collectives.operations import Group, flatten, leaf_paths, pin, unflatten
 
+from .._dtensors import plain
 from .._fields import Path, map_fields
 
 _IGNORED_LABEL = -100  # cross_entropy's ignore_index
@@ -54,6 +55,7 @@ class Batches:
         self._lists: set[Path] = set()
         self._own: dict[Path, Any] = {}
         _map(batch, self._find_list, self._own.setdefault)
+        self._own = {path: plain(_spell(path), x) for path, x in self._own.items()}
         for name, option in (("dim", dim), ("pad", pad)):
             for key in option if isinstance(option, Mapping) else ():
                 if not any(key in path for path in self._own):

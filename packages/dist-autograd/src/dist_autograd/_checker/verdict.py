@@ -2,11 +2,11 @@
 
 import logging
 import math
-import sys
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._dtensors import dtensor_type
 from .._internals import ddp_left_out, is_under_fsdp
 from .comparison import Comparison
 from .diagnosis import Diagnosis
@@ -27,7 +27,7 @@ _ONE_SEQUENCE = (
 
 
 def is_sharded(model: nn.Module) -> bool:
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    dtensor = dtensor_type()
     return is_under_fsdp(model.modules()) or any(isinstance(p, dtensor) for p in model.parameters())
 
 

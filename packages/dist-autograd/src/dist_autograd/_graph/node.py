@@ -34,6 +34,7 @@ from dist_collectives.operations import (
     trace,
 )
 
+from .._dtensors import plain
 from .._internals import in_forward_mode, transforms_active
 from .derivatives import levels
 from .order import AwaitingBackward
@@ -57,7 +58,7 @@ def call(name: str, scope: Scope, body: Callable[..., Any], *args: Any) -> Any:
 
 def linear(scope: Scope, operation: Operation, x: Any) -> Any:
     """The body of a call that is one operation and no more."""
-    return apply(operation, x, scope).result
+    return apply(operation, plain("chunks" if operation.takes_chunks else "x", x), scope).result
 
 
 def apply(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) -> Outcome:
