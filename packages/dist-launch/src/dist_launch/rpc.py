@@ -20,6 +20,7 @@ from dist_world.compat import default_worker_name_format, get_world_info, set_wo
 from . import _torch_private
 from ._errors import LaunchError, is_failure, translate_timeouts, uncaught
 from ._join import group, rendezvous
+from ._join.init_method import InitMethod
 from ._join.teardown import run_with_timeout
 
 __all__ = ["auto_init_rpc", "barrier", "get_worker_id"]
@@ -228,7 +229,7 @@ def _meet(world: dist_world.WorldInfo) -> None:
         store, size = _torch_private.default_store(), world.world_size
         meeting, ips = rendezvous.exchange(store, "worker", world.rank, size, ip, poller)
     else:
-        meeting, ips = rendezvous.meet(world, "worker", ip, poller)
+        meeting, ips = rendezvous.meet(world, "worker", ip, poller, InitMethod())
     if any(ips) or rendezvous.on_one_host(world):
         group.choose_interface(ip, ips)
 

@@ -20,6 +20,7 @@ from .._torch_errors import is_lost_peer
 from .._watch.report import name_ranks
 from .._watch.watcher import ensure_watching
 from . import accelerators, devices, network, rendezvous, teardown, variables
+from .init_method import InitMethod, parse
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +38,7 @@ def init(
     *,
     timeout: float | timedelta | None = None,
     device: str | torch.device | None = None,
+    init_method: str | None = None,
 ) -> Job:
     """Join the job that started this process, or make a world of one.
 
@@ -54,6 +56,8 @@ def init(
         device: One device, such as ``"cuda:1"``, or a type such as ``"cuda"``, ``"xpu"``, ``"mps"``
             or ``"cpu"``. With a type, each rank picks a device by its local rank. The default is
             this machine's accelerator if torch has a backend for it, which rules out MPS.
+        init_method: Where the ranks meet, as torch's URL: ``"tcp://HOST:PORT"``, ``"file:///PATH"``
+            or the default, ``"env://"``. Without a launcher, add ``?rank=R&world_size=N``.
 
     Examples:
         >>> with init(device="cpu") as job:
@@ -65,13 +69,14 @@ def init(
 
     devices.check_backend(backend)
     wanted = devices.parse(device)
+    method = parse(init_method)
     seconds = timeout_seconds(timeout)
     if seconds == 0:
         raise ValueError("timeout=0 leaves no time to meet. Pass a longer one, or None.")
     if not dist.is_available():
         raise LaunchError("This build of torch has no torch.distributed. Install one that has.")
     if not dist.is_initialized():
-        return join(backend, seconds, wanted)
+        return join(backend, seconds, wanted, method)
     live = str(dist.get_backend_config()).lower()
     if backend and not all(part.split(":")[-1] in live for part in backend.lower().split(",")):
         raise LaunchError(
@@ -91,6 +96,7 @@ def join(
     backend: str | None,
     seconds: float | None,
     wanted: torch.device | None = None,
+    method: InitMethod = InitMethod(),  # noqa: B008 - it is frozen
     *,
     at_exit: bool = True,
 ) -> Job:
@@ -100,7 +106,7 @@ def join(
 
     global _current
     variables.restore(_exported)  # of a group that the program has destroyed by itself
-    world = detect(os.environ)
+    world = method.applied_to(detect(os.environ))
     backend = backend.lower() if backend else None
     for part in backend.split(",") if backend else ():
         if not accelerators.is_known(part.split(":")[-1]):
@@ -109,7 +115,7 @@ def join(
     info = devices.describe_rank(backend, wanted, world, master_ip(world))
     limit = seconds or JOIN_TIMEOUT
     with translate_timeouts():
-        meeting, infos = rendezvous.meet(world, "rank", info, rendezvous.Poller(limit))
+        meeting, infos = rendezvous.meet(world, "rank", info, rendezvous.Poller(limit), method)
     may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
     backend, index = devices.choose(infos, world.rank, backend, may_share=may_share)
     device = torch.device("cpu") if index is None else torch.device(info["kind"], index)
@@ -117,7 +123,7 @@ def join(
         accelerators.select(device.type, index)
     on_devices = devices.needs_own_devices(backend)
     _exported.update(choose_interface(info["master"], [other["master"] for other in infos]))
-    _exported.update(variables.export(variables.as_torchrun(world, infos)))
+    _exported.update(variables.export(variables.as_torchrun(world, infos, method)))
     _exported.update(variables.export(variables.for_this_torch()))
     group_timeout = timedelta(seconds=min(seconds, _LONGEST)) if seconds else None
     meeting.set_timeout(group_timeout or timedelta(seconds=JOIN_TIMEOUT))
@@ -139,8 +145,11 @@ def join(
     rendezvous.wait_for_count(meeting, "joined", world.world_size, limit)
 
     identity = _identity()
-    leave = functools.partial(_leave, identity, meeting, world, on_devices)
-    job = Job(device, replace(detect(os.environ), launcher=world.launcher), leave)
+    store_stays = bool(method.file) or rendezvous.has_agent(world)
+    leave = functools.partial(_leave, identity, meeting, world, on_devices, store_stays)
+    job = Job(
+        device, method.applied_to(replace(detect(os.environ), launcher=world.launcher)), leave
+    )
     _current = job, identity
     atexit.unregister(_at_exit)
     if at_exit:
@@ -179,13 +188,14 @@ def _leave(
     meeting: rendezvous.Store,
     world: WorldInfo,
     on_devices: bool,
+    store_stays: bool,
     failed: bool,
 ) -> None:
     global _current
     if not _current or _current[1] is not identity or identity[0] != os.getpid():
         return  # left already, or this is a forked child
     _current = None
-    if world.world_size > 1 and (not failed or rendezvous.has_agent()):  # its store outlives all
+    if world.world_size > 1 and (not failed or store_stays):
         error = being_handled()
         teardown.run_with_timeout(lambda: _note_or_name_finished(meeting, world, failed, error), 2)
     if _identity() == identity:  # else the user has destroyed it, and may have made another
@@ -193,7 +203,7 @@ def _leave(
             teardown.finish_queued_work(lambda: _have_all_finished(meeting, world))
         teardown.destroy_groups(failed=failed, on_devices=on_devices)
     variables.restore(_exported)
-    if failed or rendezvous.has_agent():
+    if failed or store_stays:
         return
     # The store goes with rank 0, and slower ranks may yet have to read what it left there.
     with suppress(RuntimeError):

@@ -23,6 +23,7 @@ from dist_world import WorldError, WorldInfo, detect
 from dist_world.lowlevel import job_ids
 
 from .._errors import LaunchError, LaunchTimeout
+from .init_method import InitMethod
 from .network import LOOPBACK, is_loopback, listen, resolve
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ DEFAULT_PORT = 29500
 _NOTE_AFTER = 30.0
 
 # A store lasts as long as its process, so that the ranks find it again for a second meeting.
-_stores: dict[tuple[int, WorldInfo], Store] = {}
+_stores: dict[tuple[int, WorldInfo, InitMethod], Store] = {}
 
 
 class Poller:
@@ -133,26 +134,36 @@ def wait_for_count(store: Store, key: str, count: int, seconds: float) -> None:
             poller.sleep(lambda: "the other processes")
 
 
-def has_agent() -> bool:
-    """Whether the launcher hosts the store, so that every rank is a client."""
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+def has_agent(world: WorldInfo) -> bool:
+    """Whether the launcher hosts the store at this world's port, so that every rank is a client."""
+    is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return is_served and world.master_port == detect(os.environ).master_port
 
 
 def on_one_host(world: WorldInfo) -> bool:
     return world.num_nodes == 1 or world.local_world_size == world.world_size
 
 
-def meet(world: WorldInfo, noun: str, entry: object, poller: Poller) -> tuple[Store, list[Any]]:
+def meet(
+    world: WorldInfo, noun: str, entry: object, poller: Poller, method: InitMethod
+) -> tuple[Store, list[Any]]:
     """Exchange entries with the other ranks, through the job's store."""
-    from torch.distributed import HashStore  # type: ignore[attr-defined]
+    from torch.distributed import FileStore, HashStore  # type: ignore[attr-defined]
 
-    key = os.getpid(), world
+    key = os.getpid(), world, method
     port_file = None
     try:
         if key not in _stores:
             if world.world_size == 1:
                 _stores[key] = HashStore()
-            elif _needs_port_file(world):
+            elif method.file:
+                if not Path(method.file).parent.is_dir():  # torch would wait for it to appear
+                    raise LaunchError(
+                        f"The folder of init_method's file {method.file} does not exist. Make it, "
+                        "where every rank can reach it."
+                    )
+                _stores[key] = FileStore(method.file, world.world_size)
+            elif not method.master and _needs_port_file(world):
                 port_file = _private_directory() / _job_name(world)
                 _stores[key] = _open_by_file(world, port_file, poller)
             else:
@@ -163,10 +174,10 @@ def meet(world: WorldInfo, noun: str, entry: object, poller: Poller) -> tuple[St
             port_file.unlink(missing_ok=True)
 
 
-def master_of(world: WorldInfo) -> tuple[str | None, int | None]:
+def master_of(world: WorldInfo, method: InitMethod) -> tuple[str | None, int | None]:
     """After `meet`, an address and a port at which a rendezvous of torch's own would succeed."""
-    store = _stores[os.getpid(), world]
-    if world.world_size == 1 or (world.master_addr and world.master_port):
+    store = _stores[os.getpid(), world, method]
+    if world.world_size == 1 or method.file or (world.master_addr and world.master_port):
         return world.master_addr, world.master_port
     tcp: Any = store
     return tcp.host if on_one_host(world) else world.master_addr, tcp.port
@@ -214,7 +225,7 @@ def _open_by_file(world: WorldInfo, port_file: Path, poller: Poller) -> Store:
 
 def _open_by_address(world: WorldInfo, poller: Poller) -> Store:
     address = world.master_addr
-    if on_one_host(world) and not has_agent():
+    if on_one_host(world) and not has_agent(world):
         address = address if address and is_loopback(address) else LOOPBACK
     if address is None:
         hint = {"openmpi": "mpirun -x MASTER_ADDR=HOST", "mpich": "mpiexec -genv MASTER_ADDR HOST"}
@@ -227,7 +238,7 @@ def _open_by_address(world: WorldInfo, poller: Poller) -> Store:
     # Below the ephemeral range, and different for two jobs that share a master.
     job = job_ids(world)
     port = world.master_port or (20000 + int(_digest(job), 16) % 9000 if job else DEFAULT_PORT)
-    if world.rank != 0 or has_agent() or _is_serving(port):
+    if world.rank != 0 or has_agent(world) or _is_serving(port):
         return connect_store(address, lambda: port, poller)
     return host_store_at(address, port)
 

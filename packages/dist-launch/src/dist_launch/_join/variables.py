@@ -8,6 +8,7 @@ from dist_world import WorldError, WorldInfo, detect
 
 from . import rendezvous
 from .devices import RankInfo
+from .init_method import InitMethod
 
 Undo = dict[str, tuple[str | None, str]]  # each variable's value before, and the one that we set
 
@@ -38,7 +39,7 @@ def for_this_torch() -> dict[str, str]:
     return {name: "0"} if torch.__version__.startswith("2.7.0") and name not in os.environ else {}
 
 
-def as_torchrun(world: WorldInfo, infos: Sequence[RankInfo]) -> dict[str, str]:
+def as_torchrun(world: WorldInfo, infos: Sequence[RankInfo], method: InitMethod) -> dict[str, str]:
     """torchrun's variables for a rank that SLURM, MPI or the like has started.
 
     Its TORCHELASTIC_ variables are left out: they tell other libraries that it is there.
@@ -48,7 +49,7 @@ def as_torchrun(world: WorldInfo, infos: Sequence[RankInfo]) -> dict[str, str]:
     node_rank, num_nodes = world.node_rank, world.num_nodes
     if node_rank is None or num_nodes is None:
         node_rank, num_nodes = _count_nodes(world, infos)
-    address, port = rendezvous.master_of(world)
+    address, port = rendezvous.master_of(world, method)
     facts = {
         "RANK": world.rank,
         "WORLD_SIZE": world.world_size,

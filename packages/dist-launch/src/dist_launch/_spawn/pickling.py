@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 
+from .._errors import LaunchError
 from .._join import accelerators
 from .._run.imports import LocationFinder
 from . import names
@@ -171,6 +172,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._storages: dict[int, StorageBytes] = {}
 
     def reducer_override(self, obj: Any) -> Any:
+        dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+        if isinstance(obj, dtensor) and not self._to_cpu:  # the new ranks are not in its mesh
+            return _value_of(obj).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if self._reducer and (reduced := self._reducer(obj)):
             return reduced
         if isinstance(obj, type) and id(obj) in self._known:
@@ -223,6 +227,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         storage = untyped(obj)
         content = self._storages.setdefault(id(storage), StorageBytes(storage, self._to_cpu))
         return typed, (content, torch.uint8 if obj is storage else obj.dtype)
+
+
+def _value_of(dtensor: Any) -> Any:
+    import torch
+
+    is_member = dtensor.device_mesh.get_coordinate() is not None
+    if not (is_member and all(each.is_replicate() for each in dtensor.placements)):
+        raise LaunchError(
+            "The function or its arguments hold a DTensor of which this process has only a part. "
+            "Call .full_tensor() on every rank of its mesh, and pass that."
+        )
+    value = dtensor.detach().to_local().requires_grad_(dtensor.requires_grad)
+    is_parameter = isinstance(dtensor, torch.nn.Parameter)
+    return torch.nn.Parameter(value, dtensor.requires_grad) if is_parameter else value
 
 
 def _with_globals_of_class_bodies(function: types.FunctionType, reduced: Any) -> Any:

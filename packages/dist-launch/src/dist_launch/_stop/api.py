@@ -178,14 +178,15 @@ def _members(group: ProcessGroup | DeviceMesh | None) -> list[int]:
     import torch.distributed as dist
 
     if isinstance(group, dist.device_mesh.DeviceMesh):
-        group = group.get_group()
-    try:
-        members = dist.get_process_group_ranks(group) if group else list(range(size))
-    except KeyError:
-        raise ValueError(
-            "torch does not know the ranks of a group that was built by hand. Pass one from "
-            "new_group(), or None."
-        ) from None
+        members: list[int] = group.mesh.flatten().tolist()
+    else:
+        try:
+            members = dist.get_process_group_ranks(group) if group else list(range(size))
+        except KeyError:
+            raise ValueError(
+                "torch does not know the ranks of a group that was built by hand. Pass one from "
+                "new_group(), or None."
+            ) from None
     active = dist_world.active_ranks()
     if active is not None and not active.issuperset(members):
         raise LaunchError(
