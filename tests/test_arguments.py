@@ -108,12 +108,17 @@ def checked_loss(model, batch):
 
 
 def checker(batch, **arguments):
-    rows = batch + dist_world.get_rank() if batch is X else batch
+    rows = batch + dist_world.get_rank() if isinstance(batch, torch.Tensor) else batch
     da.testing.assert_same_as_one_process(batch=rows, **arguments)
 
 
 def stop(signals, **arguments):
     with dist_launch.stop_on_signal(*signals, **arguments):
+        pass
+
+
+def in_turns(**arguments):
+    with dc.in_turns(**arguments):
         pass
 
 
@@ -140,7 +145,12 @@ MEETING = {
     dc.broadcast_object: {},
     dc.gather: {},
     dc.gather_object: {},
-    dc.lockstep: {"iterable": free([1], [1, 2], wrong=3), ...: lambda **a: list(dc.lockstep(**a))},
+    dc.in_turns: {...: in_turns, "n": same(1, 2, wrong=0)},
+    dc.lockstep: {
+        ...: lambda **a: list(dc.lockstep(**a)),
+        "iterable": free([1], [1, 2], wrong=3),
+        "fill": same(..., None, wrong=None),
+    },
     dc.node_group: {},
     dc.reduce: {},
     dc.reduce_scatter: {},
@@ -148,6 +158,13 @@ MEETING = {
     dc.scatter: {},
     dc.split_group: {"color": free(0, 1, wrong=0.5)},
     dc.Meter.compute: {...: dc.Meter().compute},
+    dc.Meter.state_dict: {...: dc.Meter().state_dict},
+    da.clip_grad_norm_: {
+        "parameters": free([MODEL.weight], [], wrong=MODEL),
+        "max_norm": same(1e9, 2e9, wrong=-1),
+        "norm_type": same(2, 1, wrong=0),
+        "split": trusted(None, wrong=[MODEL.weight]),
+    },
     da.all_gather: GATHERED,
     da.all_reduce: MEAN,
     da.all_to_all: {},
@@ -219,6 +236,7 @@ SAMPLER = {
     "world": free(None, wrong=2),
 }
 EPOCH = {"epoch": trusted(0, wrong=0.5), "skip": trusted(0, wrong=-1)}
+STATE = {"state": trusted(dist_world.Sampler(9).state_dict(), wrong=dist_world.Sampler(9))}
 DECORATOR = {"fn": free(print, wrong=0), "default": anything(None)}
 BY_RANK = {"ranks": free([0], wrong=["0"]), "default": anything(None)}
 LOG = {"msg": anything(""), "args": anything(()), "stacklevel": free(1, wrong="1")}
@@ -238,6 +256,20 @@ ALONE = {
     da.nn.convert_sync_batchnorm: {
         ...: lambda **a: da.nn.convert_sync_batchnorm(**a)(X),
         "module": trusted(nn.BatchNorm1d(3), wrong=[MODEL]),
+    },
+    da.nn.revert_sync_batchnorm: {"module": free(MODEL, wrong=[MODEL])},
+    dc.Meter.load_state_dict: {
+        ...: dc.Meter().load_state_dict,
+        "state": trusted({"version": 1, "window": 0, "totals": "[]"}, wrong=dc.Meter()),
+    },
+    dist_world.Sampler.load_state_dict: {...: dist_world.Sampler(9).load_state_dict, **STATE},
+    dist_world.BatchSampler.load_state_dict: {
+        ...: dist_world.BatchSampler(9, 3).load_state_dict,
+        **STATE,
+    },
+    dist_world.BatchSampler.state_dict: {
+        ...: dist_world.BatchSampler(9, 3).state_dict,
+        "steps": trusted(1, wrong=4),
     },
     da.nn.unwrap: {"module": free(MODEL, wrong=MODEL.state_dict())},
     dist_world.Sampler.__init__: {...: dist_world.Sampler, **SAMPLER},
@@ -291,6 +323,7 @@ ALONE = {
         ...: lambda **a: dist_launch.init(**a).__exit__(None, None, None),
         "backend": trusted("gloo", wrong=torch.device("cpu")),
         "device": free(None, wrong="gloo"),
+        "init_method": trusted("env://", wrong="127.0.0.1:29500"),
     },
     dist_launch.spawn: {
         "fn": free(os.getpid, wrong=0),

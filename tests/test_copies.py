@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import dist_collectives
-from dist_collectives._protocol import group
+from dist_collectives import _errors
 from dist_collectives._transport.base import Stalled
 from dist_collectives._transport.store import StoreMeetings
 from dist_launch import LaunchTimeout
@@ -24,7 +24,7 @@ from dist_rankzero import _outcome
 from dist_rankzero._store import Message, StoreState
 
 
-@pytest.mark.parametrize("module", [group, report])
+@pytest.mark.parametrize("module", [_errors, report])
 def test_naming_ranks(module):
     assert module.name_ranks([3]) == "rank 3"
     assert module.name_ranks([7, 0, 2, 3, 4, 8]) == "ranks 0, 2-4, 7-8"

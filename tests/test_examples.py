@@ -11,8 +11,10 @@ import pytest
 import torch
 
 import dist_launch
+import simulated_gpus
 from dist_collectives.operations import AllGather, ReduceScatter
-from full_run import only_in_full
+from full_run import FULL, only_in_full
+from meshes import needs_fsdp2
 from routes import gpu_marks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -102,3 +104,39 @@ def test_a_preempted_job_resumes_on_fewer_ranks_to_the_same_result(tmp_path):
     assert stop in ("40", "41")  # another rank may have begun the next step before the signal
     assert runs == [("1", "0", "100"), ("3", "0", stop), ("2", stop, "100")]
     assert float(re.search(r"differ by at most (\S+)", output)[1]) < 1e-12
+
+
+def language_model(runs):
+    sys.path.insert(0, str(EXAMPLES))
+    import train_language_model as example
+
+    return [
+        example.train(example.parser.parse_args(f"--dtype=float64 {run}".split())) for run in runs
+    ]
+
+
+@pytest.mark.slow
+@needs_fsdp2
+@pytest.mark.usefixtures("four_simulated_gpus")
+@pytest.mark.parametrize(
+    "backend", ["gloo", pytest.param(None, marks=gpu_marks(1 if simulated_gpus.ACTIVE else 4))]
+)
+def test_the_language_model_matches_one_process_on_each_layout(backend, tmp_path):
+    """An epoch's last batch has 7 rows, and three ranks are a batch short in evaluation."""
+
+    def results(ranks, runs):
+        return dist_launch.spawn(language_model, (runs,), nprocs=ranks, backend=backend)[0]
+
+    layouts = ["ddp", "fsdp2", "hsdp", "tp"]
+    alone = pytest.approx(results(1, ["--steps=8"])[0], rel=1e-9)
+    # Each layout takes two of the steps.
+    relay = [
+        f"--layout={x} --steps={2 + 2 * i} --checkpoints={tmp_path}" for i, x in enumerate(layouts)
+    ]
+    assert results(4, relay)[-1] == alone
+    for layout in layouts if FULL else ():
+        assert results(4, [f"--layout={layout} --steps=8"])[0] == alone
+        run = f"--layout={layout} --dropout=0.3"
+        resumed = [f"{run} --steps={n} --checkpoints={tmp_path / layout}" for n in (3, 6, 8)]
+        unbroken, *_, last = results(4, [f"{run} --steps=8", *resumed])
+        assert last == pytest.approx(unbroken, rel=1e-12)

@@ -53,11 +53,14 @@ def run_as_a_script(path):
     import warnings
 
     import dist_world
+    from dist_launch._run import caller
     from leaving import destroy_all_groups
 
     destroy_all_groups()
     for name in {*dist_world.launcher_variables(), "TORCHELASTIC_USE_AGENT_STORE"}:
         os.environ.pop(name, None)
+    if "fully_shard" in path.read_text():  # or each rank of its first launch would import them
+        caller.preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"])
     os.chdir(path.parent)
     sys.argv = [str(path)]
     warnings.resetwarnings()

@@ -13,6 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+from dist_autograd._internals import fsdp2_groups
 
 pytestmark = pytest.mark.versions
 
@@ -24,9 +27,10 @@ NOT_TORCHS = {
     *("_make", "_replace", "_resource_tracker", "_run_module_as_main", "_semlock"),
     *("_fixtureinfo", "_pytest", "_reprcompare", "_use_item_location", "_DatasetSamplerWrapper"),
     *("_VISIBLE_DEVICES", "_dist_launch_operands", "_dist_launch_rank_fixture"),
-    *("_dist_launch_world_size", "_origin"),
+    *("_dist_launch_world_size", "_origin", "_config", "_plain"),
 }
-IN_SOME_BUILDS = {"_dump_fr_trace", "_dump_nccl_trace"}
+IN_SOME_BUILDS = {"_dump_fr_trace", "_dump_nccl_trace", "_fsdp_param_groups", "_fsdp_param_group"}
+IN_SOME_BUILDS |= {"_fsdp_flattened"}  # FSDP1 sets it, and needs a GPU
 
 
 def private_names():
@@ -50,7 +54,12 @@ def owners():
     group, c10d = dist.group.WORLD, dist.distributed_c10d
     gloo, module = group._get_backend(torch.device("cpu")), torch.nn.Linear(1, 1)
     operator = torch.library.custom_op("tests::nothing", None, mutates_args=(), schema="() -> ()")
+    sharded = fully_shard(torch.nn.Linear(1, 1), mesh=dist.init_device_mesh("cpu", (1,)))
     return [
+        (sharded, "_get_fsdp_state"),
+        (sharded._get_fsdp_state(), "_is_root _root_post_backward_final_callback _state_ctx"),
+        (fsdp2_groups(sharded._get_fsdp_state())[0], "reduce_grads"),
+        ("torch", "_foreach_mul_ _foreach_norm"),
         ("torch", "_C _dynamo _higher_order_ops _inductor _is_functional_tensor _ops"),
         ("torch._C", "_DisableFuncTorch _are_functorch_transforms_active _current_graph_task_id"),
         ("torch._C", "_autograd _distributed_c10d _dynamo _functorch"),

@@ -20,11 +20,12 @@ EXAMPLES = ROOT / "examples" / "trainers"
 DEADLINE = 280  # seconds; below the tests' own, so that a failure shows the ranks' output
 
 
-def run_python(*arguments, cwd):
+def run_python(*arguments, cwd, on_gpus=False):
     paths = [EXAMPLES, Path(__file__).parent, ROOT / "tests" / "support"]
-    env = os.environ | {
+    paths += filter(None, [os.environ.get("PYTHONPATH")])  # which has any simulated GPUs
+    env = os.environ | ({} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    env |= {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
-        "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
