@@ -11,7 +11,7 @@ from dist_world import DistributedError
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket closed|Failed to recv|remote process exited"
-    r"|ncclRemoteError|eof \(this error originated|pipe closed",
+    r"|ncclRemoteError|(eof|Connection refused) \(this error originated|pipe closed",
     re.IGNORECASE,
 )
 _BACKEND = re.compile(r"gloo|[nxh]ccl|tensorpipe|^Operation timed out!", re.IGNORECASE)
