@@ -15,7 +15,7 @@ nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 TORCH_FREE = ["dist-world", "dist-rankzero"]
-PACKAGES = [*TORCH_FREE, "dist-collectives", "dist-autograd", "dist-launch"]
+PACKAGES = [*TORCH_FREE, "dist-collectives", "dist-autograd", "dist-launch", "dist-compare"]
 PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 TORCHES = ["torch-oldest", "torch-default", "torch-newest"]
 QUICK = "not (cuda or launchers or trainers or slow)"

@@ -1,6 +1,6 @@
 """Fine-tune a pretrained retriever to find the function that a docstring describes.
 
-    python finetune_retriever.py    # starts three ranks itself
+    python finetune_retriever.py    # starts three ranks itself; under a launcher it only trains
 
 The functions are those of Python's standard library. It needs transformers, which downloads the
 model (90 MB). It fails unless held-out recall rises and the first steps match one process.
@@ -145,6 +145,9 @@ def on_one_process(training: list[Example]) -> Tensor:
 
 def main() -> None:
     training, held_out = load_examples()
+    if dist_world.get_world_info().launcher:
+        on_each_rank(training, held_out)
+        return
     print("one process, in plain torch:")
     alone = on_one_process(training)
     print(f"{RANKS} ranks, in chunks of {CHUNK}:", flush=True)

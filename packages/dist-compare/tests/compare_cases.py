@@ -89,7 +89,9 @@ FAULTS = [
     Case("another start on each rank", "by_hand.py rank-init", "replicas"),
     Case("another learning rate on each rank", "classifier.py rank-rate", "replicas"),
     Case("tensor-parallel ranks with other dropout seeds", f"{LM} tp global-seed", "replicas"),
-    Case("tensor-parallel ranks with other data", f"{LM} tp global-sampler", "unreduced"),
+    Case(
+        "tensor-parallel ranks with other data", f"{LM} tp global-sampler one-length", "unreduced"
+    ),
     Case("no sampler", "classifier.py no-sampler", "repeated-samples"),
     Case(
         "no sampler, with augmentation",

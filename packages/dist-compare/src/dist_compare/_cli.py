@@ -9,7 +9,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from ._comparison import STEPS, TIMEOUT, compare
+from ._api import STEPS, TIMEOUT, compare
 from ._report import CANNOT_TELL, FIXES
 
 

@@ -4,11 +4,6 @@ import dataclasses
 import itertools
 import math
 import os
-import re
-import shlex
-import tempfile
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import torch
 
@@ -17,82 +12,13 @@ from ._data_faults import data_faults
 from ._diagnosis import Diagnosis, pairs_of
 from ._gradients import Tolerance
 from ._records import OUT_OF_BATCHES, Record, Run
-from ._report import CANNOT_TELL, DIFFERENT, FIXES, SAME, Difference, Finding, Report, listed
+from ._replicas import other_start, replica_faults
+from ._report import CANNOT_TELL, DIFFERENT, SAME, Difference, Finding, Report, listed
 
-STEPS, TIMEOUT = 4, 120.0
 _MOST_NOISE = 0.03  # with more, the tolerance would pass a gradient that is a quarter off
 _OWN_DATA = "Give one process the same global batches through --one-process-args."
 # Allowing one of these leaves the rest of the comparison whole.
 _SEPARABLE = {"scale", "mean-of-means"}
-
-
-def compare(
-    argv: Sequence[str | os.PathLike[str]],
-    *,
-    nprocs: int,
-    steps: int = STEPS,
-    allow: Iterable[str] = (),
-    one_process_args: str | Sequence[str] | None = None,
-    timeout: float = TIMEOUT,
-) -> Report:
-    """Check that a script trains on `nprocs` ranks as it does on one process.
-
-    The script starts several times, with its side effects, and is stopped after a few steps.
-
-    Args:
-        argv: The script and its arguments, or `"-m"`, a module and its arguments.
-        nprocs: The number of ranks, 2 or more. An odd one shows more faults.
-        steps: How many steps of each optimizer to compare.
-        allow: Causes that are meant, such as `"batch-norm"`.
-        one_process_args: All the script's arguments for the one process, if it needs others.
-        timeout: The seconds that each run may take.
-
-    Examples:
-        >>> report = compare(["train.py", "--lr", "0.1"], nprocs=3)  # doctest: +SKIP
-        >>> assert report.status == 0, report  # doctest: +SKIP
-    """
-    words = _words("argv", argv)
-    start = words[: 1 + (words[:1] == ["-m"])]
-    if start in ([], ["-m"]) or (start[0] != "-m" and not os.path.exists(start[0])):
-        raise ValueError(
-            f"There is no script {shlex.join(start)!r}. Pass its path, or -m and a module."
-        )
-    for name, value, least in ("nprocs", nprocs, 2), ("steps", steps, 1):
-        if type(value) is not int or value < least:
-            raise ValueError(f"{name}={value!r} leaves nothing to compare. Pass {least} or more.")
-    if not (isinstance(timeout, (int, float)) and timeout > 0):
-        raise ValueError(f"timeout={timeout!r} is not a length of time. Pass seconds.")
-    if isinstance(one_process_args, str):
-        one_process_args = shlex.split(one_process_args)
-    own = (
-        words if one_process_args is None else start + _words("one_process_args", one_process_args)
-    )
-    allowed = _causes(allow)
-    # A short name, since the script's Unix sockets go there too.
-    with tempfile.TemporaryDirectory(prefix="dc") as folder:
-        run = Run(
-            Path(folder), "ranks", f"{nprocs} ranks", words, nprocs, steps, "batch-norm" in allowed
-        )
-        return _Comparison(run, own, allowed, timeout).report()
-
-
-def _words(name: str, given: object) -> list[str]:
-    if not isinstance(given, (list, tuple)):
-        raise TypeError(f"{name} is a {type(given).__name__}. Pass a list of strings.")
-    return list(map(str, given))
-
-
-def _causes(allow: Iterable[str]) -> set[str]:
-    known = {re.sub("[^a-z]", "", cause): cause for cause in FIXES}
-    given = [
-        word for each in ([allow] if isinstance(allow, str) else allow) for word in each.split(",")
-    ]
-    try:
-        return {known[re.sub("[^a-z]", "", word.lower())] for word in given}
-    except KeyError:
-        raise ValueError(
-            f"Cannot allow {', '.join(given)}. Choose from {', '.join(FIXES)}."
-        ) from None
 
 
 class _CannotTell(Exception):
@@ -102,7 +28,7 @@ class _CannotTell(Exception):
         self.reason, self.output, self.is_final = reason, output, is_final
 
 
-class _Comparison:
+class Comparison:
     def __init__(self, run: Run, own_argv: list[str], allowed: set[str], timeout: float) -> None:
         self._run, self._own_argv, self._allowed, self._timeout = run, own_argv, allowed, timeout
         self._report = Report(SAME, "", run.nprocs)
@@ -115,14 +41,15 @@ class _Comparison:
         self._ranks, failure, output = _runs.start(run, self._timeout)
         precisions = {record.precision for record in self._ranks}
         self._tolerance = Tolerance(max(precisions, key=lambda dtype: torch.finfo(dtype).eps))
-        parted = _gradients.between_ranks(self._ranks, self._tolerance)
+        parted = replica_faults(self._ranks, self._tolerance)
         found, obstacle = [], None
         try:
             if failure:
                 raise _CannotTell(failure, output)
             if not any(record.steps for record in self._ranks):
                 raise _CannotTell(
-                    "The script took no step of a torch.optim optimizer. Pass the arguments that make it train.",
+                    "The script took no step of a torch.optim optimizer. Pass the arguments that "
+                    "make it train.",
                     _runs.last_output(run, 0),
                 )
             found = self._with_one_process(parted)
@@ -138,17 +65,13 @@ class _Comparison:
         claim = f"on {run.nprocs} ranks as it does on one process"
         report.verdict = f"SAME: {script} trains {claim}."
         if obstacle and (obstacle.is_final or not report.findings):
-            report.status, report.reason, report.output = (
-                CANNOT_TELL,
-                obstacle.reason,
-                obstacle.output,
-            )
             report.verdict = f"CANNOT TELL whether {script} trains {claim}."
+            report.status, report.reason = CANNOT_TELL, obstacle.reason
+            report.output = obstacle.output
+            report.largest_difference, report.differences, report.steps = None, [], 0
         elif report.findings:
-            report.status, report.verdict = (
-                DIFFERENT,
-                f"DIFFERENT: {script} does not train {claim}.",
-            )
+            report.verdict = f"DIFFERENT: {script} does not train {claim}."
+            report.status = DIFFERENT
         report.not_compared = self._not_compared()
         return report
 
@@ -193,9 +116,9 @@ class _Comparison:
         if any(each != shapes[0] for each in shapes):
             self._are_replicas = False
             raise _CannotTell(
-                "The ranks' optimizers do not have one process's parameters, so their shards cannot "
-                "be read. That is so with FSDP1, DeepSpeed, pipeline stages and shards made by "
-                "hand. Compare a layout that uses DDP, FSDP2 or DTensors."
+                "The ranks' optimizers do not have one process's parameters, so their shards "
+                "cannot be read. That is so with FSDP1, DeepSpeed, pipeline stages and shards "
+                "made by hand. Compare a layout that uses DDP, FSDP2 or DTensors."
             )
 
     def _with_one_process(self, parted: list[Finding]) -> list[Finding]:
@@ -203,19 +126,19 @@ class _Comparison:
         alone, deal, report.steps = self._first_replay()
         steps, diagnosis = range(1, report.steps + 1), Diagnosis(ranks, alone, tolerance)
 
+        pairs = {  # where each rank clips its own gradient, only the result can be compared
+            step: pairs_of(ranks[0], alone, step)[-diagnosis.clips_before_reducing(step) :]
+            for step in steps
+        }
+
         def differing() -> dict[int, list[Difference]]:
-            found = {}
-            for step in steps:
-                pairs = pairs_of(ranks[0], alone, step)
-                for pair in pairs[-1:] if diagnosis.clips_before_reducing(step) else pairs:
-                    if odd := _gradients.differences(
-                        pair.got, pair.due, tolerance, ranks[0].names, step
-                    ):
-                        found.setdefault(step, odd)
+            found: dict[int, list[Difference]] = {}
+            for step, got, due in itertools.chain(*pairs.values()):
+                if odd := _gradients.differences(got, due, tolerance, ranks[0].names, step):
+                    found.setdefault(step, odd)
             return found
 
-        finals = [pairs_of(ranks[0], alone, step)[-1] for step in steps]
-        shares = [_gradients.share_apart(pair.got, pair.due) for pair in finals]
+        shares = [max(_gradients.share_apart(p.got, p.due) for p in pairs[step]) for step in steps]
         report.largest_difference = max(shares)
         self._note_settings(alone, diagnosis)
         if differing():
@@ -227,9 +150,10 @@ class _Comparison:
             tolerance.measure(alone.steps[: report.steps], perturbed.steps)
             self._require_little_noise(alone, deal)
         if not (by_step := differing()):
-            if not any(_gradients.size(pair.due) > 0 for pair in finals):
+            if not any(_gradients.size(pairs[step][-1].due) > 0 for step in steps):
                 raise _CannotTell(
-                    "Every gradient is zero or not finite. Pass more --steps, or arguments that make the script train.",
+                    "Every gradient is zero or not finite. Pass more --steps, or arguments that "
+                    "make the script train.",
                     is_final=False,
                 )
             self._note_accumulation(alone, deal)
@@ -243,7 +167,8 @@ class _Comparison:
         if causes <= self._allowed:
             if causes - _SEPARABLE:
                 raise _CannotTell(
-                    f"The allowed cause {listed(sorted(causes))} changes the gradients, and could hide another. Turn it off in the script.",
+                    f"The allowed cause {listed(sorted(causes))} changes the gradients, and "
+                    "could hide another. Turn it off in the script.",
                     is_final=False,
                 )
             report.differences = []
@@ -274,16 +199,18 @@ class _Comparison:
                 "The step draws from Python's or NumPy's generator, which cannot be replayed. "
                 "Draw from torch's, or turn that off."
             )
-        if odd := _gradients.other_start(ranks[0], alone, len(steps)):
+        if odd := other_start(ranks[0], alone, len(steps)):
             raise _CannotTell(
-                f"One process did not have the ranks' values of {listed(odd)}. Build the model from a fixed seed, and change it only in the optimizer's step.",
+                f"One process did not have the ranks' values of {listed(odd)}. Build the model "
+                "from a fixed seed, and change it only in the optimizer's step.",
                 is_final=False,
             )
         if not _dealing.pass_keys(ranks):
             rows = [{row for record in ranks for row in record.steps[s].rows} for s in steps]
             if not all(rows[s] and rows[s] == alone.steps[s].rows for s in steps):
                 raise _CannotTell(
-                    f"The script has no DataLoader, and one process's model did not get the ranks' rows. {_OWN_DATA}",
+                    f"The script has no DataLoader, and one process's model did not get the ranks' "
+                    f"rows. {_OWN_DATA}",
                     is_final=False,
                 )
         elif (
@@ -292,7 +219,8 @@ class _Comparison:
             and all(len(_dealing.readers(ranks, key)) == 1 for key in _dealing.pass_keys(ranks))
         ):
             raise _CannotTell(
-                f"All ranks read the same batches, so the rows of {listed(sorted(alone.joined))} cannot be matched with samples. Shard the data with a sampler.",
+                f"All ranks read the same batches, so the rows of {listed(sorted(alone.joined))} "
+                "cannot be matched with samples. Shard the data with a sampler.",
                 is_final=False,
             )
 
@@ -302,7 +230,8 @@ class _Comparison:
             rates = zip(got.learning_rates, due.learning_rates, strict=False)
             if odd := [(a, b) for a, b in rates if not math.isclose(a, b, rel_tol=1e-6)]:
                 notes.append(
-                    f"At step {number} the learning rate is {odd[0][0]:.3g} on the ranks, and {odd[0][1]:.3g} on one process."
+                    f"At step {number} the learning rate is {odd[0][0]:.3g} on the ranks, and "
+                    f"{odd[0][1]:.3g} on one process."
                 )
                 break
         if diagnosis.clips_before_reducing(1):
@@ -320,11 +249,11 @@ class _Comparison:
             got, due = (
                 record.steps[0].gradients if record.steps else {} for record in (redealt, alone)
             )
-            if got and _gradients.share_apart(got, due) > 10 * self._tolerance.floor:
+            if got and (share := _gradients.share_apart(got, due)) > 10 * self._tolerance.floor:
                 self._report.notes.append(
-                    f"On one process too, the gradient changes by {_gradients.share_apart(got, due):.1%} when a "
-                    "step's samples are dealt to its micro-batches in another way. If the loss is a "
-                    "mean of micro-batch means, divide each sum by the whole step's count instead."
+                    f"On one process too, the gradient changes by {share:.1%} when a step's "
+                    "samples are dealt to its micro-batches in another way. If the loss is a mean "
+                    "of micro-batch means, divide each sum by the whole step's count instead."
                 )
 
     def _not_compared(self) -> list[str]:

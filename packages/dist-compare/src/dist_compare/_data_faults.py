@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ._dealing import pass_keys, readers
 from ._records import Pass, PassKey, Record
-from ._report import Finding
+from ._report import Finding, first_of_each
 
 # Fewer values than this may be equal by chance.
 _FEWEST_FLOATS, _FEWEST_OTHERS = 2, 32
@@ -14,11 +14,11 @@ _FEWEST_FLOATS, _FEWEST_OTHERS = 2, 32
 
 def data_faults(ranks: Sequence[Record], alone: Record | None) -> list[Finding]:
     """The first sign of each cause."""
-    found = [*_same_work(ranks), *_same_noise(ranks, alone), *_repeated_shuffle(ranks[0])]
+    found = [*_same_work(ranks, alone), *_same_noise(ranks, alone), *_repeated_shuffle(ranks[0])]
     for key in pass_keys(ranks):
         found += [*_shared_indices(ranks, key), *_shared_samples(ranks, key)]
         found += _missing(ranks, alone, key)
-    return list({each.cause: each for each in found[::-1]}.values())[::-1]
+    return first_of_each(found)
 
 
 def _data_parallel_pairs(ranks: Sequence[Record]) -> Iterator[tuple[int, int]]:
@@ -27,19 +27,21 @@ def _data_parallel_pairs(ranks: Sequence[Record]) -> Iterator[tuple[int, int]]:
     return ((a, b) for a, b in pairs if b not in ranks[a].peers)
 
 
-def _same_work(ranks: Sequence[Record]) -> Iterator[Finding]:
-    """By what the modules got, since ranks may each take their own rows of one batch."""
+def _same_work(ranks: Sequence[Record], alone: Record | None) -> Iterator[Finding]:
+    """By what the modules got, since ranks may each take their own part of one batch."""
+    reading = [readers(ranks, key) for key in pass_keys(ranks)]
     for a, b in _data_parallel_pairs(ranks):
         steps = list(zip(ranks[a].steps, ranks[b].steps, strict=False))
-        has_other_samples = any(
-            a in (r := readers(ranks, key)) and b in r for key in pass_keys(ranks)
-        )
-        if steps and not has_other_samples and all(x.inputs == y.inputs for x, y in steps):
-            has_same_samples = any(p.batches for p in ranks[b].passes.values())
-            if has_same_samples or any(x.inputs for x, _ in steps):
-                yield Finding(
-                    "repeated-samples", f"Ranks {a} and {b} train on the same samples.", 1
-                )
+        if not steps or any(a in each and b in each for each in reading):
+            continue
+        has_batches = any(own.batches for own in ranks[b].passes.values())
+        is_same = all(x.inputs == y.inputs for x, y in steps)
+        is_same &= has_batches or any(x.inputs for x, _ in steps)
+        # Noise makes the inputs differ. But a part of a batch is smaller than one process's.
+        is_whole = alone is not None and has_batches and all(len(each) == 1 for each in reading)
+        shapes = [[x[:1] for x in r.steps[0].inputs] for r in (ranks[b], alone) if r and r.steps]
+        if is_same or (is_whole and shapes[0] and shapes[0] == shapes[-1]):
+            yield Finding("repeated-samples", f"Ranks {a} and {b} train on the same samples.", 1)
 
 
 def _shared_indices(ranks: Sequence[Record], key: PassKey) -> Iterator[Finding]:
@@ -88,9 +90,8 @@ def _missing(ranks: Sequence[Record], alone: Record | None, key: PassKey) -> Ite
         return
     seen = {index for each in passes for index in _flat(each.order)}
     step = len(ranks) * max(len(batch) for each in passes for batch in each.order)
-    if len(due) - len(seen) >= step and sum(len(_flat(p.order)) for p in passes) < len(
-        due
-    ):  # drop_last leaves out less
+    dealt = sum(len(_flat(each.order)) for each in passes)
+    if len(due) - len(seen) >= step and dealt < len(due):  # drop_last leaves out less than a step
         yield Finding(
             "missing-samples",
             f"In one epoch of the loader at {key[0]}, the ranks get {len(seen)} samples, and one "

@@ -63,7 +63,7 @@ def _used(record: Record, step: int, key: PassKey, ahead: int) -> int:
 
 
 def matching_steps(ranks: Sequence[Record], alone: Record, deal: Deal) -> int:
-    """For how many steps both runs have had the same samples. A trainer may read one batch ahead."""
+    """For how many steps both runs had the same samples. A trainer may read one batch ahead."""
     by_key = {key: readers(ranks, key) for key in pass_keys(ranks)}
 
     def samples(record: Record, step: int, key: PassKey, ahead: int) -> Counter[bytes]:

@@ -44,88 +44,71 @@ class Diagnosis:
 
     def causes(self, step: int) -> list[Finding]:
         """There are two if the first leaves a wrong factor unexplained."""
-        pair, tolerance = pairs_of(self._ranks[0], self._alone, step)[0], self._tolerance
-        odd = tolerance.exceeded(pair.got, pair.due)
+        pair = pairs_of(self._ranks[0], self._alone, step)[0]
+        odd = list(self._tolerance.exceeded(pair.got, pair.due))
         names = [self._ranks[0].names[at] for at in odd]
-
-        def finding(cause: str, evidence: str) -> list[Finding]:
-            return [Finding(cause, evidence, step, names)]
-
         if self.clips_before_reducing(step):
-            return finding("clipping", "Each rank clips its own gradient before the reduction.")
-        if not odd:
-            return finding("clipping", "The gradients are right before clipping, but not after it.")
+            found = {"clipping": "Each rank clips its own gradient before the reduction."}
+        elif not odd:
+            found = {"clipping": "The gradients are right before clipping, but not after it."}
+        else:
+            found = self._a_factor(pair, odd, names) or self._a_weighting(pair) or self._a_forward()
+        return [Finding(cause, evidence, step, names) for cause, evidence in found.items()]
+
+    def _a_factor(self, pair: Pair, odd: list[int], names: list[str]) -> dict[str, str]:
+        """Of the whole gradient, or of each parameter's that differs."""
         factor = factor_between(pair.got, pair.due)
-        if not tolerance.exceeded(scaled(pair.due, factor), pair.got):
+        if not self._tolerance.exceeded(scaled(pair.due, factor), pair.got):
             evidence = f"Every gradient is {self._times(factor)} that of one process."
             if self._is_clipped_by_hand():
-                return finding(
-                    "clipping", f"{evidence} One process clips to one norm at each step."
-                )
-            return finding("gather" if self._has_gather() and factor < 1 else "scale", evidence)
-        factors = {
-            at: factor_between({at: pair.got.get(at, 0 * pair.due[at])}, {at: pair.due[at]})
-            for at in odd
-            if at in pair.due
-        }
-        mended = pair.due | {at: pair.due[at] * factors[at] for at in factors}
-        if not tolerance.exceeded(pair.got, mended) and any(
-            len(pair.due[at]) > 1 for at in factors
-        ):
-            factor = factors[max(factors, key=lambda at: len(pair.due[at]))]
-            evidence = (
-                f"The gradients of {listed(names)} are {self._times(factor)} those of one process."
-            )
-            return finding("gather" if self._has_gather() and factor < 1 else "scale", evidence)
+                return {"clipping": f"{evidence} One process clips to one norm at each step."}
+        else:
+            due = {at: pair.due[at] for at in odd if at in pair.due}
+            factors = {at: factor_between({at: pair.got.get(at, 0 * due[at])}, due) for at in due}
+            mended = pair.due | {at: due[at] * factors[at] for at in due}
+            if self._tolerance.exceeded(pair.got, mended) or all(len(due[at]) < 2 for at in due):
+                return {}
+            factor = factors[max(due, key=lambda at: len(due[at]))]
+            times = self._times(factor)
+            evidence = f"The gradients of {listed(names)} are {times} those of one process."
+        return {"gather" if self._ranks[0].has_gather and factor < 1 else "scale": evidence}
 
+    def _a_weighting(self, pair: Pair) -> dict[str, str]:
         labels, (got, due) = self._weights(pair)
-        if due is not None and got is not None:
-            if lost := [
-                each for each, a, b in zip(labels, got, due, strict=True) if abs(a) < 0.02 * abs(b)
-            ]:
-                return finding("unreduced", f"The step lacks the gradient of {listed(lost)}.")
-            ratios = [
-                float(a / b)
-                for a, b in zip(got, due, strict=True)
-                if abs(b) > 1e-3 * due.abs().max()
-            ]
-            found = finding(
-                "mean-of-means",
-                f"The ranks' own gradients are right, but they count {min(ratios):.3g} to {max(ratios):.3g} times as much as on one process.",
-            )
-            factor = float(got.sum() / due.sum())
-            if abs(math.log(abs(factor) or 1)) > 0.3 and not self._is_clipped_by_hand():
-                found += finding("scale", f"Together they count {self._times(factor)} as much.")
-            return found
-        if due is not None:
-            return finding(
-                "clipping",
-                "The ranks' own gradients are right, but their parts are scaled unequally after the backward.",
-            )
-        if self._ranks[0].has_batch_norm:
-            return finding("batch-norm", "Batch norm uses the statistics of each rank's own rows.")
-        if self._has_gather():
-            return finding(
-                "gather",
-                "The loss gathers from other ranks, but their rows do not get its gradient.",
-            )
-        return finding(
-            "statistics",
-            "No weighting of the ranks' own gradients gives one process's, so a row's loss depends on the other rows or on the rank.",
-        )
+        right = "The ranks' own gradients are right, but"
+        if due is None:
+            return {}
+        if got is None:
+            return {"clipping": f"{right} their parts are scaled unequally after the backward."}
+        rows = list(zip(labels, got.tolist(), due.tolist(), strict=True))
+        if any(abs(b) < 0.02 * abs(a) for _, a, b in rows):  # one process has had other inputs
+            return {}
+        if lost := [label for label, a, b in rows if abs(a) < 0.02 * abs(b)]:
+            return {"unreduced": f"The step lacks the gradient of {listed(lost)}."}
+        ratios = [a / b for _, a, b in rows if abs(b) > 1e-3 * due.abs().max()]
+        span = f"{min(ratios):.3g} to {max(ratios):.3g}"
+        found = {"mean-of-means": f"{right} they count {span} times as much as on one process."}
+        factor = float(got.sum() / due.sum())
+        if abs(math.log(abs(factor) or 1)) > 0.3 and not self._is_clipped_by_hand():
+            found["scale"] = f"Together they count {self._times(factor)} as much."
+        return found
 
-    def _has_gather(self) -> bool:
-        return self._ranks[0].has_gather
+    def _a_forward(self) -> dict[str, str]:
+        if self._ranks[0].has_batch_norm:
+            return {"batch-norm": "Batch norm uses the statistics of each rank's own rows."}
+        if self._ranks[0].has_gather:
+            return {"gather": "The loss gathers rows from other ranks, and sends no gradient back."}
+        return {
+            "statistics": "No weighting of the ranks' own gradients gives one process's, so a "
+            "row's loss depends on the other rows or on the rank."
+        }
 
     def _times(self, factor: float) -> str:
         count = len(self._ranks)
-        for text, value in (f"{count}", count), (f"1/{count}", 1 / count):
-            if math.isclose(factor, value, rel_tol=0.01):
-                return (
-                    f"{text} (the world size) times"
-                    if value > 1
-                    else f"{text} (one over the world size) times"
-                )
+        if math.isclose(factor, count, rel_tol=0.01):
+            return f"{count} (the world size) times"
+        if math.isclose(factor, 1 / count, rel_tol=0.01):
+            return f"1/{count} (one over the world size) times"
         return f"{factor:.3g} times"
 
     def _is_clipped_by_hand(self) -> bool:
@@ -134,18 +117,12 @@ class Diagnosis:
 
     def _weights(self, pair: Pair) -> tuple[list[str], list[Tensor | None]]:
         """Of each rank's backwards in `got` and in `due`; None if no weights give it."""
-        terms = {
-            f"rank {rank}" + f"'s backward {number}" * (len(own) > 1): each
-            for rank, record in enumerate(self._ranks)
-            for own in [
-                [
-                    b
-                    for b in record.steps[pair.step - 1].backwards.values()
-                    if b.keys() & pair.due.keys()
-                ]
-            ]
-            for number, each in enumerate(own, start=1)
-        }
+        terms: dict[str, Sketches] = {}
+        for rank, record in enumerate(self._ranks):
+            backwards = record.steps[pair.step - 1].backwards.values()
+            own = [each for each in backwards if each.keys() & pair.due.keys()]
+            for number, each in enumerate(own, start=1):
+                terms[f"rank {rank}" + f"'s backward {number}" * (len(own) > 1)] = each
         keys = [at for at in pair.due if any(at in each for each in terms.values())]
         if not keys:
             return [], [None, None]
@@ -158,13 +135,10 @@ class Diagnosis:
         got, due = vector(pair.got), vector(pair.due)
         # What is left must be small beside the difference, once a plain factor is taken out of it.
         difference = (got * (got @ due) / (got @ got).clamp_min(1e-300) - due).norm() / due.norm()
+        allowed = min(0.1 * difference, self._tolerance.floor + 0.01 * difference)
         found: list[Tensor | None] = []
         for target in (got, due):
             weights = torch.linalg.pinv(columns, rtol=1e-9) @ target
             left = (columns @ weights - target).norm() / target.norm()
-            found.append(
-                weights
-                if left < min(0.1 * difference, self._tolerance.floor + 0.01 * difference)
-                else None
-            )
+            found.append(weights if left < allowed else None)
         return list(terms), found

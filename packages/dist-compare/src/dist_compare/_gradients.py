@@ -1,13 +1,12 @@
-"""Compare gradients and parameters: between the ranks, and with one process."""
+"""How far apart two sets of gradients are, and how far rounding may put them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from ._records import Record, Sketches, Step
-from ._report import Difference, Finding, listed
+from ._records import Sketches, Step
+from ._report import Difference
 from ._tensors import norm
 
 # What rounding may do without showing as noise, for each precision: as shares of the parameter's
@@ -86,98 +85,3 @@ def differences(
         Difference(names[at], step, *each) for at, each in tolerance.exceeded(got, due).items()
     ]
     return sorted(found, key=lambda each: -each.difference)
-
-
-def between_ranks(ranks: Sequence[Record], tolerance: Tolerance) -> list[Finding]:
-    """The first way in which the replicas part. Whatever comes later follows from it."""
-    found = sorted(_partings(ranks, tolerance), key=lambda each: each.step or 0)
-    return list({each.cause: each for each in found[::-1] if each.step == found[0].step}.values())[
-        ::-1
-    ]
-
-
-def _partings(ranks: Sequence[Record], tolerance: Tolerance) -> Iterator[Finding]:
-    first, names = ranks[0], ranks[0].names
-    for rank, other in list(enumerate(ranks))[1:]:
-        if frozen := [k for k, v in first.frozen.items() if _differ(v, other.frozen.get(k, v))]:
-            yield Finding(
-                "replicas", f"Rank {rank} has another {listed(frozen)} than rank 0.", 1, frozen
-            )
-        pairs = list(zip(first.steps, other.steps, strict=False))
-        for number, (ours, theirs) in enumerate(pairs, start=1):
-            if odd := _differing(ours.parameters, theirs.parameters, names):
-                yield Finding(
-                    "replicas",
-                    f"Before step {number}, rank {rank} has another {listed(odd)} than rank 0.",
-                    number,
-                    odd,
-                )
-            if ours.learning_rates != theirs.learning_rates:
-                yield Finding(
-                    "replicas",
-                    f"At step {number}, rank {rank} has the learning rate {listed(theirs.learning_rates)}, and rank 0 has {listed(ours.learning_rates)}.",
-                    number,
-                )
-            if odd := [names[at] for at in tolerance.exceeded(theirs.gradients, ours.gradients)]:
-                factor = factor_between(theirs.gradients, ours.gradients)
-                is_clipped = ours.unclipped and not tolerance.exceeded(
-                    theirs.unclipped, ours.unclipped
-                )
-                is_parallel = sum(map(len, ours.gradients.values())) > 2 and not tolerance.exceeded(
-                    theirs.gradients, scaled(ours.gradients, factor)
-                )
-                if is_clipped or (is_parallel and factor):
-                    yield Finding(
-                        "clipping",
-                        f"At step {number}, rank {rank} scales its reduced gradients by another factor than rank 0.",
-                        number,
-                        odd,
-                    )
-                else:
-                    yield Finding(
-                        "unreduced",
-                        f"At step {number}, rank {rank} has other gradients than rank 0 for {listed(odd)}.",
-                        number,
-                        odd,
-                    )
-            masks = zip(ours.dropouts, theirs.dropouts, strict=False)
-            if rank in first.peers and any(a[0] == b[0] and a[1] != b[1] for a, b in masks):
-                yield Finding(
-                    "replicas",
-                    f"Ranks 0 and {rank} share their layers, but would drop out different parts of the same tensor.",
-                    number,
-                )
-        if len(first.steps) != len(other.steps):
-            if first.is_finished and other.is_finished:
-                yield Finding(
-                    "replicas",
-                    f"Rank {rank} takes {len(other.steps)} optimizer steps, and rank 0 takes {len(first.steps)}.",
-                    len(pairs) + 1,
-                )
-        elif odd := _differing(first.last_parameters, other.last_parameters, names):
-            yield Finding(
-                "replicas",
-                f"After step {len(pairs)}, rank {rank} has another {listed(odd)} than rank 0.",
-                len(pairs) + 1,
-                odd,
-            )
-
-
-def _differ(a: Tensor, b: Tensor) -> bool:
-    return gap({0: a}, {0: b}, 0) > 1e-5 * size({0: a}) + 1e-9
-
-
-def _differing(ours: Sketches, theirs: Sketches, names: Sequence[str]) -> list[str]:
-    return [
-        names[at]
-        for at in ours
-        if at in theirs and at < len(names) and _differ(ours[at], theirs[at])
-    ]
-
-
-def other_start(ranks: Record, alone: Record, steps: int) -> list[str]:
-    """The parameters that one process did not have as the ranks had them."""
-    pairs = zip(ranks.steps[:steps], alone.steps, strict=False)
-    odd = [name for a, b in pairs for name in _differing(a.parameters, b.parameters, ranks.names)]
-    odd += [name for name, v in ranks.frozen.items() if _differ(v, alone.frozen.get(name, v))]
-    return list(dict.fromkeys(odd))

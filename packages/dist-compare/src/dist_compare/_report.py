@@ -1,7 +1,7 @@
 """What a comparison found, and its text."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 SAME, DIFFERENT, CANNOT_TELL = range(3)
@@ -22,8 +22,8 @@ FIXES = {
     "DDP wrapper and not its .module, keep the last backward out of no_sync(), and make and move "
     "all parameters before you wrap them.",
     "scale": "DDP and FSDP2 average the gradients, so do not scale by the world size again, and "
-    "divide a sum that you make yourself. dist_autograd.global_mean(total, count) gets it right. If "
-    "the loss divides by a batch-size flag, give one process its own with --one-process-args.",
+    "divide a sum that you make yourself. dist_autograd.global_mean(total, count) gets it right. "
+    "If the loss divides by a batch-size flag, give one process its own with --one-process-args.",
     "mean-of-means": "Divide each rank's sum by the count of all ranks, as "
     "dist_autograd.global_mean(total, count) does.",
     "gather": "Gather with a backward that sums over the ranks, as dist_autograd.all_gather does.",
@@ -144,3 +144,11 @@ def _labelled(label: str, text: str) -> str:
 def listed(names: Sequence[object], most: int = 3) -> str:
     more = len(names) - most
     return ", ".join(map(str, names[:most])) + f" and {more} more" * (more > 0)
+
+
+def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
+    """One for each cause."""
+    by_cause: dict[str, Finding] = {}
+    for each in findings:
+        by_cause.setdefault(each.cause, each)
+    return list(by_cause.values())

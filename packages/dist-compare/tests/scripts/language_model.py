@@ -46,7 +46,8 @@ inner = math.gcd(size, 2) if args.layout in ("hsdp", "tp") else 1
 mesh = dist.init_device_mesh(args.device, (size // inner, inner), mesh_dim_names=("dp", "inner"))
 group = mesh["dp"].get_group() if args.layout == "tp" else dist.group.WORLD
 torch.manual_seed(0)
-texts = [torch.randint(1, 20, (length,)) for length in torch.randint(2, 24, (200,))]
+lengths = torch.randint(23 if "one-length" in on else 2, 24, (200,))
+texts = [torch.randint(1, 20, (length,)) for length in lengths]
 model = Model().to(args.device)
 if args.layout == "tp":
     plan = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}

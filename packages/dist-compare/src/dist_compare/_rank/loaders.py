@@ -108,8 +108,9 @@ class Loaders:
         self._counts[place] += 1
         is_map = not isinstance(loader.dataset, torch.utils.data.IterableDataset)
         made = Pass(is_map, _kind(loader), _length(loader) if is_map else None)
-        for sampler in _chain(loader.batch_sampler or loader.sampler, "batch_sampler", "sampler"):
-            made.may_shuffle |= hasattr(sampler, "set_epoch") or isinstance(sampler, RandomSampler)
+        for sampler in _chain(loader, "batch_sampler", "sampler"):
+            has_epochs = hasattr(sampler, "set_epoch") and sampler is not loader
+            made.may_shuffle |= has_epochs or isinstance(sampler, RandomSampler)
             made.has_replacement |= getattr(sampler, "replacement", False) is True
             if isinstance(sampler, DistributedSampler) and sampler.shuffle:
                 made.lacks_set_epoch |= id(sampler) not in self._epochs_set

@@ -11,13 +11,18 @@ from types import TracebackType
 import torch
 import torch.distributed as dist
 
+import dist_launch
 import dist_world
 
 from .._records import Run
 from .operators import Watcher
-from .session import Session
+from .session import Session, wrap
 from .steps import Steps
 
+_OWN_RANKS = (
+    "The script starts its own ranks with spawn. Let it call the function itself when a launcher "
+    "has started it, as it would under torchrun."
+)
 _kept: list[object] = []
 
 
@@ -44,6 +49,8 @@ def run_script(run: Run) -> None:
     dist_world.seed_everything(0, per_rank=True)
     torch.compiler.set_stance("force_eager")
     steps = Steps(session)
+    for launcher in (dist_launch, torch.multiprocessing):
+        wrap(launcher, "spawn", lambda *_, **__: session.give_up(_OWN_RANKS))
     try:
         with Watcher(steps.on_draw, session.record):
             _run_as_main(run.argv)

@@ -60,7 +60,7 @@ class Modules:
         if isinstance(module, _BatchNorm) and session.run.freezes_batch_norm:
             _freeze(module)
         if torch.is_grad_enabled() and session.has_begun:
-            tensors = [x for x in _pytree.tree_leaves((args, kwargs)) if type(x) is Tensor]
+            tensors = [x for x in _pytree.tree_leaves((args, kwargs)) if _is_local(x)]
             with unwatched():
                 if tensors and not session.step.inputs:
                     self._first = module
@@ -101,7 +101,7 @@ class Modules:
         x, step = call.arguments["input"], self._session.step
         if call.arguments["training"] and call.arguments["p"]:
             self._session.record.has_dropout = True
-            if type(x) is Tensor and len(step.dropouts) < _MOST_DROPOUTS:
+            if _is_local(x) and len(step.dropouts) < _MOST_DROPOUTS:
                 with unwatched():
                     device = torch if x.is_cpu else torch.get_device_module(x.device)
                     step.dropouts.append((_summary(x), digest(to_bytes(device.get_rng_state()))))
@@ -121,12 +121,13 @@ class Modules:
         inner = {id(child) for module in known for child in module.children()}
         roots = [m for m in known if id(m) not in inner and self._ran & set(map(id, m.modules()))]
         roots = [root for root in roots if next(root.parameters(), None) is not None]
+        taught = [root for root in roots if optimized & set(map(id, root.parameters()))]
         found: dict[str, Tensor] = {}
         for root in roots:
-            is_trained = bool(optimized & set(map(id, root.parameters())))
+            is_trained, is_the_model = root in taught, taught == [root]
             while isinstance(root, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
                 root = root.module
-            prefix = f"{type(root).__name__}." * (len(roots) > 1)
+            prefix = "" if is_the_model else f"{type(root).__name__}."
             for path, parameter in root.named_parameters():
                 name = prefix + ".".join(part for part in path.split(".") if part not in _WRAPPED)
                 while found.get(name, parameter) is not parameter:
@@ -134,6 +135,10 @@ class Modules:
                 if is_trained or not is_dtensor(parameter):
                     found[name] = parameter
         return found
+
+
+def _is_local(x: object) -> bool:
+    return isinstance(x, Tensor) and not is_dtensor(x)
 
 
 def _summary(x: Tensor) -> tuple[object, ...]:
@@ -151,9 +156,8 @@ def _freeze(layer: Any) -> None:
     layer.training = False
     if layer.running_mean is None:
         like = torch.empty(()) if layer.weight is None else layer.weight
-        options = {"dtype": like.dtype, "device": like.device}
-        layer.running_mean = torch.zeros(layer.num_features, **options)
-        layer.running_var = torch.ones(layer.num_features, **options)
+        layer.running_mean = like.detach().new_zeros(layer.num_features)
+        layer.running_var = like.detach().new_ones(layer.num_features)
 
 
 def _with_small_scale(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ _GATHERS = "allgather_", "_allgather_base_"
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """For our own work and a loader's, whose draws are not the step's."""
-    with _python_dispatch._disable_current_modes(), torch.no_grad():  # type: ignore[no-untyped-call]
+    with _python_dispatch._disable_current_modes(), torch.no_grad():
         yield
 
 
@@ -58,7 +58,7 @@ def keep(draws: Draws, place: str, draw: Draw) -> None:
 class Replayer:
     """Overwrites each draw with the ranks' draws that have the same place and number.
 
-    `choices` are lists of the ranks' draws, in the order of their rows. The first that fits is used.
+    `choices` are lists of the ranks' draws, in the order of the rows. It uses the first that fits.
     """
 
     def __init__(

@@ -84,7 +84,7 @@ class Steps:
         return Replayer(choices, session.record, session.run.in_sequence)
 
     def _around_a_batch(self, is_over: bool) -> None:
-        """Notice a draw from Python or NumPy between a batch and its step, which none can replay."""
+        """Notice a draw from Python or NumPy between a batch and its step: it has no replay."""
         numpy = sys.modules.get("numpy.random")
         now = digest(pickle.dumps((random.getstate(), numpy and numpy.get_state())))
         if not is_over and self._generators not in (b"", now):
@@ -96,8 +96,8 @@ class Steps:
         given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         with unwatched():
             for parameter in given:
-                if getattr(parameter, "grad", None) is not None:
-                    self._unclipped[id(parameter)] = sketch(parameter.grad)
+                if (gradient := getattr(parameter, "grad", None)) is not None:
+                    self._unclipped[id(parameter)] = sketch(gradient)
         if isinstance(split := kwargs.get("split"), dict):  # which may hold the same generator
             kwargs["split"] = {k: given if v is parameters else v for k, v in split.items()}
         return original(given, *args, **kwargs)
