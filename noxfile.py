@@ -155,19 +155,24 @@ def matrix_python(session: nox.Session, torch: str) -> None:
 def tests_oldest_siblings(session: nox.Session) -> None:
     """Each package's tests, or those named after `--`, with the oldest siblings that it allows."""
     install(session, "torch-default", "test")
-    released = Path(session.create_tmp())
-    shutil.unpack_archive("tests/released-0.1.0.tar.gz", released)
     for name in session.posargs or PACKAGES[1:]:
         folders = {sibling: Path("packages", sibling) for sibling in PACKAGES}
         for requirement in project(folders[name])["dependencies"]:
             sibling, _, oldest = requirement.partition(">=")
-            spellings = oldest, f"{oldest}.0"
-            if sibling in folders and project(folders[sibling])["version"] not in spellings:
-                folders[sibling] = released / folders[sibling]
-                if project(folders[sibling])["version"] not in spellings:
-                    session.error(f"{sibling} {oldest} is not in tests. Add its source there.")
+            if sibling in folders and project(folders[sibling])["version"] != oldest:
+                folders[sibling] = released(session, sibling, oldest)
         install_editable(session, folders.values())
         session.run("pytest", "-n2", "-m", QUICK, f"packages/{name}")
+
+
+def released(session: nox.Session, name: str, version: str) -> Path:
+    """A package's source at its release's tag."""
+    folder, tag = Path(session.create_tmp(), f"{name}-{version}"), f"{name}-v{version}"
+    command = ["git", "archive", f"--output={folder}.tar", f"{tag}:packages/{name}"]
+    if subprocess.run(command).returncode:
+        session.skip(f"This checkout lacks the tag {tag}. Fetch the history with its tags.")
+    shutil.unpack_archive(f"{folder}.tar", folder)
+    return folder
 
 
 @nox.session(name="tests-fresh")

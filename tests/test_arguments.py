@@ -19,6 +19,7 @@ from torch import nn
 
 import dist_autograd as da
 import dist_collectives as dc
+import dist_compare
 import dist_launch
 import dist_rankzero as rz
 import dist_world
@@ -339,6 +340,15 @@ ALONE = {
         "start_method": free(None, wrong="fork"),
         "shutdown_timeout": free(30, wrong="30"),
     },
+    dist_compare.compare: {
+        ...: None,
+        "argv": free([__file__], wrong=__file__),
+        "nprocs": free(2, wrong="2"),
+        "steps": free(1, wrong=0.5),
+        "allow": free((), wrong=[1]),
+        "one_process_args": free(None, wrong={"size": 1}),
+        "timeout": free(5, wrong="5"),
+    },
     rpc.auto_init_rpc: {
         "worker_init_fn": trusted(None, wrong="prepare"),
         "worker_name_format": trusted("w{world_rank}".format, wrong="w{world_rank}"),
@@ -356,6 +366,7 @@ ALONE = {
     },
 }
 TABLE = MEETING | ALONE
+RECORDS = dist_world.WorldInfo, dist_launch.Job, dist_launch.Stop, dist_compare.Report
 
 
 def public_functions():
@@ -367,7 +378,7 @@ def public_functions():
                 yield member
             elif inspect.isclass(member) and not issubclass(member, (BaseException, tuple)):
                 methods = {k: v for k, v in vars(member).items() if k[0] != "_" or k == "__init__"}
-                if member not in (dist_world.WorldInfo, dist_launch.Job, dist_launch.Stop):
+                if member not in RECORDS:
                     yield from filter(inspect.isfunction, methods.values())
 
 

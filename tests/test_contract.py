@@ -23,6 +23,7 @@ NEEDS = {
     "dist_collectives": {"torch", "dist_world"},
     "dist_autograd": {"torch", "dist_world", "dist_collectives"},
     "dist_launch": {"torch", "dist_world", "cloudpickle", "psutil"},
+    "dist_compare": {"torch", "dist_world", "dist_launch"},
 }
 # Each layer imports only from those before it. A package's other files come last if they are
 # public, and first if they are private.
@@ -188,7 +189,7 @@ assert dist_autograd.losses.clip_loss and dist_autograd.cached_backward
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (sorted(done.stdout.split()), done.returncode) == (
-        ["_collectives", "_graph", "_internals"],
+        ["_collectives", "_dtensors", "_graph", "_internals"],
         0,
     ), done.stderr
 

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+import dist_compare
 import dist_launch
 import simulated_gpus
 from dist_collectives.operations import AllGather, ReduceScatter
@@ -140,3 +141,22 @@ def test_the_language_model_matches_one_process_on_each_layout(backend, tmp_path
         resumed = [f"{run} --steps={n} --checkpoints={tmp_path / layout}" for n in (3, 6, 8)]
         unbroken, *_, last = results(4, [f"{run} --steps=8", *resumed])
         assert last == pytest.approx(unbroken, rel=1e-12)
+
+
+@pytest.mark.slow
+@needs_fsdp2
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train_language_model.py --layout=hsdp --dropout=0.1",
+        *[
+            pytest.param(command, marks=only_in_full)
+            for command in ["train_digits.py", "preempt_and_resume.py", "stream_lockstep.py"]
+            + [f"train_language_model.py --layout={x}" for x in ("ddp", "fsdp2", "tp")]
+        ],
+    ],
+)
+def test_the_examples_pass_dist_compare(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script, *arguments = command.split()
+    assert dist_compare.compare([EXAMPLES / script, *arguments], nprocs=4)

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
 from dist_autograd._internals import fsdp2_groups
@@ -28,6 +29,7 @@ NOT_TORCHS = {
     *("_fixtureinfo", "_pytest", "_reprcompare", "_use_item_location", "_DatasetSamplerWrapper"),
     *("_VISIBLE_DEVICES", "_dist_launch_operands", "_dist_launch_rank_fixture"),
     *("_dist_launch_world_size", "_origin", "_config", "_plain"),
+    *("_dist_compare", "_forward_module"),
 }
 IN_SOME_BUILDS = {"_dump_fr_trace", "_dump_nccl_trace", "_fsdp_param_groups", "_fsdp_param_group"}
 IN_SOME_BUILDS |= {"_fsdp_flattened"}  # FSDP1 sets it, and needs a GPU
@@ -79,7 +81,13 @@ def owners():
         ("torch.distributed.rpc.api", "_all_gather"),
         ("torch.nn.modules.batchnorm", "_BatchNorm"),
         ("torch.nn.modules.module", "_global_forward_pre_hooks"),
-        ("torch.utils", "_device _pytree"),
+        ("torch.utils", "_device _python_dispatch _pytree"),
+        ("torch.utils._python_dispatch", "_disable_current_modes"),
+        (torch.ops.c10d, "_allgather_base_ allgather_"),
+        (torch.amp.GradScaler("cpu"), "_init_scale"),
+        (module, "_call_impl"),
+        (checkpoint_wrapper(module), "_checkpoint_wrapped_module"),
+        (iter(torch.utils.data.DataLoader([])), "_collate_fn _next_index _reset _sampler_iter"),
         ("torch.utils._pytree", "SUPPORTED_NODES"),
         ("torch.utils.checkpoint", "_StopRecomputationError"),
         ("torch.utils.data", "_utils"),
@@ -124,5 +132,5 @@ def test_every_private_name_that_we_use_is_listed_and_exists():
     assert [name for owner, name in pairs if not has(owner, name)] == []
     used, defined = private_names()
     listed = {name for _, name in pairs if PRIVATE.fullmatch(name)} | IN_SOME_BUILDS
-    assert used - defined - NOT_TORCHS - listed == set(), "add these to `owners`"
-    assert (listed | NOT_TORCHS) - used == set(), "the source no longer uses these"
+    assert not (new := used - defined - NOT_TORCHS - listed), f"add {new} to `owners`"
+    assert not (old := (listed | NOT_TORCHS) - used), f"the source no longer uses {old}"

@@ -1,11 +1,10 @@
-"""Today's packages beside the first release, of which released-0.1.0.tar.gz holds a part."""
+"""Today's packages beside the releases, which come from the checkout's history."""
 
 import ast
 import os
 import re
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -13,14 +12,21 @@ import pytest
 from programs import run_in_a_group
 
 ROOT = Path(__file__).parents[1]
+RELEASES = {"0.1.0": "beac41c", "0.2.0": "91041d6"}
+
+
+def unpack(version, folder):
+    command = ["git", "archive", RELEASES[version], "packages", "tests/api"]
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the history of {version}")
+    subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
+    return folder
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(ROOT / "tests/released-0.1.0.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    return unpack("0.1.0", tmp_path_factory.mktemp("released"))
 
 
 def entries(listing):
@@ -39,9 +45,13 @@ def parameters(signature):
     return ordered, named | {"*": args.vararg is not None, "**": args.kwarg is not None}
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "tests/api").iterdir()), ids=lambda path: path.stem)
-def test_the_listings_have_only_grown(path, released):
-    now, listing = entries(path), released / "tests/api" / path.name
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_listings_have_only_grown(version, tmp_path):
+    for listing in (unpack(version, tmp_path) / "tests/api").iterdir():
+        assert_has_only_grown(listing, entries(ROOT / "tests/api" / listing.name))
+
+
+def assert_has_only_grown(listing, now):
     classes = re.findall(r"^class ([\w.]+)", listing.read_text(), re.MULTILINE)
     for name, old in entries(listing).items():
         assert name in now

@@ -14,6 +14,8 @@ jobs:
     timeout-minutes: 240
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the tests take the releases from history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

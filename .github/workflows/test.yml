@@ -28,6 +28,8 @@ jobs:
           - { session: tests-python-3.13, python: "3.13" }
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the tests take the releases from history
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

@@ -1,9 +1,10 @@
-"""Try the built wheels outside the checkout. `nox -s build` runs this with the dist folder.
+"""Try the wheels, and the last commit by its git URL, outside the checkout: `nox -s build`.
 
 One environment gains a wheel's declared dependencies, runs it, and loses our packages again, so
 torch is installed only once. NumPy comes last, with the example's own dependencies.
 """
 
+import itertools
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import nox
 
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+FAULTY = ROOT / "examples/mean_of_means.py"
 
 TWO_RANKS = """
 import os, sys, torch, torch.distributed as dist
@@ -57,6 +59,12 @@ CHECKS = [
         "import dist_launch as l, dist_launch.compat, torch\n"
         "assert l.spawn(lambda: torch.tensor(torch.distributed.get_rank()), nprocs=2) == [0, 1]",
     ),
+    (
+        "compare",
+        ["world", "launch"],
+        "import dist_compare as c\n"
+        f"assert c.compare([{str(FAULTY)!r}], nprocs=3).findings[0].cause == 'mean-of-means'",
+    ),
 ]
 
 
@@ -75,15 +83,18 @@ def main(dist: Path, folder: Path) -> None:
     def wheels(*names: str) -> list[Path]:
         return [next((dist / f"dist-{name}").glob("*.whl")) for name in names]
 
+    def urls(*names: str) -> list[str]:
+        return [f"git+{ROOT.as_uri()}#subdirectory=packages/dist-{name}" for name in names]
+
     (folder / "torch.txt").write_text(nox.project.dependency_groups(PROJECT, "torch-default")[0])
-    for name, siblings, program in CHECKS:
-        install(*wheels(name, *siblings))
+    for (name, siblings, program), source in itertools.product(CHECKS, [wheels, urls]):
+        install(*source(name, *siblings))
         python("-m", "pip", "check")
         absent = ["numpy"] + ["torch"] * (name in ("world", "rankzero"))
         python("-c", f"import importlib.util as u; assert not any(map(u.find_spec, {absent}))")
         python("-W", "ignore", "-c", program)
         python("-m", "pip", "uninstall", "-qy", *(f"dist-{n}" for n in (name, *siblings)))
-        print(f"dist-{name} works with only its declared dependencies", flush=True)
+        print(f"dist-{name} works from {source.__name__}, with only what it declares", flush=True)
 
     install(*wheels(*(name for name, _, _ in CHECKS)))
     install(*nox.project.dependency_groups(PROJECT, "examples", "types"))

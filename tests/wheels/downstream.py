@@ -9,6 +9,7 @@ from typing_extensions import assert_type
 
 import dist_autograd
 import dist_collectives as dc
+import dist_compare
 import dist_launch
 import dist_rankzero
 import dist_world
@@ -59,6 +60,7 @@ def collectives(x: Tensor, named: dict[str, Tensor], metrics: dict[str, float], 
     assert_type(dc.all_gather_samples_object(["a"], [0]), list[str])
     assert_type(dc.batch_span(n).total, int)
     assert_type(dc.lockstep([x]), Iterator[Tensor])
+    assert_type(dc.lockstep([x], fill=None), Iterator[Tensor | None])
     assert_type(dc.all_reduce(x, async_op=True), dc.Pending[Tensor])
     assert_type(dc.all_gather(x, dim=1, async_op=True).wait(), Tensor)
     assert_type(dc.reduce_scatter(named, async_op=True).wait(), dict[str, Tensor])
@@ -82,3 +84,9 @@ def launch() -> None:
     with dist_launch.init() as job:
         assert_type(job.device, torch.device)
         assert_type(job.world, dist_world.WorldInfo)
+
+
+def comparing() -> None:
+    report = dist_compare.compare(["train.py"], nprocs=3, allow=["batch-norm"])
+    assert_type(report.status, int)
+    assert_type(report.findings[0].cause, str)

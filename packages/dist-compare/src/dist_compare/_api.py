@@ -73,7 +73,7 @@ def _words(name: str, given: object) -> list[str]:
 def _causes(allow: Iterable[str]) -> set[str]:
     known = {re.sub("[^a-z]", "", cause): cause for cause in FIXES}
     given = [
-        word for each in ([allow] if isinstance(allow, str) else allow) for word in each.split(",")
+        word for word in (allow if isinstance(allow, str) else ",".join(allow)).split(",") if word
     ]
     try:
         return {known[re.sub("[^a-z]", "", word.lower())] for word in given}

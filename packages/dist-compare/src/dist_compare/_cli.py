@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
@@ -52,6 +53,8 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the records are removed
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
+    # Nothing is compiled, but importing the compiler would leave an empty folder for its cache.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", tempfile.gettempdir())
     try:
         report = compare(
             [*["-m"] * options.module, options.script, *options.arguments],

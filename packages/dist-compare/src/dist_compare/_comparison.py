@@ -161,7 +161,8 @@ class Comparison:
 
         report.differences = by_step[min(by_step)]
         found = [] if parted else diagnosis.causes(max(by_step, key=lambda step: shares[step - 1]))
-        if {each.cause for each in found} - _SEPARABLE or parted:
+        self._require_the_same_draws(alone)
+        if {each.cause for each in found} - _SEPARABLE or parted:  # those prove the same start
             self._require_the_same_start(alone, deal)
         causes = {each.cause for each in found + parted}
         if causes <= self._allowed:
@@ -178,6 +179,7 @@ class Comparison:
 
     def _require_little_noise(self, alone: Record, deal: _dealing.Deal) -> None:
         if self._tolerance.noise > _MOST_NOISE:
+            self._require_the_same_draws(alone)
             self._require_the_same_start(alone, deal)
             raise _CannotTell(
                 f"One process's own gradients change by {self._tolerance.noise:.0%} when its rows "
@@ -185,8 +187,7 @@ class Comparison:
                 is_final=False,
             )
 
-    def _require_the_same_start(self, alone: Record, deal: _dealing.Deal) -> None:
-        """Gradients that differ are no fault if one process has had other inputs."""
+    def _require_the_same_draws(self, alone: Record) -> None:
         ranks, steps = self._ranks, range(self._report.steps)
         if alone.unreplayed:
             raise _CannotTell(
@@ -199,6 +200,10 @@ class Comparison:
                 "The step draws from Python's or NumPy's generator, which cannot be replayed. "
                 "Draw from torch's, or turn that off."
             )
+
+    def _require_the_same_start(self, alone: Record, deal: _dealing.Deal) -> None:
+        """Gradients that differ are no fault if one process has had other inputs."""
+        ranks, steps = self._ranks, range(self._report.steps)
         if odd := other_start(ranks[0], alone, len(steps)):
             raise _CannotTell(
                 f"One process did not have the ranks' values of {listed(odd)}. Build the model "
