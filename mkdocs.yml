@@ -34,7 +34,6 @@ nav:
       - recipes/accumulation.md
       - recipes/checkpoints.md
       - recipes/model-parallel.md
-      - recipes/hang.md
       - recipes/hydra.md
   - Packages:
       - world.md
@@ -42,31 +41,27 @@ nav:
       - collectives.md
       - autograd.md
       - launch.md
+      - compare.md
   - Guides:
+      - meshes.md
       - losses.md
-      - gradients.md
       - checker.md
       - trainers.md
       - cluster.md
       - hangs.md
-      - stopping.md
   - errors.md
   - limits.md
   - performance.md
   - compatibility.md
   - glossary.md
-  - Moving over:
-      - moving-over/world.md
-      - moving-over/rankzero.md
-      - moving-over/collectives.md
-      - moving-over/autograd.md
-      - moving-over/launch.md
+  - moving-over.md
   - API reference:
       - reference/world.md
       - reference/rankzero.md
       - reference/collectives.md
       - reference/autograd.md
       - reference/launch.md
+      - reference/compare.md
   - architecture.md
   - contributing.md
   - releasing.md

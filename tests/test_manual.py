@@ -16,7 +16,10 @@ from typing import NamedTuple
 import psutil
 import pytest
 
+import dist_compare
 import dist_launch
+from full_run import only_in_full
+from meshes import needs_fsdp2
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("packages/*/README.md"), *ROOT.glob("docs/**/*.md")]
@@ -117,18 +120,37 @@ def run_until_shown(command, expected, folder, ends):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("page", "ends"), [("tutorial.md", True), ("recipes/hang.md", False)])
-def test_following_a_page_step_by_step(page, ends, tmp_path):
+@pytest.mark.parametrize(
+    ("page", "ends", "with_fsdp2"),
+    [
+        ("tutorial.md", True, False),
+        pytest.param("tutorial.md", True, True, marks=[needs_fsdp2, only_in_full]),
+        ("hangs.md", False, False),
+        ("errors.md", False, False),
+    ],
+)
+def test_following_a_page_step_by_step(page, ends, with_fsdp2, tmp_path):
     steps = blocks(ROOT / "docs" / page)
     assert any(block.language == "sh" for block in steps)
+    swaps = [block.text for block in steps if block.title == "FSDP2" and with_fsdp2]
     for block in steps:
-        if block.language == "py":
-            edit(tmp_path / block.title, block.text)
+        if block.title.endswith(".py"):
+            code = block.text
+            for swap in swaps:
+                code = re.sub(".*DistributedDataParallel.*\n", swap, code)
+            edit(tmp_path / block.title, code)
         elif block.language == "sh":
             run_until_shown(block.text, block.output, tmp_path, ends)
 
 
-def test_the_readme_quotes_reports_that_are_checked():
-    checked = [block.output for block in blocks(ROOT / "docs/recipes/hang.md") if block.output]
-    quoted = [block.text for block in blocks(ROOT / "README.md") if block[:2] == ("text", "")]
-    assert {*map(without_times, quoted)} == {*map(without_times, checked)}
+def test_the_readme_quotes_a_mismatch_that_is_checked():
+    (quoted,) = [block.text for block in blocks(ROOT / "README.md") if block[:2] == ("text", "")]
+    assert quoted in [block.output for block in blocks(ROOT / "docs/errors.md")]
+
+
+@pytest.mark.slow
+def test_the_readme_quotes_a_real_report():
+    (quoted,) = [block.text for block in blocks(ROOT / "README.md") if block.title == "report"]
+    report = dist_compare.compare([ROOT / "examples/mean_of_means.py"], nprocs=3)
+    noise = re.compile(r"\d\.\de-0[5-9]$", re.MULTILINE)
+    assert noise.sub("", f"{report}\n") == noise.sub("", quoted)

@@ -1,6 +1,19 @@
 """The gather layers of common `utils/distributed.py` files, with their wrong results corrected.
 
 Without a process group, each acts as a world of one whatever the launcher says.
+
+The layers are still `autograd.Function`s, whose `forward` or `backward` a subclass may replace.
+Unlike the originals:
+
+- stable-pretraining's `all_gather` and `all_reduce` return the result, not the local tensor. They
+  refuse a sparse one.
+- Ranks that disagree raise `MismatchError`, but lengths may differ in `GatherLayer` and
+  `all_gather`, and `()` may meet `(1,)`. `AllGatherGrad` works on a subgroup, and raises outside
+  it.
+- If any rank's tensor requires gradients, every rank's result does, which takes one more small
+  exchange. A rank under `no_grad` is then a mismatch.
+- Second derivatives and strided gradients are right.
+- A result is never a view of the input, and its `grad_fn` is not named after the layer.
 """
 
 from typing import Any, TypeGuard

@@ -1,6 +1,20 @@
 """The names of common `utils/distributed.py` files, with their wrong results corrected.
 
 Without a process group, each acts as a world of one whatever the launcher says.
+
+Unlike the originals:
+
+- Ranks that disagree raise `MismatchError`, but a gather takes any shapes, and a reduction takes
+  `()` beside `(1,)`. Strided tensors and generators are reduced rightly.
+- `"max"`, `"min"` and `"product"` do what they say, and do not sum. An unknown op is refused, and
+  so is `PREMUL_SUM`: multiply first.
+- A mean of floats is left in the input. One of integers or bools is a new float64 tensor. Half
+  precision is summed in float32, and a sum may differ in its last bits.
+- A backward that needs an overwritten value raises, unless that is a leaf or a view. Pass a clone.
+- `all_reduce` reduces a tensor once if it is given twice.
+
+As in the originals, a sum of bools is their OR, a product their AND, and bitwise ops and sparse
+sums work. A rank outside `group` gets a warning, and its input or an empty list.
 """
 
 import functools

@@ -1,4 +1,18 @@
-"""The launcher of projects that descend from PyTorch's ImageNet example."""
+"""The launcher of projects that descend from PyTorch's ImageNet example.
+
+Unlike with that example's ``mp.spawn``:
+
+- It works without a GPU, on other accelerators, without a ``__main__`` guard, and with a closure.
+- A tensor in ``config`` that is on a GPU or not in shared memory is copied to each worker.
+- The workers divide the cores, and their DataLoaders use Python's default start method.
+- ``RANK`` and ``WORLD_SIZE`` describe the worker, and an ``args.rank`` of -1 becomes the node's. On
+  one node, ``env://`` gets a free port on loopback.
+- The caller gets a worker's own exception, also ``KeyboardInterrupt``, or else `RankDied`. What a
+  worker leaves running is ended about 10 s after the last has returned.
+- If the code under the guard, or a function of the script that it calls, may have changed a global,
+  the workers get the caller's values of all the globals that they use. If one cannot be pickled,
+  all keep the top level's. A change to an imported object is missed: pass it in ``config``.
+"""
 
 import functools
 import os

@@ -1,6 +1,9 @@
 """Starting and stopping ``torch.distributed.rpc`` under any launcher, with TorchOpt's names.
 
 RPC workers run whatever they are sent by anybody who can reach their ports.
+
+Unlike in TorchOpt, the rank and the name format are read when the main function is called, and a
+barrier raises if it cannot reach a worker or does not name its caller.
 """
 
 import atexit

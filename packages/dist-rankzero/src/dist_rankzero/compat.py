@@ -1,4 +1,18 @@
-"""The names of Lightning and TorchOpt, for projects that are moving over."""
+"""The names of Lightning and TorchOpt, for projects that are moving over.
+
+Unlike the originals:
+
+- The rank is the job's, read at each call under any launcher. Lightning's runs a function once per
+  node until `.rank` is assigned: for that, use `dist_rankzero.local_rank_zero_only`.
+- Variables that contradict each other raise `WorldError`, and a rank such as `"0"` `TypeError`.
+- A skipped async function can be awaited, and a skipped generator yields nothing.
+- A collective of dist-collectives in a decorated function raises instead of hanging.
+- Assigning `rank_zero_only.rank` overrides the rank for this module alone, and turns that check
+  off, until you assign `None` or delete it. Lightning's trainer does not assign ours.
+- Add 1 to a `stacklevel` above 3, or 2 for `rank_zero_deprecation`.
+- `log` is named `dist_rankzero`, and has no handler or level of its own.
+- The argument of `rank_zero_only` is `fn`, as in Lightning. TorchOpt names it `func`.
+"""
 
 from __future__ import annotations
 

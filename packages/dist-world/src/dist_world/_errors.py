@@ -1,4 +1,4 @@
-"""The errors that all five packages share."""
+"""The errors that all the packages share."""
 
 
 class DistributedError(RuntimeError):

@@ -1,4 +1,15 @@
-"""The names of Cellarium, stable-pretraining and TorchOpt, for projects that are moving over."""
+"""The names of Cellarium, stable-pretraining and TorchOpt, for projects that are moving over.
+
+Unlike the originals:
+
+- The values are read at each call, under any launcher. An empty variable is unset, and variables
+  that contradict each other raise `WorldError`. Before Lightning's group exists, the rank is
+  `LOCAL_RANK` on node 0, and an error on other nodes.
+- Write `get_world_info().rank` for TorchOpt's `get_world_info.rank`. Each call makes a new tuple,
+  and `get_worker_info()` returns a named one.
+- The warning of `get_rank_and_num_replicas()` has other text, and points at your line. Like the
+  original, that function looks only at the process group, which a spawned worker lacks.
+"""
 
 from __future__ import annotations
 

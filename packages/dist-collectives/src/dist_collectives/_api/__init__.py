@@ -1,1 +1,1 @@
-"""The public functions: their signatures and docstrings, and little else."""
+"""The public functions. Most only name an operation, but `Meter` and a few others live here."""

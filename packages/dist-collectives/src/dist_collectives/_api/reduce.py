@@ -118,7 +118,7 @@ def all_reduce_(
     check: bool = True,
     tag: Tag = None,
 ) -> T:
-    """`all_reduce` in place, for tensors and arrays, with at most 64 MiB extra. Returns `x`.
+    """`all_reduce` in place, for tensors and arrays, a bucket at a time. Returns `x`.
 
     Leaves that overlap in memory, but are not the same view of it, are copied first.
 

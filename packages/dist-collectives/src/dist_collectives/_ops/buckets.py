@@ -13,11 +13,11 @@ from .._values.memory import flat, move
 from .._values.value import Value
 from .arithmetic import Conversion, conversion_for
 
-# A few copies of a bucket, and what malloc keeps of earlier ones, must stay under 64 MiB.
+# A call holds a few copies of a bucket, and malloc keeps some of the earlier ones.
 BUCKET_BYTES = 8 << 20
 # On a device each bucket waits for the one before it, and small ones do not fill the links.
 _DEVICE_BYTES = 256 << 20
-# In place, a bucket and its temporaries must stay under 64 MiB.
+# In place, the caller is short of memory.
 _DEVICE_IN_PLACE_BYTES = 24 << 20
 
 Index = tuple[int | slice, ...]

@@ -1,4 +1,4 @@
-"""Meetings along a tree, whose cost grows with the logarithm of the world.
+"""Meetings along a tree, whose number of hops grows with the logarithm of the world.
 
      host 0  <->  host 1       The two at the top exchange what they have.
        |            |          Each host's first rank leads the other ranks of its host,
