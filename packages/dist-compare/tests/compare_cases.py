@@ -35,6 +35,7 @@ RIGHT = [
     ),
     Case("ZeroRedundancyOptimizer", "classifier.py zero"),
     Case("reductions by hand, no DataLoader", "by_hand.py"),
+    Case("a reduction inside the optimizer's step", "by_hand.py in-step"),
     Case("rows drawn in the step", "by_hand.py random-rows"),
     Case("FSDP2, accumulation, clipping by hand", f"{LM} fsdp2 --micro-batches 2 own-clip"),
     Case("FSDP2 in bfloat16", f"{LM} fsdp2 bfloat16"),
@@ -82,6 +83,7 @@ FAULTS = [
     Case("a norm of one shard", f"{LM} fsdp2 shard-norm", "clipping"),
     Case("a norm that counts replicas", f"{LM} hsdp replica-norm", "clipping"),
     Case("clipping before the reduction", "by_hand.py clip-first", "clipping"),
+    Case("clipping each micro-batch", "classifier.py accumulate clip-each", "clipping"),
     Case("a gather without a gradient", "contrastive.py no-gradient", "gather"),
     Case("negatives from one rank", "contrastive.py local", "statistics"),
     Case("advantages normalised on each rank", "contrastive.py local-advantages", "statistics"),
@@ -89,9 +91,7 @@ FAULTS = [
     Case("another start on each rank", "by_hand.py rank-init", "replicas"),
     Case("another learning rate on each rank", "classifier.py rank-rate", "replicas"),
     Case("tensor-parallel ranks with other dropout seeds", f"{LM} tp global-seed", "replicas"),
-    Case(
-        "tensor-parallel ranks with other data", f"{LM} tp global-sampler one-length", "unreduced"
-    ),
+    Case("tensor-parallel ranks with other data", f"{LM} tp global-sampler one-length", "replicas"),
     Case("no sampler", "classifier.py no-sampler", "repeated-samples"),
     Case(
         "no sampler, with augmentation",
@@ -112,6 +112,7 @@ FAULTS = [
         "repeated-samples",
     ),
     Case("data sharded twice", "classifier.py sharded-twice", "missing-samples"),
+    Case("a Subset for each rank, and a sampler too", "classifier.py subset", "missing-samples"),
     Case("no set_epoch", "classifier.py short-epochs no-set-epoch", "repeated-shuffle"),
     Case("one seed for a denoiser's noise", "generative.py one-seed", "same-noise"),
 ]

@@ -53,7 +53,7 @@ def causes(report):
 
 OBSTACLES = {
     "no step": ("", "continue", "took no step"),
-    "a crash on one rank": ("", "assert rank != 1 or step < 2, 'oh'", "failed on rank 1 with Ass"),
+    "a crash on one rank": ("", "assert rank != 1 or step < 2, 'oh'", "rank 1 in train.py:16 with"),
     "a crash on one process": ("assert size > 1", "", "--one-process-args"),
     "shards by hand": (
         "parameters = [p.detach().chunk(size)[rank].requires_grad_() for p in parameters]",
@@ -64,6 +64,14 @@ OBSTACLES = {
         "torch.manual_seed(rank)",
         "loss = loss * torch.rand(())",
         "rand at train.py:16 cannot be replayed",
+    ),
+    "a reduction of copies": (
+        "model = model.module\n"
+        "def step(self):\n"
+        "    for p in parameters: dist.all_reduce(g := p.grad.clone()); p.data -= g / size\n"
+        "torch.optim.SGD.step = step",
+        "",
+        "reduction cannot be read",
     ),
     "no gradient": ("", "loss = 0 * loss", "Every gradient is zero"),
     "its own ranks": ("torch.multiprocessing.spawn(print)", "", "starts its own ranks"),

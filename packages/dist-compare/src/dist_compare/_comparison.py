@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import os
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from ._data_faults import data_faults
 from ._diagnosis import Diagnosis, pairs_of
 from ._gradients import Tolerance
 from ._records import OUT_OF_BATCHES, Record, Run
-from ._replicas import other_start, replica_faults
+from ._replicas import other_start, reduces_in_the_step, replica_faults
 from ._report import CANNOT_TELL, DIFFERENT, SAME, Difference, Finding, Report, listed
 
 _MOST_NOISE = 0.03  # with more, the tolerance would pass a gradient that is a quarter off
@@ -28,13 +29,19 @@ class _CannotTell(Exception):
         self.reason, self.output, self.is_final = reason, output, is_final
 
 
+def _read_afterwards(records: list[Record]) -> None:
+    """For an optimizer, or a hook of its step, that reduces the gradients."""
+    for step in (step for record in records for step in record.steps):
+        step.gradients, step.unclipped = step.afterwards, {}
+
+
 class Comparison:
     def __init__(self, run: Run, own_argv: list[str], allowed: set[str], timeout: float) -> None:
         self._run, self._own_argv, self._allowed, self._timeout = run, own_argv, allowed, timeout
         self._report = Report(SAME, "", run.nprocs)
         self._numbers = itertools.count()
         self._alone: Record | None = None
-        self._are_replicas = True
+        self._are_replicas, self._reads_afterwards = True, False
 
     def report(self) -> Report:
         report, run = self._report, self._run
@@ -42,6 +49,11 @@ class Comparison:
         precisions = {record.precision for record in self._ranks}
         self._tolerance = Tolerance(max(precisions, key=lambda dtype: torch.finfo(dtype).eps))
         parted = replica_faults(self._ranks, self._tolerance)
+        if any(each.cause == "unreduced" for each in parted) and reduces_in_the_step(self._ranks):
+            self._reads_afterwards = True
+            _read_afterwards(self._ranks)
+            self._are_replicas = not replica_faults(self._ranks, self._tolerance)
+            parted = []
         found, obstacle = [], None
         try:
             if failure:
@@ -51,6 +63,11 @@ class Comparison:
                     "The script took no step of a torch.optim optimizer. Pass the arguments that "
                     "make it train.",
                     _runs.last_output(run, 0),
+                )
+            if not self._are_replicas:
+                raise _CannotTell(
+                    "The ranks step alike with different gradients, so their reduction cannot be "
+                    "read. Leave its result in each parameter's .grad."
                 )
             found = self._with_one_process(parted)
         except _CannotTell as raised:
@@ -75,7 +92,7 @@ class Comparison:
         report.not_compared = self._not_compared()
         return report
 
-    def _replay(self, title: str, deal: _dealing.Deal, **changes: object) -> _runs.Outcome:
+    def _replay(self, title: str, deal: _dealing.Deal, **changes: Any) -> _runs.Outcome:
         run = dataclasses.replace(
             self._run,
             name=f"replay{next(self._numbers)}",
@@ -86,7 +103,10 @@ class Comparison:
             rounds=deal.rounds,
             in_sequence=deal.in_sequence,
         )
-        return _runs.start(dataclasses.replace(run, **changes), self._timeout)  # type: ignore[arg-type]
+        outcome = _runs.start(dataclasses.replace(run, **changes), self._timeout)
+        if self._reads_afterwards:
+            _read_afterwards(outcome.records)
+        return outcome
 
     def _first_replay(self) -> tuple[Record, _dealing.Deal, int]:
         """The first deal under which one process has the ranks' samples, and for how many steps."""
@@ -140,7 +160,7 @@ class Comparison:
 
         shares = [max(_gradients.share_apart(p.got, p.due) for p in pairs[step]) for step in steps]
         report.largest_difference = max(shares)
-        self._note_settings(alone, diagnosis)
+        self._note_settings(alone)
         if differing():
             (perturbed,), failure, output = self._replay(
                 "measuring the noise", deal, is_perturbed=True
@@ -229,7 +249,7 @@ class Comparison:
                 is_final=False,
             )
 
-    def _note_settings(self, alone: Record, diagnosis: Diagnosis) -> None:
+    def _note_settings(self, alone: Record) -> None:
         first, notes = self._ranks[0], self._report.notes
         for number, (got, due) in enumerate(zip(first.steps, alone.steps, strict=False), start=1):
             rates = zip(got.learning_rates, due.learning_rates, strict=False)
@@ -239,8 +259,12 @@ class Comparison:
                     f"{odd[0][1]:.3g} on one process."
                 )
                 break
-        if diagnosis.clips_before_reducing(1):
-            notes.append("Each rank clips its own gradient before the reduction.")
+        for (line, _, number), own in first.passes.items():
+            if own.lacks_set_epoch and own.batches and not (number or own.has_ended):
+                notes.append(
+                    f"The sampler of the loader at {line} has had no set_epoch. Unless that comes "
+                    "later, every epoch has the same order. Pass enough --steps to reach the next."
+                )
 
     def _note_accumulation(self, alone: Record, deal: _dealing.Deal) -> None:
         """A fault that one process has too, and that is common enough for one more run."""
@@ -268,6 +292,5 @@ class Comparison:
         left += ["batch norm's statistics, which were frozen"] * self._run.freezes_batch_norm
         passes = [each for each in first.passes.values() if each.batches]
         if passes and not any(key[2] for key in first.passes):
-            warning = " (set_epoch had not been called)" * any(p.lacks_set_epoch for p in passes)
-            left.append(f"the order of later epochs{warning}")
+            left.append("the order of later epochs")
         return [*left, "compiled kernels, buffers, optimizer state, evaluation and checkpoints"]

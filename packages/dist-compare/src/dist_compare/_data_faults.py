@@ -8,9 +8,6 @@ from ._dealing import pass_keys, readers
 from ._records import Pass, PassKey, Record
 from ._report import Finding, first_of_each
 
-# Fewer values than this may be equal by chance.
-_FEWEST_FLOATS, _FEWEST_OTHERS = 2, 32
-
 
 def data_faults(ranks: Sequence[Record], alone: Record | None) -> list[Finding]:
     """The first sign of each cause."""
@@ -83,18 +80,17 @@ def _shared_samples(ranks: Sequence[Record], key: PassKey) -> Iterator[Finding]:
 
 def _missing(ranks: Sequence[Record], alone: Record | None, key: PassKey) -> Iterator[Finding]:
     passes, whole = list(readers(ranks, key).values()), alone and alone.passes.get(key)
-    if not whole or any(p.probe != whole.probe or not p.is_order_whole for p in [*passes, whole]):
+    if not whole or not all(each.is_order_whole for each in [*passes, whole]):
         return
     due = Counter(_flat(whole.order))
     if whole.has_replacement or len(due) < due.total():
         return
-    seen = {index for each in passes for index in _flat(each.order)}
-    step = len(ranks) * max(len(batch) for each in passes for batch in each.order)
     dealt = sum(len(_flat(each.order)) for each in passes)
-    if len(due) - len(seen) >= step and dealt < len(due):  # drop_last leaves out less than a step
+    step = len(ranks) * max(len(batch) for each in passes for batch in each.order)
+    if len(due) - dealt >= step > 0:  # drop_last leaves out less than a step
         yield Finding(
             "missing-samples",
-            f"In one epoch of the loader at {key[0]}, the ranks get {len(seen)} samples, and one "
+            f"In one epoch of the loader at {key[0]}, the ranks get {dealt} samples, and one "
             f"process gets {len(due)}.",
         )
 
@@ -118,27 +114,17 @@ def _same_noise(ranks: Sequence[Record], alone: Record | None) -> Iterator[Findi
         sizes = {len(batch.digests) for own in ranks[a].passes.values() for batch in own.batches}
         steps = list(zip(ranks[a].steps, ranks[b].steps, strict=False))
         for place in dict.fromkeys(place for step, _ in steps for place in step.draws):
-            pairs = [
-                (x.values, y.values)
+            same = [
+                x.values
                 for first, second in steps
                 for x, y in zip(
                     first.draws.get(place, ()), second.draws.get(place, ()), strict=False
                 )
-                if x.values.shape == y.values.shape
+                if x.state == y.state and x.values.equal(y.values)
             ]
-            has_rows = (
-                place in alone.joined
-                if alone
-                else any(x.ndim and len(x) in sizes for x, _ in pairs)
-            )
-            if has_rows and pairs and all(x.equal(y) for x, y in pairs):
-                values = [value for x, _ in pairs for value in x.flatten()[:100].tolist()]
-                if len({*values}) > _FEWEST_FLOATS or (
-                    len({*values}) > 1 and len(values) >= _FEWEST_OTHERS
-                ):
-                    yield Finding(
-                        "same-noise", f"Ranks {a} and {b} draw the same numbers in {place}."
-                    )
+            has_rows = place in alone.joined if alone else any(sizes & {*x.shape[:1]} for x in same)
+            if has_rows and len({value for x in same for value in x.flatten()[:100].tolist()}) > 1:
+                yield Finding("same-noise", f"Ranks {a} and {b} draw the same numbers in {place}.")
 
 
 def _flat(batches: list[list[int]]) -> list[int]:

@@ -49,6 +49,8 @@ class Diagnosis:
         names = [self._ranks[0].names[at] for at in odd]
         if self.clips_before_reducing(step):
             found = {"clipping": "Each rank clips its own gradient before the reduction."}
+        elif self._ranks[0].steps[step - 1].is_clipped_midway:
+            found = {"clipping": "The gradients are clipped before the step's last backward."}
         elif not odd:
             found = {"clipping": "The gradients are right before clipping, but not after it."}
         else:
@@ -97,7 +99,7 @@ class Diagnosis:
         if self._ranks[0].has_batch_norm:
             return {"batch-norm": "Batch norm uses the statistics of each rank's own rows."}
         if self._ranks[0].has_gather:
-            return {"gather": "The loss gathers rows from other ranks, and sends no gradient back."}
+            return {"gather": "The loss gathers rows, which get no gradient or the wrong labels."}
         return {
             "statistics": "No weighting of the ranks' own gradients gives one process's, so a "
             "row's loss depends on the other rows or on the rank."

@@ -27,6 +27,7 @@ class Draw(NamedTuple):
 
     values: Tensor
     settings: str
+    state: bytes  # of its generator, afterwards
 
 
 Draws = dict[str, list[Draw]]  # by operator and line
@@ -60,6 +61,8 @@ class Step:
     parameters: Sketches = field(default_factory=dict)
     gradients: Sketches = field(default_factory=dict)
     unclipped: Sketches = field(default_factory=dict)
+    afterwards: Sketches = field(default_factory=dict)  # the gradients when the step has returned
+    is_clipped_midway: bool = False  # between two backwards
     backwards: dict[int, Sketches] = field(default_factory=dict)  # this rank's own, not reduced
     learning_rates: list[float] = field(default_factory=list)
     positions: dict[PassKey, tuple[int, bool]] = field(default_factory=dict)  # batches, has ended
@@ -85,6 +88,7 @@ class Record:
     joined: set[str] = field(default_factory=set)  # the draws that a replay joined by rows
     unreplayed: set[str] = field(default_factory=set)  # and those that it could not give
     obstacle: str = ""
+    failed_line: str = ""
     is_finished: bool = False
 
     def write(self, path: Path) -> int:

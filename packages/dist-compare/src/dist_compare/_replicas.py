@@ -35,10 +35,15 @@ def _partings(first: Record, other: Record, rank: int, tolerance: Tolerance) -> 
             rates = f"{listed(theirs.learning_rates)}, and rank 0 has {listed(ours.learning_rates)}"
             evidence = f"At step {step}, rank {rank} has the learning rate {rates}."
             yield Finding("replicas", evidence, step)
-        if odd := [names[at] for at in tolerance.exceeded(theirs.gradients, ours.gradients)]:
+        if differing := tolerance.exceeded(theirs.gradients, ours.gradients):
+            # Clipping spreads one parameter's difference to all.
+            odd = [names[at] for at in tolerance.exceeded(theirs.unclipped, ours.unclipped)]
+            odd = odd or [names[at] for at in differing]
             cause, what = "unreduced", f"has other gradients than rank 0 for {listed(odd)}"
             if _differ_by_clipping(ours, theirs, tolerance):
                 cause, what = "clipping", "scales the reduced gradients unlike rank 0"
+            elif rank in first.peers and ours.inputs[:1] != theirs.inputs[:1]:
+                cause, what = "replicas", "shares its layers with rank 0, but has other inputs"
             yield Finding(cause, f"At step {step}, rank {rank} {what}.", step, odd)
         masks = zip(ours.dropouts, theirs.dropouts, strict=False)
         if rank in first.peers and any(a[0] == b[0] and a[1] != b[1] for a, b in masks):
@@ -60,6 +65,21 @@ def _differ_by_clipping(ours: Step, theirs: Step, tolerance: Tolerance) -> bool:
     return has_direction and not tolerance.exceeded(
         theirs.gradients, scaled(ours.gradients, factor)
     )
+
+
+def reduces_in_the_step(ranks: Sequence[Record]) -> bool:
+    """Whether the parameters move alike to the last bit, although the gradients differ."""
+
+    def history(record: Record) -> list[Sketches]:
+        return [step.parameters for step in record.steps] + [record.last_parameters]
+
+    def are_equal(a: Sketches, b: Sketches) -> bool:
+        return a.keys() == b.keys() and all(a[at].equal(b[at]) for at in a)
+
+    first, *others = map(history, ranks)
+    states = [state for state in first if state]
+    has_moved = bool(states) and not are_equal(states[0], states[-1])
+    return has_moved and all(len(h) == len(first) and all(map(are_equal, first, h)) for h in others)
 
 
 def other_start(ranks: Record, alone: Record, steps: int) -> list[str]:

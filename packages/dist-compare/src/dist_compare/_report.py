@@ -18,20 +18,22 @@ FIXES = {
     "dist_world.seed_everything(seed, per_rank=True) does.",
     "replicas": "Start every rank from the same weights, and take the same steps with the same "
     "settings. Ranks of one tensor-parallel group also need the same data and seed.",
-    "unreduced": "Reduce every gradient over all data-parallel ranks before the step. Call the "
-    "DDP wrapper and not its .module, keep the last backward out of no_sync(), and make and move "
-    "all parameters before you wrap them.",
+    "unreduced": "Reduce every gradient over all data-parallel ranks before the step. Make, move "
+    "and unfreeze all parameters before you wrap them. Call the DDP wrapper and not its .module, "
+    "and keep the last backward out of no_sync(). Under FSDP2, shard the root module too.",
     "scale": "DDP and FSDP2 average the gradients, so do not scale by the world size again, and "
     "divide a sum that you make yourself. dist_autograd.global_mean(total, count) gets it right. "
     "If the loss divides by a batch-size flag, give one process its own with --one-process-args.",
     "mean-of-means": "Divide each rank's sum by the count of all ranks, as "
     "dist_autograd.global_mean(total, count) does.",
-    "gather": "Gather with a backward that sums over the ranks, as dist_autograd.all_gather does.",
+    "gather": "Gather with a backward that sums over the ranks, as dist_autograd.all_gather does, "
+    "and start each rank's labels where its rows start.",
     "batch-norm": "Use dist_autograd.nn.convert_sync_batchnorm(model). If it is meant, pass "
     "--allow batch-norm to compare the rest.",
     "statistics": "Compute whatever spans the batch, such as a mean, a variance or the negatives "
-    "of a contrastive loss, over all data-parallel ranks and no others.",
-    "clipping": "Clip after the reduction, by the norm of the whole model's gradient, as "
+    "of a contrastive loss, over all data-parallel ranks and no others. Give every rank the same "
+    "terms of the loss, and labels that start where its rows start.",
+    "clipping": "Clip once, after the reduction, by the norm of the whole model's gradient, as "
     "dist_autograd.clip_grad_norm_ does.",
 }
 

@@ -71,7 +71,9 @@ def start(run: Run, timeout: float) -> Outcome:
         what = f"exited with status {error.exitcode}{f' on rank {rank}' * (run.nprocs > 1)}."
     else:
         summary = f"{type(error).__name__}: {error}".splitlines()[0][:_LONGEST_LINE].rstrip(".")
-        what = f"failed{f' on rank {rank}' * (run.nprocs > 1)} with {summary}."
+        line = records[rank].failed_line
+        what = f"failed{f' on rank {rank}' * (run.nprocs > 1)}{line and f' in {line}'}"
+        what += f" with {summary}."
     return Outcome(records, f"{who} {what} {fix}", last_output(run, rank))
 
 

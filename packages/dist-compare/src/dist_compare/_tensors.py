@@ -1,6 +1,7 @@
 """Small stand-ins for tensors and samples: sketches, digests and compact pickles."""
 
 import ctypes
+import functools
 import hashlib
 import io
 import pickle
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 CPU = torch.device("cpu")
-_BUCKETS, _CHUNK = 1024, 1 << 20
+_BUCKETS, _CHUNK = 1024, 1 << 18
 
 
 def is_dtensor(x: object) -> bool:
@@ -36,14 +37,23 @@ def sketch(tensor: Tensor) -> Tensor:
     flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).flatten()
     if len(flat) <= _BUCKETS:
         return flat.to(CPU).to(torch.float64, copy=True)
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(1)
     sums = torch.zeros(_BUCKETS, dtype=torch.float64, device=CPU)
     for start in range(0, len(flat), _CHUNK):
         part = flat[start : start + _CHUNK].to(CPU).double()
-        signs = torch.randint(2, part.shape, generator=generator, dtype=torch.int8, device=CPU)
-        part = torch.nn.functional.pad(part * (2 * signs - 1), (0, -len(part) % _BUCKETS))
-        sums += part.view(-1, _BUCKETS).sum(0)
+        rows = torch.nn.functional.pad(part, (0, -len(part) % _BUCKETS)).view(-1, _BUCKETS)
+        sums += (rows * _chunk_signs()[: len(rows)]).sum(0) * _signs(_BUCKETS, generator)
     return sums
+
+
+def _signs(count: int, generator: torch.Generator) -> Tensor:
+    return 2 * torch.randint(2, (count,), generator=generator, dtype=torch.float64, device=CPU) - 1
+
+
+@functools.cache
+def _chunk_signs() -> Tensor:
+    """Drawing new ones for each chunk would take most of the time."""
+    return _signs(_CHUNK, torch.Generator().manual_seed(0)).view(-1, _BUCKETS)
 
 
 def norm(sketches: Iterable[Tensor]) -> float:
@@ -57,6 +67,14 @@ def digest(data: bytes) -> bytes:
 def to_bytes(tensor: Tensor) -> bytes:
     dense = tensor.detach().to(CPU).resolve_conj().resolve_neg().contiguous()
     return ctypes.string_at(dense.data_ptr(), dense.nbytes)
+
+
+def generator_state(device: torch.device, generator: torch.Generator | None = None) -> bytes:
+    """A digest. Without a generator, that of the device's default one."""
+    if generator is not None:
+        return digest(to_bytes(generator.get_state()))
+    module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+    return digest(to_bytes(module.get_rng_state()))
 
 
 def from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], kind: str) -> Tensor:

@@ -18,6 +18,20 @@ if "rank-init" not in on:
         dist.broadcast(parameter.data, 0)
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
+
+def reduce(*_):
+    for name, parameter in model.named_parameters():
+        if "weights-only" in on and "bias" in name:
+            continue
+        if "broadcast" in on:
+            dist.broadcast(parameter.grad, 0)
+        else:
+            dist.all_reduce(parameter.grad)
+            parameter.grad /= 1 if "sum" in on else size
+
+
+if "in-step" in on:
+    optimizer.register_step_pre_hook(reduce)
 for step in range(20):
     rows = torch.arange(12 * step, 12 * step + 12)
     if "random-rows" in on:
@@ -30,12 +44,6 @@ for step in range(20):
     (model(inputs[rows]) - targets[rows]).square().mean().backward()
     if "clip-first" in on:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-    for name, parameter in model.named_parameters():
-        if "weights-only" in on and "bias" in name:
-            continue
-        if "broadcast" in on:
-            dist.broadcast(parameter.grad, 0)
-        else:
-            dist.all_reduce(parameter.grad)
-            parameter.grad /= 1 if "sum" in on else size
+    if "in-step" not in on:
+        reduce()
     optimizer.step()

@@ -57,6 +57,8 @@ else:
     optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9)
 
 data = Images(23 if "short-epochs" in on else 200)
+if "subset" in on:
+    data = torch.utils.data.Subset(data, range(rank, len(data), size))
 sampler = DistributedSampler(
     data,
     num_replicas=size * size if "sharded-twice" in on else size,
@@ -81,12 +83,13 @@ for epoch in range(3):
                 loss = nn.functional.cross_entropy(forward(images.to(device)), labels.to(device))
             loss = loss * (size if "times-size" in on else 1 / size if "over-size" in on else 1)
             scaler.scale(loss / micro_batches).backward()
+        if "clip-each" in on:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
         if is_last:
             scaler.unscale_(optimizer)
             if "clip" in on:
                 nn.utils.clip_grad_norm_(model.parameters(), 0.05)
-            if rank == 0 or "rank-0-steps" not in on:
-                scaler.step(optimizer)
+            scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
     if rank == 0 and "evaluate" in on:

@@ -86,7 +86,6 @@ def lightning():
         devices=int(os.environ["WORLD_SIZE"]),
         max_epochs=4,
         gradient_clip_val=0.1,
-        use_distributed_sampler="unsharded" not in on,
         logger=False,
         enable_checkpointing=False,
     ).fit(Tagging(), DataLoader(data[:30], 4, shuffle=True), DataLoader(data[30:40], 4))

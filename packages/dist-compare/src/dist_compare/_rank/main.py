@@ -16,7 +16,7 @@ import dist_world
 
 from .._records import Run
 from .operators import Watcher
-from .session import Session, wrap
+from .session import Session, script_line, wrap
 from .steps import Steps
 
 _OWN_RANKS = (
@@ -59,6 +59,9 @@ def run_script(run: Run) -> None:
             raise
         if not isinstance(error, SystemExit) or error.code:
             traceback.print_exception(type(error), error, _without_our_frames(error))
+            session.record.failed_line = script_line(
+                [*traceback.walk_tb(error.__traceback__)][::-1]
+            )
             steps.finish(has_failed=True)
             raise
     steps.finish()

@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
 
 from .._records import Sketches
-from .._tensors import digest, is_dtensor, sketch, to_bytes
+from .._tensors import digest, generator_state, is_dtensor, sketch, to_bytes
 from .operators import unwatched
 from .session import Session, wrap
 
@@ -37,6 +37,8 @@ class Modules:
         self._first: nn.Module | None = None
         # Each tensor that has our hook, with its place. FSDP2 swaps what is there.
         self._hooked: dict[int, tuple[Tensor, nn.Module, str]] = {}
+        self.backwards = 0  # so far
+        wrap(torch.autograd, "backward", self._backward)
         hooks.register_module_module_registration_hook(self._note_parent)
         hooks.register_module_forward_hook(self._after)
         wrap(nn.Module, "_call_impl", self._call)
@@ -45,6 +47,10 @@ class Modules:
         wrap(F, "scaled_dot_product_attention", self._attention)
         wrap(F, "batch_norm", self._batch_norm)
         wrap(torch.amp.grad_scaler.GradScaler, "__init__", _with_small_scale)
+
+    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self.backwards += 1
+        return original(*args, **kwargs)
 
     def _note_parent(self, parent: nn.Module, *_: object) -> None:
         self._known[id(parent)] = parent
@@ -103,8 +109,7 @@ class Modules:
             self._session.record.has_dropout = True
             if _is_local(x) and len(step.dropouts) < _MOST_DROPOUTS:
                 with unwatched():
-                    device = torch if x.is_cpu else torch.get_device_module(x.device)
-                    step.dropouts.append((_summary(x), digest(to_bytes(device.get_rng_state()))))
+                    step.dropouts.append((_summary(x), generator_state(x.device)))
         return x
 
     def _attention(self, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import _python_dispatch, _pytree
 
 from .._records import Draw, Draws, Record
-from .._tensors import CPU, is_dtensor
+from .._tensors import CPU, generator_state, is_dtensor
 from .session import script_line
 
 _HALVES = torch.bfloat16, torch.float16
@@ -42,7 +42,8 @@ class Watcher(_python_dispatch.TorchDispatchMode):
             is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
             if is_random and not (result.is_meta or is_dtensor(result)):
                 numbers = [x for x in args if isinstance(x, (int, float))]
-                self._on_draw(f"{name} at {script_line()}", Draw(result, repr(numbers)))
+                state = generator_state(result.device, (kwargs or {}).get("generator"))
+                self._on_draw(f"{name} at {script_line()}", Draw(result, repr(numbers), state))
         elif name in _GATHERS:  # FSDP's are flat, and those of objects are bytes
             tensors = [x for x in _pytree.tree_leaves(args[1]) if isinstance(x, Tensor)]
             record.has_gather |= any(x.is_floating_point() and x.ndim > 1 for x in tensors)

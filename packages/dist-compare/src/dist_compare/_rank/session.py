@@ -6,7 +6,8 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
@@ -65,17 +66,13 @@ def leave() -> NoReturn:
     os._exit(0)
 
 
-def script_line() -> str:
-    """The innermost line that is running in the script's own code."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        package, path = (
-            str(frame.f_globals.get("__name__")).partition(".")[0],
-            frame.f_code.co_filename,
-        )
+def script_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
+    """The first of these lines that is in the script's own code; by default the running ones."""
+    for frame, line in traceback.walk_stack(sys._getframe()) if frames is None else frames:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        path = frame.f_code.co_filename
         if package not in ("dist_compare", "dist_launch") and not path.startswith(LIBRARIES):
-            return f"{os.path.basename(path)}:{frame.f_lineno}"
-        frame = frame.f_back
+            return f"{os.path.basename(path)}:{line}"
     return "a library"
 
 

@@ -42,6 +42,7 @@ class Steps:
         self._depth = 0  # trainers and ZeRO call one optimizer's step in another's
         self._is_recorded = self._is_due = False
         self._unclipped: Sketches = {}  # by the parameter's id
+        self._clipped_after: dict[int, int] = {}  # the number of backwards, likewise
         self._generators = b""
         self._replayer = self._new_replayer()
         wrap(Optimizer, "__init__", self._init)
@@ -94,10 +95,15 @@ class Steps:
     def _clip(self, original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         """Clipping would hide a wrong factor."""
         given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        step = self._session.step
         with unwatched():
             for parameter in given:
-                if (gradient := getattr(parameter, "grad", None)) is not None:
+                before = self._clipped_after.get(id(parameter))
+                gradient = getattr(parameter, "grad", None)
+                if gradient is not None and before != self._modules.backwards:
+                    step.is_clipped_midway |= before is not None
                     self._unclipped[id(parameter)] = sketch(gradient)
+                    self._clipped_after[id(parameter)] = self._modules.backwards
         if isinstance(split := kwargs.get("split"), dict):  # which may hold the same generator
             kwargs["split"] = {k: given if v is parameters else v for k, v in split.items()}
         return original(given, *args, **kwargs)
@@ -144,6 +150,7 @@ class Steps:
                     )
                 if id(parameter) in self._unclipped:
                     step.unclipped[at] = self._unclipped.pop(id(parameter))
+                    del self._clipped_after[id(parameter)]
             self._counts.update(places[id(parameter)] for parameter in own)
             step.shapes = [(tuple(p.shape), p.dtype) for p in parameters]
             step.parameters = self._sketch_and_save(parameters)
@@ -193,10 +200,14 @@ class Steps:
         if self._depth or not self._is_recorded:
             return
         session, record = self._session, self._session.record
-        record.steps.append(session.step)
+        parameters, step = self._parameters(), session.step
+        with unwatched():
+            kept = {at: parameters[at].grad for at in step.gradients}
+            step.afterwards = {at: sketch(each) for at, each in kept.items() if each is not None}
+        record.steps.append(step)
         session.step, self._generators = Step(), b""
         self._replayer = self._new_replayer()
-        counts = [self._counts[at] for at in range(len(self._parameters()))]
+        counts = [self._counts[at] for at in range(len(parameters))]
         session.show(f"step {len(record.steps)}")
         if session.recorded:
             is_last = len(record.steps) >= len(session.recorded[0].steps)
