@@ -317,3 +317,10 @@ def bench(session: nox.Session) -> None:
     install(session, "torch-default", "runtime", "bench")
     session.install("--quiet", "--no-deps", OPEN_CLIP)
     session.run("python", "benchmarks/run.py", *session.posargs)
+
+
+@nox.session(name="bench-compare")
+def bench_compare(session: nox.Session) -> None:
+    """dist-compare on right scripts and planted faults, or with `-- --sizes` on large models."""
+    install(session, "torch-default", "test", "trainers")
+    session.run("python", "benchmarks/compare.py", *session.posargs)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -53,7 +54,8 @@ def cost(*command: object) -> tuple[float, float, float]:
     memory = disk = 0
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        process = psutil.Popen(list(map(str, command)), env=os.environ | {"TMPDIR": folder})
+        env = os.environ | {"TMPDIR": folder}
+        process = psutil.Popen(list(map(str, command)), env=env, stdout=subprocess.DEVNULL)
         status = pool.submit(process.wait)
         while not status.done():
             with suppress(psutil.Error, OSError):  # a process or a file has just gone

@@ -213,7 +213,8 @@ class Comparison:
             raise _CannotTell(
                 f"The random draws of {listed(sorted(alone.unreplayed))} cannot be replayed: they "
                 "are neither the same on all ranks nor one row for each sample. Turn them off, or "
-                "if their size is a flag, set it through --one-process-args."
+                "if their size is a flag, set it through --one-process-args.",
+                is_final=not _dealing.have_the_same_batches(ranks),
             )
         if any(len({r.steps[s].other_generators for r in [*ranks, alone]}) > 1 for s in steps):
             raise _CannotTell(
@@ -238,11 +239,7 @@ class Comparison:
                     f"rows. {_OWN_DATA}",
                     is_final=False,
                 )
-        elif (
-            alone.joined
-            and deal.width == 1
-            and all(len(_dealing.readers(ranks, key)) == 1 for key in _dealing.pass_keys(ranks))
-        ):
+        elif alone.joined and deal.width == 1 and _dealing.have_the_same_batches(ranks):
             raise _CannotTell(
                 f"All ranks read the same batches, so the rows of {listed(sorted(alone.joined))} "
                 "cannot be matched with samples. Shard the data with a sampler.",

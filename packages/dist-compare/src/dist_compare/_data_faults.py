@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ._dealing import pass_keys, readers
+from ._dealing import have_the_same_batches, pass_keys, readers
 from ._records import Pass, PassKey, Record
 from ._report import Finding, first_of_each
 
@@ -35,7 +35,7 @@ def _same_work(ranks: Sequence[Record], alone: Record | None) -> Iterator[Findin
         is_same = all(x.inputs == y.inputs for x, y in steps)
         is_same &= has_batches or any(x.inputs for x, _ in steps)
         # Noise makes the inputs differ. But a part of a batch is smaller than one process's.
-        is_whole = alone is not None and has_batches and all(len(each) == 1 for each in reading)
+        is_whole = alone is not None and has_batches and have_the_same_batches(ranks)
         shapes = [[x[:1] for x in r.steps[0].inputs] for r in (ranks[b], alone) if r and r.steps]
         if is_same or (is_whole and shapes[0] and shapes[0] == shapes[-1]):
             yield Finding("repeated-samples", f"Ranks {a} and {b} train on the same samples.", 1)

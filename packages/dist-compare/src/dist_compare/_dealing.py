@@ -35,6 +35,10 @@ def pass_keys(ranks: Sequence[Record]) -> list[PassKey]:
     return [key for key in keys if readers(ranks, key)]
 
 
+def have_the_same_batches(ranks: Sequence[Record]) -> bool:
+    return {len(readers(ranks, key)) for key in pass_keys(ranks)} == {1}
+
+
 def deals(ranks: Sequence[Record]) -> Iterator[Deal]:
     """The ways to try, the likeliest first."""
     joined: dict[PassKey, list[Round]] = {}

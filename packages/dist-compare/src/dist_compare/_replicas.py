@@ -17,7 +17,8 @@ def replica_faults(ranks: Sequence[Record], tolerance: Tolerance) -> list[Findin
         for each in _partings(ranks[0], other, rank, tolerance)
     ]
     first = min((each.step or 0 for each in found), default=0)
-    return first_of_each(each for each in found if each.step == first)
+    found = first_of_each(each for each in found if each.step == first)
+    return [each for each in found if each.cause == "replicas"] or found
 
 
 def _partings(first: Record, other: Record, rank: int, tolerance: Tolerance) -> Iterator[Finding]:
