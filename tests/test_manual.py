@@ -154,3 +154,15 @@ def test_the_readme_quotes_a_real_report():
     report = dist_compare.compare([ROOT / "examples/mean_of_means.py"], nprocs=3)
     noise = re.compile(r"\d\.\de-0[5-9]$", re.MULTILINE)
     assert noise.sub("", f"{report}\n") == noise.sub("", quoted)
+
+
+@pytest.mark.slow
+@only_in_full
+@needs_fsdp2
+@pytest.mark.parametrize("layout", ["DDP", "FSDP2", "HSDP"])
+def test_the_checkpoint_recipe_passes_dist_compare(layout, tmp_path):
+    """One process gets no wrapper, since the recipe's meshes are for four ranks."""
+    functions = blocks(ROOT / "docs/recipes/checkpoints.md")[0].text.partition("def compare")[0]
+    main = "import sys\nwith dist_launch.init('gloo'): train(sys.argv[1], 'never saved')"
+    (script := tmp_path / "train.py").write_text(functions + main)
+    assert dist_compare.compare([script, layout], nprocs=4, one_process_args="alone")

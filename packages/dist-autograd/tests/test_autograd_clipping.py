@@ -118,6 +118,10 @@ def test_on_fsdp2_and_tensor_parallelism_with_one_reduction_and_no_wait(kind):
         assert_close(got.grad.full_tensor(), due.grad)
     with pytest.raises(da.ArgumentError, match="Leave out group="):
         da.clip_grad_norm_(model.parameters(), 1, group=mesh["dp"])
+    copied = with_gradient(distribute_tensor(x, mesh["tp"], [Replicate()]))
+    with pytest.raises(da.ArgumentError, match="across the DTensor's mesh"):
+        da.clip_grad_norm_(copied, 1, split={None: copied})
+    assert_close(da.clip_grad_norm_(copied, 1, split={mesh["dp"]: copied}), x.norm() * 2**0.5)
 
 
 def test_odd_arguments_on_one_process():

@@ -96,6 +96,13 @@ def test_a_fault_that_needs_no_replay_is_reported_beside_a_crash(script):
 
 @pytest.mark.slow
 @only_in_full
+def test_a_second_loader_must_be_sharded_too(script):
+    path = script("others = iter(DataLoader(data, 2))", "loss += model(next(others)).sum()")
+    assert causes(compare([path], nprocs=3)) == ["repeated-samples"]
+
+
+@pytest.mark.slow
+@only_in_full
 def test_a_hang_is_named_with_its_line(script):
     report = compare([script("", "while rank == 1: time.sleep(1)")], nprocs=2, timeout=20)
     assert report.status == 2

@@ -61,9 +61,10 @@ def clip_grad_norm_(
     """Scale the gradients in place, so that the whole model's have a norm of at most `max_norm`.
 
     A DTensor says how it is sharded. A plain tensor is the same on all ranks, as under DDP, unless
-    `split` names it. Every rank calls this, also one without gradients or parameters. It makes one
-    reduction, and does not wait for the device. As in torch, a norm that is not finite spoils the
-    gradients: test the result to skip such a step.
+    `split` names it. Every rank calls this, also one without gradients or parameters, but ranks
+    that hold the same shard must all have its gradient or all lack it. It makes one reduction, and
+    does not wait for the device. As in torch, a norm that is not finite spoils the gradients: test
+    the result to skip such a step.
 
     Args:
         parameters: This rank's parameters, after their gradients have been reduced.
@@ -76,7 +77,7 @@ def clip_grad_norm_(
 
     Returns:
         The norm before clipping, as a plain tensor that is the same on every rank. It is float32,
-        or float64 if a parameter is.
+        or float64 if one of this rank's parameters is.
 
     Examples:
         >>> expert = torch.ones(1, requires_grad=True)
@@ -220,6 +221,12 @@ def _count_pieces(layout: _Layout, members: Ranks) -> int:
             at if each.is_replicate() or each.is_partial() else slice(None) for each, at in pairs
         ]
         spans.append(frozenset(layout.mesh.mesh[tuple(cuts)].flatten().tolist()))
+        copies = {*layout.mesh.mesh.flatten().tolist()} - spans[-1]
+        if any(copies & split for split in layout.splits):
+            raise ArgumentError(
+                "split says that ranks have their own gradient, but it is a DTensor of which they "
+                "have copies. Name only a group that lies across the DTensor's mesh."
+            )
     # Spans that overlap, such as a mesh and a group that holds it, count the common ranks once.
     count = Fraction(1)
     for number in range(1, len(spans) + 1):

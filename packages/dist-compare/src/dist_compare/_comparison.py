@@ -48,11 +48,13 @@ class Comparison:
         self._ranks, failure, output = _runs.start(run, self._timeout)
         precisions = {record.precision for record in self._ranks}
         self._tolerance = Tolerance(max(precisions, key=lambda dtype: torch.finfo(dtype).eps))
-        parted = replica_faults(self._ranks, self._tolerance)
+        # A reduction gives every rank the same bits. Only tensor parallelism computes copies apart.
+        between = self._tolerance if self._ranks[0].peers else Tolerance(torch.float32)
+        parted = replica_faults(self._ranks, between)
         if any(each.cause == "unreduced" for each in parted) and reduces_in_the_step(self._ranks):
             self._reads_afterwards = True
             _read_afterwards(self._ranks)
-            self._are_replicas = not replica_faults(self._ranks, self._tolerance)
+            self._are_replicas = not replica_faults(self._ranks, between)
             parted = []
         found, obstacle = [], None
         try:
@@ -67,13 +69,16 @@ class Comparison:
             if not self._are_replicas:
                 raise _CannotTell(
                     "The ranks step alike with different gradients, so their reduction cannot be "
-                    "read. Leave its result in each parameter's .grad."
+                    "read. If the optimizer reduces them, leave the result in each .grad. If not, "
+                    "make every rank treat its gradients alike."
                 )
             found = self._with_one_process(parted)
         except _CannotTell as raised:
             obstacle = raised
         found = [*data_faults(self._ranks, self._alone), *parted * self._are_replicas, *found]
         report.findings = [each for each in found if each.cause not in self._allowed]
+        if any(each.cause == "repeated-samples" for each in report.findings):  # which explains it
+            report.findings = [each for each in report.findings if each.cause != "statistics"]
         report.notes += [
             f"Allowed: {f.cause}. {f.evidence}" for f in found if f.cause in self._allowed
         ]
@@ -203,7 +208,8 @@ class Comparison:
             self._require_the_same_start(alone, deal)
             raise _CannotTell(
                 f"One process's own gradients change by {self._tolerance.noise:.0%} when its rows "
-                "come in another order. Draw any noise from torch's generators, and try float32.",
+                "come in another order. Turn off whatever mixes rows, and any noise that does not "
+                "have one row for each sample in the batch's order. Or try float32.",
                 is_final=False,
             )
 
@@ -290,4 +296,8 @@ class Comparison:
         passes = [each for each in first.passes.values() if each.batches]
         if passes and not any(key[2] for key in first.passes):
             left.append("the order of later epochs")
+        if not all(each.is_map for each in passes):
+            left.append("whether the ranks read all of a stream, and each sample once")
+        if self._tolerance.floor > 1e-3:
+            left.append("faults of up to a few percent, which only float32 would show")
         return [*left, "compiled kernels, buffers, optimizer state, evaluation and checkpoints"]

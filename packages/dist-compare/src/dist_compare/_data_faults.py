@@ -14,7 +14,7 @@ def data_faults(ranks: Sequence[Record], alone: Record | None) -> list[Finding]:
     found = [*_same_work(ranks, alone), *_same_noise(ranks, alone), *_repeated_shuffle(ranks[0])]
     for key in pass_keys(ranks):
         found += [*_shared_indices(ranks, key), *_shared_samples(ranks, key)]
-        found += _missing(ranks, alone, key)
+        found += [*_unsharded_beside_others(ranks, key), *_missing(ranks, alone, key)]
     return first_of_each(found)
 
 
@@ -39,6 +39,16 @@ def _same_work(ranks: Sequence[Record], alone: Record | None) -> Iterator[Findin
         shapes = [[x[:1] for x in r.steps[0].inputs] for r in (ranks[b], alone) if r and r.steps]
         if is_same or (is_whole and shapes[0] and shapes[0] == shapes[-1]):
             yield Finding("repeated-samples", f"Ranks {a} and {b} train on the same samples.", 1)
+
+
+def _unsharded_beside_others(ranks: Sequence[Record], key: PassKey) -> Iterator[Finding]:
+    """A pass that goes on from step to step is no evaluation."""
+    if len(readers(ranks, key)) == 1 and not have_the_same_batches(ranks):
+        for a, b in _data_parallel_pairs(ranks):
+            counts = [{s.positions.get(key, (0,))[0] for s in ranks[r].steps} - {0} for r in (a, b)]
+            if min(map(len, counts)) > 1:
+                evidence = f"In the loader at {key[0]}, ranks {a} and {b} get the same samples."
+                yield Finding("repeated-samples", evidence)
 
 
 def _shared_indices(ranks: Sequence[Record], key: PassKey) -> Iterator[Finding]:
@@ -120,11 +130,13 @@ def _same_noise(ranks: Sequence[Record], alone: Record | None) -> Iterator[Findi
                 for x, y in zip(
                     first.draws.get(place, ()), second.draws.get(place, ()), strict=False
                 )
-                if x.state == y.state and x.values.equal(y.values)
+                if x.state == y.state
             ]
             has_rows = place in alone.joined if alone else any(sizes & {*x.shape[:1]} for x in same)
             if has_rows and len({value for x in same for value in x.flatten()[:100].tolist()}) > 1:
-                yield Finding("same-noise", f"Ranks {a} and {b} draw the same numbers in {place}.")
+                yield Finding(
+                    "same-noise", f"Ranks {a} and {b} draw from the same state in {place}."
+                )
 
 
 def _flat(batches: list[list[int]]) -> list[int]:

@@ -89,7 +89,7 @@ def matching_steps(ranks: Sequence[Record], alone: Record, deal: Deal) -> int:
 
 def accumulated(alone: Record, steps: int) -> tuple[tuple[PassKey, int], ...]:
     """The batches of the first step, if it adds up several from one loader."""
-    if len(alone.steps) < 2 or len({key[:2] for key in alone.steps[0].positions}) > 1:
+    if len(alone.steps) < 2 or len(alone.steps[0].positions) > 1:
         return ()
     fetched = [
         {(key, n) for key, (count, _) in step.positions.items() for n in range(count)}

@@ -68,9 +68,14 @@ class Diagnosis:
             due = {at: pair.due[at] for at in odd if at in pair.due}
             factors = {at: factor_between({at: pair.got.get(at, 0 * due[at])}, due) for at in due}
             mended = pair.due | {at: due[at] * factors[at] for at in due}
-            if self._tolerance.exceeded(pair.got, mended) or all(len(due[at]) < 2 for at in due):
+            if self._tolerance.exceeded(pair.got, mended) or not due:
                 return {}
-            factor = factors[max(due, key=lambda at: len(due[at]))]
+            longest = max(due, key=lambda at: len(due[at]))
+            factor, sizes = factors[longest], (len(self._ranks), 1 / len(self._ranks))
+            if len(due[longest]) < 2 and not any(
+                math.isclose(factor, n, rel_tol=0.01) for n in sizes
+            ):
+                return {}  # any two numbers differ by a factor
             times = self._times(factor)
             evidence = f"The gradients of {listed(names)} are {times} those of one process."
         return {"gather" if self._ranks[0].has_gather and factor < 1 else "scale": evidence}
