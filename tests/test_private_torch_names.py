@@ -59,7 +59,8 @@ def owners():
     sharded = fully_shard(torch.nn.Linear(1, 1), mesh=dist.init_device_mesh("cpu", (1,)))
     return [
         (sharded, "_get_fsdp_state"),
-        (sharded._get_fsdp_state(), "_is_root _root_post_backward_final_callback _state_ctx"),
+        (sharded._get_fsdp_state(), "_is_root _state_ctx"),
+        (sharded._get_fsdp_state(), "_register_root_post_backward_final_callback"),
         (fsdp2_groups(sharded._get_fsdp_state())[0], "reduce_grads"),
         ("torch", "_foreach_mul_ _foreach_norm"),
         ("torch", "_C _dynamo _higher_order_ops _inductor _is_functional_tensor _ops"),

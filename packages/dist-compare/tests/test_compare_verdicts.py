@@ -144,7 +144,8 @@ def start(folder, *arguments):
     command = [sys.executable, "-m", "dist_compare", "--nproc_per_node=2", *arguments]
     env = os.environ | {"TMPDIR": str(folder / "tmp"), "MARK": str(folder)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, cwd=folder, env=env, **pipes)
+    # A shell's background job would pass on that it ignores SIGINT.
+    return subprocess.Popen(["env", "--default-signal", *command], cwd=folder, env=env, **pipes)
 
 
 def assert_nothing_is_left(folder):

@@ -122,7 +122,11 @@ def test_the_stores_host_goes_away(host_stops, tmp_path):
             assert stop.requested()
     if rank == 0:
         destroy_all_groups()
-        gc.collect()
-        sockets = psutil.Process().net_connections("tcp")
-        assert port not in [each.laddr.port for each in sockets if each.status == "LISTEN"]
+
+        def is_gone():  # the hang report holds the store until it next looks at the group
+            gc.collect()
+            sockets = psutil.Process().net_connections("tcp")
+            return port not in [each.laddr.port for each in sockets if each.status == "LISTEN"]
+
+        wait_until(is_gone)
         (tmp_path / "gone").touch()

@@ -94,8 +94,16 @@ def fsdp2_groups(state: Any) -> list[Any]:
 
 def fsdp2_finish_backward(states: Iterable[Any]) -> None:
     """Reduce what earlier backwards have left, once for each model that has run."""
-    for state in {id(s._state_ctx): s for s in states if s._is_root is not None}.values():
-        state._root_post_backward_final_callback()
+    roots = {id(s._state_ctx): s for s in states if s._is_root is not None}.values()
+
+    def queue(_: torch.Tensor) -> None:
+        for state in roots:
+            state._register_root_post_backward_final_callback()
+
+    # FSDP2 does this at the end of a backward, so it gets an empty one.
+    start = torch.zeros((), device="cpu", requires_grad=True)
+    start.register_hook(queue)  # type: ignore[no-untyped-call]
+    torch.autograd.backward(start)
 
 
 def is_flat_shard(parameter: torch.Tensor) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-import torch
 from torch import nn
 
 from .. import _internals
@@ -22,5 +21,4 @@ def reducing_once(modules: Iterable[nn.Module]) -> Iterator[None]:
         for group in reducing:
             group.reduce_grads = True
     if reducing:
-        with torch.no_grad():
-            _internals.fsdp2_finish_backward(states)
+        _internals.fsdp2_finish_backward(states)

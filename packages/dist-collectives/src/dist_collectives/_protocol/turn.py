@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 import dist_world
 from dist_world import DistributedError
@@ -361,7 +362,7 @@ def together(
         rank 0: 2
         rank 1: 2
     """
-    if scope.group is not None:
+    if isinstance(scope.group, DeviceMesh):
         resolve_group(scope.group, scope.timeout)  # a mesh's first call waits for its ranks here
     turns, failures = counts.turns, counts.failures
     try:
