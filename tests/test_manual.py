@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import psutil
 import pytest
+import torch
 
 import dist_compare
 import dist_launch
@@ -24,6 +25,7 @@ from meshes import needs_fsdp2
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("packages/*/README.md"), *ROOT.glob("docs/**/*.md")]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+needs_recorder = pytest.mark.skipif(torch.__version__ < "2.10", reason="it records no Gloo calls")
 
 
 class Block(NamedTuple):
@@ -43,7 +45,8 @@ SCRIPTS = [
     pytest.param(
         block,
         id=f"{page.relative_to(ROOT)}-{number}",
-        marks=[pytest.mark.slow] * ("spawn(" in block.text and page.parent != ROOT),
+        marks=[pytest.mark.slow] * ("spawn(" in block.text and page.parent != ROOT)
+        + [needs_fsdp2] * ("fully_shard" in block.text),
     )
     for page in sorted(PAGES)
     for number, block in enumerate(block for block in blocks(page) if block.language == "python")
@@ -125,7 +128,7 @@ def run_until_shown(command, expected, folder, ends):
     [
         ("tutorial.md", True, False),
         pytest.param("tutorial.md", True, True, marks=[needs_fsdp2, only_in_full]),
-        ("hangs.md", False, False),
+        pytest.param("hangs.md", False, False, marks=needs_recorder),
         ("errors.md", False, False),
     ],
 )

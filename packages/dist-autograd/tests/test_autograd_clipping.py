@@ -15,7 +15,7 @@ import dist_collectives as dc
 import simulated_gpus
 from meshes import mesh_of, needs_fsdp2, on_a_grid
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.versions, pytest.mark.filterwarnings("ignore:DTensor random operators")]
 
 
 def with_gradient(gradient):

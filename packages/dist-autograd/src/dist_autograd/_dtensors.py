@@ -19,7 +19,7 @@ def plain(name: str, x: Any) -> Any:
     if type(x) in (Tensor, int, float) or x is None or not (kind := dtensor_type()):
         return x
     leaves = flatten(x)
-    if kind not in map(type, leaves):
+    if not any(isinstance(leaf, kind) for leaf in leaves):
         return x
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, kind):

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -53,8 +54,8 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the records are removed
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
-    # Nothing is compiled, but importing the compiler would leave an empty folder for its cache.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", tempfile.gettempdir())
+    # Importing torch makes temporary folders, which the process that forks the ranks would leave.
+    scratch = os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="dc")
     try:
         report = compare(
             [*["-m"] * options.module, options.script, *options.arguments],
@@ -71,6 +72,8 @@ def main() -> int:
     except Exception:  # Python's own status, 1, would be a verdict
         traceback.print_exc()
         return CANNOT_TELL
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     print(report)
     if options.json:
         options.json.write_text(json.dumps(dataclasses.asdict(report), indent=2) + "\n")

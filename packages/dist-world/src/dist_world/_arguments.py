@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
     """The argument as a Python int. A bool is refused, since it is usually a misplaced flag."""
-    require_whole(name, value)
+    value = whole(name, value)
     number = None
     if not _is_bool(value):
         with suppress(TypeError):
@@ -22,14 +22,16 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     return number
 
 
-def require_whole(name: str, value: Any) -> None:
-    """Refuse a DTensor of which this rank has only a part."""
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    if isinstance(value, dtensor) and not all(each.is_replicate() for each in value.placements):
+def whole(name: str, value: Any) -> Any:
+    """The argument, or its value if it is a DTensor. One that is not replicated is refused."""
+    if not isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        return value
+    if not all(each.is_replicate() for each in value.placements):
         raise TypeError(
             f"{name} is a DTensor of which this rank has only a part. "
             "Call .full_tensor() on every rank of its mesh, and pass that."
         )
+    return value.to_local()
 
 
 def flag(name: str, value: object) -> bool:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sized
 from typing import NamedTuple, SupportsIndex
 
-from ._arguments import flag, integer, require_whole
+from ._arguments import flag, integer, whole
 from ._shuffle import permutation
 
 _STATE_VERSION = 1
@@ -27,7 +27,7 @@ class Order(NamedTuple):
     def of(cls, data: Sized | SupportsIndex, shuffle: bool, seed: SupportsIndex) -> Order:
         if isinstance(data, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
             raise TypeError("data is a DataLoader, whose length counts batches. Pass its dataset.")
-        require_whole("data", data)
+        data = whole("data", data)
         order = cls(data, flag("shuffle", shuffle), integer("seed", seed))
         order.length()  # refuses bad data now, not at the first batch
         return order

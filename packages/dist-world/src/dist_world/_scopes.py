@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iter
 from types import coroutine
 from typing import Any, TypeVar, cast
 
-from ._arguments import require_whole
+from ._arguments import whole
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
@@ -84,7 +84,7 @@ def only_ranks(ranks: Iterable[int]) -> Scope:
         rank 0: frozenset({0})
         rank 1: frozenset({1})
     """
-    require_whole("ranks", ranks)
+    ranks = whole("ranks", ranks)
     fix = "Pass a collection of global ranks, such as [0]."
     try:
         given = list(ranks)

@@ -8,7 +8,7 @@ from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from ._arguments import flag, require_whole
+from ._arguments import flag, whole
 from ._queries import Group, get_rank, get_world_size, torch_worker
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def shard(
             "A set's order differs between processes, so its shards would overlap. "
             "Pass sorted(items)."
         )
-    require_whole("items", items)
+    items = whole("items", items)
     rank, world_size = place(world, group)
     if world_size > 1 and "accelerate" in sys.modules:
         refuse_second_sharding(is_stream=True)
