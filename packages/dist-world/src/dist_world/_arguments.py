@@ -24,7 +24,8 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
 
 def whole(name: str, value: Any) -> Any:
     """The argument, or its value if it is a DTensor. One that is not replicated is refused."""
-    if not isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+    dtensor: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    if not isinstance(value, dtensor):
         return value
     if not all(each.is_replicate() for each in value.placements):
         raise TypeError(
