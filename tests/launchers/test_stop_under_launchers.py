@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -43,16 +42,12 @@ def test_the_manuals_job_scripts_save_before_the_time_limit(slurm, tmp_path, req
         request.addfinalizer(functools.partial(slurm.run, ["scancel", job], check=False))
         folders[job] = folder
 
-    def state(job):
-        return slurm.run(["squeue", "-h", "--states=all", "--format=%T", "-j", job]).stdout.strip()
-
     for folder in folders.values():
         wait_until(lambda folder=folder: len(stopping.marks(folder, "ready")) == 2, 180)
     for job in folders:  # the signal becomes due only now that the ranks are ready
         slurm.run(["scontrol", "update", f"JobId={job}", "TimeLimit=9"])
     for job, folder in folders.items():
-        wait_until(lambda job=job: time.sleep(0.5) or state(job) not in ("RUNNING", "COMPLETING"))
-        assert state(job) == "COMPLETED", (folder / "out").read_text()
+        assert slurm.final_state(job) == "COMPLETED", (folder / "out").read_text()
         stopping.assert_stopped_together(folder, 2)
 
 

@@ -119,6 +119,9 @@ class Network:
         return self.run(["mpiexec.hydra", "-n", str(ranks), *command], **options)
 
 
+_FINAL_STATES = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY"}
+
+
 class Slurm(Network):
     """A cluster of the nodes n1 and n2, with four CPUs each."""
 
@@ -135,12 +138,21 @@ class Slurm(Network):
         out, err = self.folder / "batch.out", self.folder / "batch.err"
         files = [f"--output={out}", f"--error={err}", "--open-mode=truncate"]
         command = ["sbatch", "--parsable", *files, *flags.split(), "--wrap", f"set -e\n{script}"]
-        query = ["squeue", "--noheader", "--format=%T", "--job", self.run(command).stdout.strip()]
-        # sbatch --wait would look only after 2, 10 and 42 s.
-        wait_until(lambda: time.sleep(0.2) or not self.run(query).stdout, timeout)
-        if self.run([*query, "--states=all"]).stdout.strip() != "COMPLETED":
+        if self.final_state(self.run(command).stdout.strip(), timeout) != "COMPLETED":
             raise AssertionError(f"The batch job failed:\n{err.read_text()}")
         return out.read_text()
+
+    def final_state(self, job: str, timeout: float = DEADLINE) -> str:
+        """Wait for a job to end. sbatch --wait would look only after 2, 10 and 42 s."""
+        query = ["squeue", "--noheader", "--states=all", "--format=%T", "--job", job]
+
+        def ended() -> str | None:
+            time.sleep(0.2)
+            state = self.run(query).stdout.strip()
+            # A live job has more states than RUNNING, such as SIGNALING while it gets a signal.
+            return state if state in _FINAL_STATES else None
+
+        return wait_until(ended, timeout)
 
 
 @contextmanager

@@ -27,7 +27,8 @@ def whole(name: str, value: Any) -> Any:
     dtensor: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     if not isinstance(value, dtensor):
         return value
-    if not all(each.is_replicate() for each in value.placements):
+    is_member = value.device_mesh.get_coordinate() is not None
+    if not (is_member and all(each.is_replicate() for each in value.placements)):
         raise TypeError(
             f"{name} is a DTensor of which this rank has only a part. "
             "Call .full_tensor() on every rank of its mesh, and pass that."
