@@ -18,6 +18,7 @@ _T = TypeVar("_T")
 # torch.compile guards on a plain threading.local read by getattr. It cannot trace a ContextVar,
 # and a subclass with class-level defaults goes stale without any error.
 _state = threading.local()
+_state.standalone, _state.ranks = False, None  # every collective reads them, and a miss is slow
 
 
 def is_standalone() -> bool:

@@ -5,14 +5,15 @@ import itertools
 import json
 import math
 from array import array
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
 from .._protocol.handshake import Agreement
+from .._protocol.request import Request
 from .._protocol.turn import Turn
 from .._values import skeleton
 from .._values.leaves import STRINGS, TEXT, LeafRefused, dtype_name, restore
@@ -32,8 +33,27 @@ _NOBODY: Sequence[int] = ()
 Joined = tuple[Value, Sequence[Axis], list[Any] | None]
 
 
-# For each dim of one leaf, with any new dim, its extent on each rank. A rank without a value has 0.
-_Extents = list[Sequence[int]]
+# A rank's label has those extents of its leaves that may differ between ranks. For each place in
+# the label, this has every rank's extent. A rank without a value has 0.
+_Columns = Sequence[Sequence[int]]
+_ANY = -1
+
+
+class _Leaf(NamedTuple):
+    """What the plan knows of one leaf.
+
+    Attributes:
+        shape: That of a rank's part, with any new dim, and with _ANY where the label tells.
+        columns: The label's places for those dims. `length` is the one for the joined dim.
+        unit: The bytes of a part for which the label has only ones.
+        is_in_order: The ranks' bytes, end to end, are the result.
+    """
+
+    shape: Sequence[int]
+    columns: slice
+    length: int
+    unit: int
+    is_in_order: bool
 
 
 def concatenate(
@@ -43,47 +63,66 @@ def concatenate(
     # dim=1 and dim=-1 may mean the same, so the ranks compare each leaf's dim instead.
     compared = turn.options.copy()
     del compared["dim"]
-    agreed = _agreed_shapes(turn, value, axes) if turn.size > 1 else None
-    turn.expect(value, agreed, compared=compared, optional="stack" not in compared, fix=_FIX)
+    agreed, label = _split_shapes(turn, value, messages.sent_shapes(value), axes)
+    layout = turn.expect(value, agreed, _lay_out, (), compared, "stack" not in compared, _FIX)
     pattern, senders = messages.route_to(turn, dst)
-    own, absent = messages.sent_shapes(value), _NOBODY
+    absent = _NOBODY
     if turn.check:
-        label = array("q", itertools.chain(*own)).tobytes()
-        outgoing = {} if value.x is None else {dst: messages.pack(value, label)}
+        outgoing = {} if value.x is None else {dst: messages.pack(value, label.tobytes())}
         agreement, arrived = messages.send(turn, outgoing, pattern, senders)
         if absent := agreement.without_value:
-            value, own, axes = _learn_form(turn, agreement, value, axes)
+            value, shapes, axes = _learn_form(turn, agreement, value, axes)
+            agreed, label = _split_shapes(turn, value, shapes, axes)
+            layout = _lay_out(Request("", (), (), specs=value.specs, shapes=agreed))
     else:
-        promised, counts = list[_Extents](), []
-        for shape, (dim, sizes, is_new), (_, dtype, place) in zip(
-            own, axes, value.specs, strict=True
-        ):
-            promised.append([(extent,) * turn.size for extent in shape])
-            promised[-1][dim : dim + (not is_new)] = [tuple(sizes)]
-            counts.append((place, _byte_counts(promised[-1], dtype) if senders else ()))
+        promised = [axis.sizes for axis in axes]
+        counts = [
+            (spec[2], _byte_counts(leaf, promised) if senders else ())
+            for spec, leaf in zip(value.specs, layout, strict=True)
+        ]
         arrived = messages.send_unchecked(turn, {dst: messages.pack(value)}, pattern, counts)
 
     def finish() -> Joined:
         if not senders:
             return value, axes, None
         received = arrived()
-        extents = _read_labels(received.labels, absent, own, axes) if turn.check else promised
-        return value, *_join(turn, value, axes, extents, absent, received)
+        columns = _read_labels(received.labels, absent, len(label)) if turn.check else promised
+        return _join(turn, value, layout, axes, columns, absent, received)
 
     return finish
 
 
-def _agreed_shapes(turn: Turn, value: Value, axes: Sequence[Axis]) -> tuple[Hashable, ...]:
-    """The part of each shape that must be the same on all ranks, and the dim."""
-    shapes: list[Hashable] = []
-    for shape, (dim, _, is_new) in zip(value.shapes, axes, strict=True):
-        extents = [*shape, is_new]
-        extents[dim : dim + (not is_new)] = (-1,)
-        shapes.append((len(shape), dim) if "pad" in turn.options else tuple(extents))
-    for leaf, (kind, _, _) in enumerate(value.specs) if value.has_text else ():
-        if kind == STRINGS:  # it travels as one text, which has no axis
-            shapes[leaf] = turn.options["dim"]
-    return tuple(shapes)
+def _split_shapes(
+    turn: Turn, value: Value, shapes: Shapes, axes: Sequence[Axis]
+) -> "tuple[tuple[Hashable, ...], array[int]]":
+    """For each leaf, its dim and the part of its shape that must agree; and the label."""
+    is_padded = "pad" in turn.options and (turn.check or value.has_text)
+    agreed, label = [], array("q")
+    for shape, (dim, _, is_new), (kind, _, _) in zip(shapes, axes, value.specs, strict=True):
+        extents = [*shape]
+        if is_new:
+            extents.insert(dim, 1)
+        if is_padded or kind in TEXT:
+            label.extend(extents)
+            extents = [_ANY] * len(extents)
+        else:
+            label.append(extents[dim])
+            extents[dim] = _ANY
+        # An array of strings travels as one text, so its own dim is not that of its axis.
+        agreed.append((turn.options["dim"] if kind == STRINGS else is_new, dim, *extents))
+    return tuple(agreed), label
+
+
+def _lay_out(request: Request) -> list[_Leaf]:
+    leaves, start = [], 0
+    for (_, dim, *shape), (kind, dtype, _) in zip(request.shapes or (), request.specs, strict=True):
+        known = [extent for extent in shape if extent != _ANY]
+        columns = slice(start, start := start + len(shape) - len(known))
+        is_regular = len(shape) - len(known) == 1
+        length = columns.start + (0 if is_regular else dim)
+        is_in_order = is_regular and kind not in TEXT and math.prod(shape[:dim]) == 1
+        leaves.append(_Leaf(shape, columns, length, math.prod(known) * dtype.itemsize, is_in_order))
+    return leaves
 
 
 def _learn_form(
@@ -112,71 +151,63 @@ def _learn_form(
     return value, sent, axes
 
 
-def _read_labels(
-    labels: Sequence[bytes], absent: Sequence[int], like: Shapes, axes: Sequence[Axis]
-) -> list[_Extents]:
-    """A label has the extents of all leaves, which have as many dims as `like`."""
-    ones = [1] * len(labels)
+def _read_labels(labels: Sequence[bytes], absent: Sequence[int], width: int) -> _Columns:
     if absent:
-        labels = list(labels)
-        for rank in absent:
-            labels[rank], ones[rank] = bytes(8 * sum(map(len, like))), 0
-    table, width, start, leaves = array("q", b"".join(labels)), len(labels[0]) // 8, 0, []
-    for shape, (dim, _, is_new) in zip(like, axes, strict=True):
-        extents: _Extents = []
-        for column in range(start, start + len(shape)):
-            extents.append(table[column::width])
-        start += len(shape)
-        if is_new:
-            extents.insert(dim, ones)
-        leaves.append(extents)
-    return leaves
+        labels = [bytes(8 * width) if rank in absent else each for rank, each in enumerate(labels)]
+    table = array("q", b"".join(labels)).tolist()
+    return [table] if width == 1 else [table[column::width] for column in range(width)]
 
 
-def _byte_counts(extents: _Extents, dtype: torch.dtype) -> list[int]:
-    return list(map(math.prod, zip(*extents, itertools.repeat(dtype.itemsize))))
+def _byte_counts(leaf: _Leaf, columns: _Columns) -> list[int]:
+    return list(map(math.prod, zip(*columns[leaf.columns], itertools.repeat(leaf.unit))))
+
+
+def _part_shapes(leaf: _Leaf, columns: _Columns) -> Iterator[list[int]]:
+    for label in map(iter, zip(*columns[leaf.columns], strict=True)):
+        yield [next(label) if extent == _ANY else extent for extent in leaf.shape]
 
 
 def _join(
     turn: Turn,
     like: Value,
+    layout: Sequence[_Leaf],
     axes: Sequence[Axis],
-    extents: Sequence[_Extents],
+    columns: _Columns,
     absent: Sequence[int],
     received: Received,
-) -> tuple[list[Axis], list[Any]]:
-    """The axes with every rank's length, and the joined leaves."""
-    pad, found, leaves, parts = turn.options.get("pad"), [], [], None
-    for leaf, (kind, dtype, place) in enumerate(like.specs):
-        (dim, _, is_new), own = axes[leaf], extents[leaf]
-        found.append(Axis(dim, list(own[dim]), is_new))
-        shape = list(map(max, own))
-        shape[dim] = sum(own[dim])
-        # Then the ranks' bytes, end to end, are the result.
-        is_in_order = pad is None and kind not in TEXT and math.prod(shape[:dim]) == 1
-        if is_in_order and len(axes) == 1:
-            data = received.host if place == "cpu" else received.device
-        else:
-            parts = parts or _split(received, like, extents)
-            if not is_in_order:
-                shapes = list(zip(*own, strict=True))
-                present = [(p, shapes[r]) for r, p in enumerate(parts[leaf]) if r not in absent]
-                leaves.append(_join_by_shape(turn, like, leaf, present, dim))
-                continue
-            data = torch.cat(parts[leaf])
-        data = data.view(dtype).resize_(shape)
-        leaves.append(data if place == "cpu" else move(data, messages.device_of(turn, like, leaf)))
-    return found, leaves
+) -> Joined:
+    is_whole = len(layout) == 1 and layout[0].is_in_order  # the buffer itself is the result
+    parts = () if is_whole else _split(received, like, layout, columns)
+    found, results = [], []
+    for index, leaf in enumerate(layout):
+        (dim, _, is_new), (_, dtype, place) = axes[index], like.specs[index]
+        lengths = list(columns[leaf.length])
+        found.append(Axis(dim, lengths, is_new))
+        if not leaf.is_in_order:
+            of_ranks = enumerate(zip(parts[index], _part_shapes(leaf, columns), strict=True))
+            present = [part for rank, part in of_ranks if rank not in absent]
+            results.append(_join_by_shape(turn, like, index, present, dim))
+            continue
+        buffer = received.host if place == "cpu" else received.device
+        data = (buffer if is_whole else torch.cat(parts[index])).view(dtype)
+        if len(leaf.shape) > 1:
+            shape = list(leaf.shape)
+            shape[dim] = sum(lengths)
+            data.resize_(shape)
+        if place != "cpu":
+            data = move(data, messages.device_of(turn, like, index))
+        results.append(data)
+    return like, found, results
 
 
 def _split(
-    received: Received, like: Value, extents: Sequence[_Extents]
+    received: Received, like: Value, layout: Sequence[_Leaf], columns: _Columns
 ) -> list[tuple[Tensor, ...]]:
     """Each leaf's bytes from each rank. A buffer has one rank's leaves after another's."""
-    parts: list[tuple[Tensor, ...]] = [()] * len(extents)
+    parts: list[tuple[Tensor, ...]] = [()] * len(layout)
     for buffer, is_host in (received.host, True), (received.device, False):
         if leaves := [i for i, spec in enumerate(like.specs) if (spec[2] == "cpu") is is_host]:
-            counts = [_byte_counts(extents[leaf], like.specs[leaf][1]) for leaf in leaves]
+            counts = [_byte_counts(layout[leaf], columns) for leaf in leaves]
             pieces = buffer.split_with_sizes([*itertools.chain(*zip(*counts, strict=True))])
             for position, leaf in enumerate(leaves):
                 parts[leaf] = pieces[position :: len(leaves)]

@@ -27,6 +27,7 @@ _NOTHING, _SIZES, _LABELS, _EVERYTHING = range(4)
 _START, _COUNTS = struct.Struct("<BB?I"), struct.Struct("<qqq")
 # What a rank's messages ask of the devices: nothing, to know them, or to carry bytes.
 _UNUSED, _KNOWN, _CARRYING = range(3)
+_USUAL_START = bytes([_EVERYTHING, _UNUSED, False])
 _NBYTES = operator.attrgetter("nbytes")
 
 
@@ -107,8 +108,11 @@ def send(
     fits, on_device, refused, ours, last = _EVERYTHING, _UNUSED, False, [], None
     for rank, note in enumerate(agreement.notes):
         if note is not last:  # a tree gives equal notes as one object
-            (its_fit, use, refuses, part), last = _parse(note, turn.rank), note
-            fits, on_device, refused = min(fits, its_fit), max(on_device, use), refused or refuses
+            part, last = _part_for(turn.rank, note), note
+            if not note.startswith(_USUAL_START):
+                its_fit, use, refuses, _ = _START.unpack_from(note)
+                fits, on_device = min(fits, its_fit), max(on_device, use)
+                refused |= refuses
         ours.append(part if rank in senders else _NO_MESSAGE)
     if refused and agreement.unlike:
         raise ArgumentError(max(turn.share(refusal.encode())).decode())
@@ -175,11 +179,11 @@ def _note(messages: Mapping[int, Message]) -> tuple[bytes, list[bytes], str]:
     return _START.pack(fits, use, bool(refusal), number) + b"".join(parts), sizes, refusal
 
 
-def _parse(note: bytes, rank: int) -> tuple[int, int, bool, _Part]:
-    """The start of a note, and what it has of its message for `rank`."""
-    fits, on_device, refused, number = _START.unpack_from(note)
+def _part_for(rank: int, note: bytes) -> _Part:
+    """What a note has of its message for `rank`."""
+    fits, _, _, number = _START.unpack_from(note)
     if not number or fits == _NOTHING:
-        return fits, on_device, refused, _UNKNOWN_SIZES if number else _NO_MESSAGE
+        return _UNKNOWN_SIZES if number else _NO_MESSAGE
     label, at = _START.size + _COUNTS.size * number, _START.size
     if number > 1:
         at += _COUNTS.size * rank
@@ -187,7 +191,7 @@ def _parse(note: bytes, rank: int) -> tuple[int, int, bool, _Part]:
             label += label_bytes + (host_bytes if fits == _EVERYTHING else 0)
     counts = _COUNTS.unpack_from(note, at)
     data = label + counts[0]
-    return fits, on_device, refused, (counts, note[label:data], note[data : data + counts[1]])
+    return counts, note[label:data], note[data : data + counts[1]]
 
 
 def _exchange_sizes(

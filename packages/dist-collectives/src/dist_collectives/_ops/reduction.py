@@ -241,55 +241,72 @@ def _fold_bucket(
     return _all_reduce(turn, bucket.place, operands, conversion.fold, out, turn.completion)
 
 
+class _Scattered(NamedTuple):
+    """Leaves that are scattered as one tensor: each rank's count of it, and this rank's shapes."""
+
+    conversion: Conversion
+    place: str
+    leaves: Sequence[int]
+    counts: Sequence[int]
+    shapes: Sequence[tuple[int, ...]]
+
+
+def _lay_out_parts(request: Request, op: str, narrow: bool, rank: int) -> list[_Scattered]:
+    cuts, groups = request.shapes or (), []
+    for (conversion, place), leaves in by_conversion(request, op, narrow).items():
+        counts, shapes = [], []
+        for shape, dim, sizes, is_new in map(cuts.__getitem__, leaves):
+            row = math.prod(shape[:dim]) * math.prod(shape[dim + 1 :])
+            counts.append([row * length for length in sizes])
+            shapes.append(part_shape(shape, Axis(dim, sizes, is_new), rank))
+        totals = list(map(sum, zip(*counts, strict=True)))
+        groups.append(_Scattered(conversion, place, leaves, totals, shapes))
+    return groups
+
+
 def reduce_scatter_leaves(turn: Turn, value: Value, op: str, axes: Sequence[Axis]) -> list[Any]:
     """This rank's part of each reduced leaf, once the call completes. It receives no other."""
-    agreed = [
-        (*shape, dim, *sizes) for shape, (dim, sizes, _) in zip(value.shapes, axes, strict=True)
+    cuts = [
+        (tuple(shape), dim, tuple(sizes), is_new)
+        for shape, (dim, sizes, is_new) in zip(value.shapes, axes, strict=True)
     ]
     fix = "Pass the same nesting, dtypes, shapes, dim and sizes on every rank."
-    facts = op, is_narrow(value, op)
+    facts = op, is_narrow(value, op), turn.rank
     # The axes stand for the other options.
-    groups = turn.expect(value, tuple(agreed), by_conversion, facts, {"op": op}, fix=fix)
+    layout = turn.expect(value, tuple(cuts), _lay_out_parts, facts, {"op": op}, fix=fix)
     turn.agree()
     factor, divisor = equal_share(op, turn.size, len(turn.idle))
     results: list[Any] = [None] * len(axes)
-
-    def store_parts(conversion: Conversion, total: Tensor, leaves: Sequence[int]) -> None:
-        shapes = [part_shape(value.shapes[leaf], axes[leaf], turn.rank) for leaf in leaves]
-        parts: Any = [conversion.finish(total, divisor)]
-        if len(leaves) > 1:
-            parts = torch.split_with_sizes_copy(parts[0], list(map(math.prod, shapes)))  # type: ignore[func-returns-value]
-        for leaf, shape, part in zip(leaves, shapes, parts, strict=True):
-            results[leaf] = move(part.resize_(shape), value.tensors[leaf].device)
-
-    for (conversion, place), leaves in groups.items():
+    for group in layout:
+        conversion, place, leaves, counts, _ = group
         transport = turn.transport(place)
-        counts = [0] * turn.size
-        for leaf in leaves:
-            shape, (dim, sizes, _) = value.shapes[leaf], axes[leaf]
-            row = math.prod(shape[:dim]) * math.prod(shape[dim + 1 :])
-            counts = [count + row * length for count, length in zip(counts, sizes, strict=True)]
-        packed = _by_rank([value.tensors[i] for i in leaves], [axes[i] for i in leaves])
-        send = move(
-            conversion.load(packed, factor, may_overwrite=len(leaves) > 1), transport.device
-        )
+        packed = _by_rank(value.tensors, axes, leaves)
+        send = move(conversion.load(packed, factor, len(leaves) > 1), transport.device)
         total = send.new_empty(counts[turn.rank])
-        if send.numel():
+        if any(counts):
             transport.reduce_scatter(send, total, counts, conversion.fold, turn.completion)
-        turn.completion.then(store_parts, conversion, total, leaves)
+        turn.completion.then(_store_parts, group, total, divisor, value, results)
     return results
 
 
-def _by_rank(tensors: Sequence[Tensor], axes: Sequence[Axis]) -> Tensor:
-    """Rank 0's part of every tensor, then rank 1's, and so on."""
-    first = tensors[0]
-    if len(tensors) == 1 and math.prod(first.shape[: axes[0].dim]) == 1:
+def _store_parts(
+    group: _Scattered, total: Tensor, divisor: float, value: Value, results: list[Any]
+) -> None:
+    parts: Any = [group.conversion.finish(total, divisor)]
+    if len(group.leaves) > 1:
+        parts = torch.split_with_sizes_copy(parts[0], list(map(math.prod, group.shapes)))  # type: ignore[func-returns-value]
+    for leaf, shape, part in zip(group.leaves, group.shapes, parts, strict=True):
+        results[leaf] = move(part.resize_(shape), value.tensors[leaf].device)
+
+
+def _by_rank(tensors: Sequence[Tensor], axes: Sequence[Axis], leaves: Sequence[int]) -> Tensor:
+    """Rank 0's part of each of these leaves, then rank 1's, and so on."""
+    first, dim = tensors[leaves[0]], axes[leaves[0]].dim
+    if len(leaves) == 1 and (not dim or math.prod(first.shape[:dim]) == 1):
         return flat(first)
-    parts = [
-        t.split_with_sizes(sizes, dim) for t, (dim, sizes, _) in zip(tensors, axes, strict=True)
-    ]
+    parts = [tensors[leaf].split_with_sizes(axes[leaf].sizes, axes[leaf].dim) for leaf in leaves]
     ordered = [part for of_rank in zip(*parts, strict=True) for part in of_rank]
-    packed = first.new_empty(sum(tensor.numel() for tensor in tensors))
+    packed = first.new_empty(sum(tensors[leaf].numel() for leaf in leaves))
     if all(part.is_contiguous() and part.device == first.device for part in ordered):
         return torch.cat([part.view(-1) for part in ordered], out=packed)  # one kernel on a device
     slots = packed.split_with_sizes([part.numel() for part in ordered])

@@ -46,16 +46,15 @@ class SharedState(GroupState):
     ) -> None:
         super().__init__(rank, ranks, routes)
         self.blame, self.name, self.plans = blame, name, Plans()
-        self.is_registered = False
+        self.is_registered = self.is_inherited = False
         # Only its owner can release an RLock, so a call may do that without knowing if it has it.
         self._lock = threading.RLock()
         self._caller: int | None = None
         self._ended: Cause | None = None
-        self._pid = os.getpid()
 
     def require_usable(self) -> None:
         """Raise if this process cannot make a call now."""
-        if self._pid != os.getpid():
+        if self.is_inherited:
             raise GroupError(FORKED)
         if self._ended:
             raise self._ended.group_error(f"An earlier call failed: {self._ended.text}")
@@ -108,8 +107,15 @@ class SharedState(GroupState):
 states: "weakref.WeakKeyDictionary[object, SharedState]" = weakref.WeakKeyDictionary()
 _inherited: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 
+
+def _after_fork() -> None:
+    _inherited.update(_internals.registered_groups())
+    for state in states.values():
+        state.is_inherited = True
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.update(_internals.registered_groups()))
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def state_for(group: "Group | Pinned", timeout: Timeout = None) -> GroupState:

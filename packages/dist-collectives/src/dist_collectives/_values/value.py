@@ -56,7 +56,9 @@ class Value:
             if spec[2] != "cpu":
                 self.device = data.device
             return
-        self.leaves, form, self._custom = [], list[Hashable](), list[Any]()
+        form: list[Hashable] = []
+        self._custom: list[Any] = []
+        self.leaves = []
         collect(x, self.leaves, form, self._custom)  # holding those keeps their ids unique
         if self._custom and not in_place:
             nodes = [(each, open_node(each)) for each in self._custom]
