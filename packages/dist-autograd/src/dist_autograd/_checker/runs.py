@@ -261,4 +261,4 @@ def _may_send_gradients(node: Any) -> bool:
     if not isinstance(node, BackwardCFunction):
         return "c10d" in node.name()
     outputs = getattr(getattr(node, "derivative", None), "outputs", None)
-    return outputs is None or any(len(output.shape) for output in outputs.values())
+    return outputs is None or any(output and len(output.shape) for output in outputs)

@@ -19,11 +19,9 @@ from torch.autograd import Function
 
 from dist_collectives import ArgumentError
 from dist_collectives.operations import (
-    Broadcast,
     Operation,
     Outcome,
     Pinned,
-    Scatter,
     Scope,
     Template,
     Term,
@@ -46,6 +44,7 @@ SAME_LEAVES = {
     "tangents": "Give the same leaves a tangent on every rank, even on one that only receives.",
 }
 Tag = str | int | None
+_Forms = list[Template | None]  # of each input or output of a node, if it has a derivative
 run_together = eager(together)
 
 
@@ -72,19 +71,19 @@ def apply(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()
 def _apply_eagerly(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term]) -> Outcome:
     step, transformed = UserStep(operation, scope, x), transforms_active()
     step.terms += terms
-    has_source = isinstance(operation, (Broadcast, Scatter))
     columns = step.columns(len(step.tensors), is_input=True)
     for kind, tensors in levels(step.tensors):
         followed = {columns[index] for index in tensors}
         step.active_columns = {*step.active_columns, *followed}
         # Plain backward follows the source. Anything else needs an input on every rank.
-        if transformed or not (has_source and kind == "requires_grad"):
+        if transformed or not (step.has_source and kind == "requires_grad"):
             step.name_columns(kind, followed, SAME_LEAVES[kind])
     if operation.takes_chunks and (step.active_columns or transformed):
         _require_one_form(x)
     anchor = None
-    if isinstance(operation, (Broadcast, Scatter)):
-        step.operation = dataclasses.replace(operation, recording=sorted(step.active_columns))
+    if step.has_source:
+        source: Any = operation
+        step.operation = dataclasses.replace(source, recording=sorted(step.active_columns))
         if not torch.is_grad_enabled():
             step.terms.append(Term("no_grad", None, "Use the same grad mode on every rank."))
         elif not transformed:  # autograd makes no node without an input that requires gradients
@@ -93,7 +92,7 @@ def _apply_eagerly(operation: Operation, x: Any, scope: Scope, terms: Sequence[T
         step.run(step.tensors)
         return step.outcome
     results = add_node(step, anchor, step.tensors)[:-1]
-    return step.outcome._replace(result=with_tensors(step.outcome.result, results))
+    return Outcome(with_tensors(step.outcome.result, results), *step.outcome[1:])
 
 
 def _require_one_form(chunks: Any) -> None:
@@ -132,10 +131,8 @@ class Backward:
 class _Derivative:
     """A finished step's linear map, from its active inputs to its active outputs."""
 
-    def __init__(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self.input_count, self.output_count = len(inputs), len(outputs)
-        self.inputs = _templates(inputs, step.active(len(inputs), is_input=True))
-        self.outputs = _templates(outputs, step.active(len(outputs), is_input=False))
+    def __init__(self, step: Step, inputs: _Forms, outputs: _Forms) -> None:
+        self.inputs, self.outputs = inputs, outputs
         name, number, self._derive = step.derivative()
         self.calls = Backward(name, number, step.group, step.scope)
 
@@ -143,35 +140,39 @@ class _Derivative:
         is_recorded = torch.is_grad_enabled() or in_forward_mode() or transforms_active()
         anchor = ctx.saved_tensors[0] if is_recorded else None
         results = self._run(True, self.calls.begin(), anchor, grads)
-        found: list[Tensor | None] = [None] * self.input_count
-        for (index, like), result in zip(self.inputs.items(), results, strict=True):
-            is_padded = result.shape != like.shape
-            found[index] = result[tuple(map(slice, like.shape))] if is_padded else result
-        return found
+        for index, like in enumerate(self.inputs):
+            if like and (result := results[index]) is not None and result.shape != like.shape:
+                results[index] = result[tuple(map(slice, like.shape))]  # without the padding
+        return results
 
     def jvp(self, anchor: Tensor, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         scope = self.calls.scope._replace(tag=f"tangent of {self.calls.name}")
-        results = dict(zip(self.outputs, self._run(False, scope, anchor, tangents), strict=True))
-        return [results.get(index) for index in range(self.output_count)]
+        return self._run(False, scope, anchor, tangents)
 
     def _run(
         self, is_backward: bool, scope: Scope, anchor: Tensor | None, given: Sequence[Tensor | None]
-    ) -> Sequence[Tensor]:
+    ) -> list[Tensor | None]:
         forms, due = (self.outputs, self.inputs) if is_backward else (self.inputs, self.outputs)
         tensors = []
-        for index, (shape, dtype, device) in forms.items():
-            tensor = given[index]
-            if tensor is None:
-                tensor = torch.zeros(tuple(shape), dtype=dtype, device=device)
-            tensors.append(tensor.to_dense() if tensor.is_sparse else tensor)
-        step = self._derive(is_backward, scope, tensors, list(due.values()))
+        for like, tensor in zip(forms, given, strict=False):  # the anchor may follow
+            if like and tensor is None:
+                tensors.append(torch.zeros(tuple(like.shape), dtype=like.dtype, device=like.device))
+            elif like and tensor is not None:
+                tensors.append(tensor.to_dense() if tensor.is_sparse else tensor)
+        step = self._derive(is_backward, scope, tensors, list(filter(None, due)))
         if anchor is None:
-            return step.run(tensors)
-        return add_node(step, anchor if step.is_anchored else None, tensors)[:-1]
+            results = iter(step.run(tensors))
+        else:
+            results = iter(add_node(step, anchor if step.is_anchored else None, tensors))
+        return [next(results) if like else None for like in due]
 
 
-def _templates(tensors: Sequence[Tensor], which: Sequence[int]) -> dict[int, Template]:
-    return {i: Template(tensors[i].shape, tensors[i].dtype, tensors[i].device) for i in which}
+def _forms(step: Step, tensors: Sequence[Tensor], is_input: bool) -> _Forms:
+    forms: _Forms = [None] * len(tensors)
+    for index in step.active(len(tensors), is_input):
+        tensor = tensors[index]
+        forms[index] = Template(tensor.shape, tensor.dtype, tensor.device)
+    return forms
 
 
 class _Node(Function):
@@ -186,11 +187,13 @@ class _Node(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         step, results, anchor = inputs[0], output[:-1], output[-1]
-        active = set(step.active(len(results), is_input=False))
-        ctx.mark_non_differentiable(*[t for i, t in enumerate(results) if i not in active])
+        given, made = _forms(step, inputs[2:], True), _forms(step, results, False)
+        if not all(made):
+            pairs = zip(results, made, strict=True)
+            ctx.mark_non_differentiable(*[result for result, like in pairs if not like])
         ctx.set_materialize_grads(False)
-        if active or step.active(len(inputs) - 2, is_input=True):
-            ctx.derivative = _Derivative(step, inputs[2:], results)
+        if any(made) or any(given):
+            ctx.derivative = _Derivative(step, given, made)
             ctx.save_for_backward(anchor)
             if in_forward_mode():
                 ctx.save_for_forward(anchor)

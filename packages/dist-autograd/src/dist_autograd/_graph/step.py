@@ -4,6 +4,7 @@ The tensors at one position of the nesting form a column, which has one tensor p
 operation takes or gives chunks. A column has a derivative as a whole or not at all.
 """
 
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -73,10 +74,11 @@ class Step:
         results: list[Tensor] = self.outcome.result
         return results
 
-    def columns(self, count: int, is_input: bool) -> list[int]:
+    def columns(self, count: int, is_input: bool) -> Sequence[int]:
         """The column of each of so many inputs or outputs."""
-        chunks = self.operation.takes_chunks if is_input else self.operation.gives_chunks
-        width = max(count // self.group.size, 1) if chunks else count
+        if not (self.operation.takes_chunks if is_input else self.operation.gives_chunks):
+            return range(count)
+        width = max(count // self.group.size, 1)
         return [index % width for index in range(count)]
 
     def active(self, count: int, is_input: bool) -> Sequence[int]:
@@ -120,14 +122,15 @@ class UserStep(Step):
         self.positions = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)]
         self.tensors: list[Tensor] = [self._leaves[i] for i in self.positions]
         self.active_columns: Collection[int] = ()
+        self.has_source = isinstance(operation, (Broadcast, Scatter))
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        unwrapped = any(new is not old for new, old in zip(tensors, self.tensors, strict=True))
+        unwrapped = any(map(operator.is_not, tensors, self.tensors))
         x = with_tensors(self._x, tensors) if unwrapped else self._x
         self.outcome = outcome = run(self.operation, x, self.scope, self.terms)
-        if isinstance(self.operation, (Broadcast, Scatter)):
+        if self.has_source:
             self.active_columns = set(outcome.recording)
-        elif isinstance(self.operation, (Gather, Reduce)) and outcome.result is None:
+        elif outcome.result is None and isinstance(self.operation, (Gather, Reduce)):
             self.outcome = outcome._replace(result=no_result(x, outcome.axes))
         return tensors_in(self.outcome.result)
 
