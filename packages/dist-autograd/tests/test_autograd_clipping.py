@@ -90,6 +90,26 @@ def test_it_equals_one_process(kind):
                 assert_close(got, alone[n].grad.to(dtype), equal_nan=True, msg=name)
 
 
+@on_a_grid
+def test_a_missing_copy_of_a_shard_is_refused_and_a_missing_shard_counts_as_zero(kind):
+    rank, grid = dist.get_rank(), mesh_of(kind, a=2, b=2)
+    whole = torch.tensor([3.0, 4.0], device=kind)
+    hsdp = with_gradient(distribute_tensor(whole, grid, [Replicate(), Shard(0)]))
+    on_b, expert = with_gradient(distribute_tensor(whole, grid["b"], [Shard(0)])), whole[rank % 2]
+    expert = with_gradient(expert)
+    for parameter, split, holders in [
+        (hsdp, None, [0, 1, 2]),
+        (hsdp, None, [0, 1]),
+        (on_b, None, [2, 3]),
+        (expert, {grid["b"]: [expert] * (rank > 0)}, [1, 2, 3]),
+    ]:
+        with pytest.raises(da.ArgumentError, match="should hold a copy"):
+            da.clip_grad_norm_([parameter] * (rank in holders), 1, split=split)
+    assert da.clip_grad_norm_([hsdp] * (rank % 2), math.inf) == 4
+    if rank > 1:
+        assert da.clip_grad_norm_(on_b, math.inf, group=grid["b"]) == 5
+
+
 @needs_fsdp2
 @on_a_grid
 def test_on_fsdp2_and_tensor_parallelism_with_one_reduction_and_no_wait(kind):

@@ -2,11 +2,13 @@
 
 Each rank knows how many distinct pieces a gradient is cut into, and so how many copies of its own
 piece the group holds. It divides by that number, and one reduction over the group gives the norm.
-So the ranks need not have the same parameters, meshes or gradients.
+So the ranks need not have the same parameters, meshes or gradients. The same call's handshake
+counts the copies, and refuses if some are missing.
 """
 
 import itertools
 import math
+import zlib
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -36,6 +38,7 @@ from ._internals import is_flat_shard, multiply_each_, norm_of_each
 
 _NAME = "clip_grad_norm_"
 _EPSILON = 1e-6  # as in torch
+_COUNTERS = 32
 
 Ranks = frozenset[int]
 
@@ -117,7 +120,14 @@ def _clip(given: Any, max_norm: Any, norm_type: Any, split: Any, scope: Scope) -
         whole = sum([(each**order).sum() for n, each in norms if n == 1], zero)
         # Whole gradients are averaged over the ranks that have any.
         mine = torch.stack([cut, whole, zero + any(n == 1 for n, _ in norms)])
-        sums = run(AllReduce("sum"), mine if parameters else None, scope).result
+        both = (mine, _count_holders(pieces)) if parameters else None
+        sums, holders = run(AllReduce("sum"), both, scope).result or (None, None)
+        if holders is not None and any(count % len(members) for count in holders.tolist()):
+            raise ArgumentError(
+                "Some ranks have the gradient of a shard, and others that should hold a copy of it "
+                "have none. Reduce the gradients first. Name in split= what only some ranks have, "
+                "or pass as group= only the ranks that hold the model."
+            )
         norm = None if sums is None else (sums[0] + sums[1] / sums[2].clamp_min(1)) ** (1 / order)
     norm = zero if norm is None else norm  # no rank has a parameter
 
@@ -243,6 +253,20 @@ def _count_pieces(layout: _Layout, members: Ranks) -> int:
             "whole copies. Pass as group= only the ranks that hold this model."
         )
     return int(count)
+
+
+def _count_holders(pieces: Mapping[_Layout, int]) -> Tensor:
+    """Over the group these add up to multiples of its size, if no piece lacks a copy.
+
+    Pieces that share a counter can hide a fault, but cannot show one that is not there.
+    """
+    counters = [0] * _COUNTERS
+    for (mesh, placements, _), count in pieces.items():
+        pairs = zip(placements, (mesh and mesh.get_coordinate()) or (), strict=False)
+        piece = [(each, at) for each, at in pairs if not (each.is_replicate() or each.is_partial())]
+        if count > 1:
+            counters[zlib.crc32(repr((count, piece)).encode()) % _COUNTERS] += count
+    return torch.tensor(counters, device="cpu")
 
 
 def _summed(gradients: dict[_Layout, list[Tensor]], scope: Scope) -> dict[_Layout, list[Tensor]]:
