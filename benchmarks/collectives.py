@@ -14,9 +14,12 @@ from measuring import Contenders, Samples, extra_megabytes, race, seconds
 import dist_autograd
 import dist_collectives
 import dist_world
+from dist_collectives._protocol.state import state_for
 from dist_collectives._transport import negotiation
+from dist_collectives._transport.base import Completion, Transport
+from dist_collectives._values.memory import as_bytes
 
-SHARED, GLOO = "ours, shared memory", "ours, Gloo only"
+SHARED, GLOO, BARE = "ours, shared memory", "ours, Gloo only", "our transport alone"
 
 
 def _our_groups() -> dict[str, dist.ProcessGroup]:
@@ -61,7 +64,7 @@ def _mmengine_mean(metrics):
     return result
 
 
-def _with_backward(length: int, groups: dict[str, dist.ProcessGroup]) -> Contenders:
+def _with_backward(length: int, groups: dict[str, dist.ProcessGroup], **others) -> Contenders:
     import torch.distributed._functional_collectives as functional
     import torch.distributed.nn.functional as torch_nn
 
@@ -69,6 +72,7 @@ def _with_backward(length: int, groups: dict[str, dist.ProcessGroup]) -> Contend
     upstream = torch.rand(dist.get_world_size() * length, 512)
     gathers = {
         **{n: functools.partial(dist_autograd.all_gather, x, group=g) for n, g in groups.items()},
+        **{name: functools.partial(gather, x) for name, gather in others.items()},
         "torch.distributed.nn": lambda: torch.cat(torch_nn.all_gather(x)),
         "functional collectives": lambda: functional.wait_tensor(
             functional.all_gather_tensor_autograd(x, 0, dist.group.WORLD)
@@ -181,6 +185,56 @@ def unchecked() -> dict[str, Samples]:
     return _compare(work, rounds=15)
 
 
+def _scalar_floors(scalar: torch.Tensor, group: dist.ProcessGroup) -> Contenders:
+    """What a checked sum cannot do without: a meeting, the checks around it, and its result."""
+    meet = state_for(group).routes.meet
+
+    def result():
+        return torch.scalar_tensor(scalar.item(), dtype=scalar.dtype)
+
+    return {
+        BARE: lambda: (meet(bytes(28), 60.0, lambda packets: packets[0]), result()),
+        "our barrier": lambda: (dist_collectives.barrier(group=group), result()),
+        "dist.all_reduce": lambda: _raw_sum(scalar),
+    }
+
+
+def _bare_gather(host: Transport) -> type[torch.autograd.Function]:
+    """Only the transfers of a gather and its backward, for equal parts on the CPU."""
+
+    class Gather(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            whole = x.new_empty(host.size * len(x), *x.shape[1:])
+            host.gather(as_bytes(x), as_bytes(whole), [x.nbytes] * host.size, Completion(60))
+            return whole
+
+        @staticmethod
+        def backward(ctx, grad):
+            part = grad.new_empty(grad.numel() // host.size)
+            host.reduce_scatter(grad.view(-1), part, [len(part)] * host.size, "sum", Completion(60))
+            return part.view(-1, *grad.shape[1:])
+
+    return Gather
+
+
+def floors() -> dict[str, Samples]:
+    """Our calls beside parts of them, which no faster handling of arguments could beat."""
+    warnings.simplefilter("ignore")
+    scalar, work = torch.rand(()), {}
+    for name, group in _our_groups().items():
+        route = name.removeprefix("ours, ")
+        work[f"sum of one scalar tensor, {route}"] = {
+            "ours": functools.partial(dist_collectives.all_reduce, scalar, group=group),
+            **_scalar_floors(scalar, group),
+        }
+        bare = {BARE: _bare_gather(state_for(group).routes.host).apply}
+        work[f"gather and backward, 256x512, {route}"] = _with_backward(
+            256, {"ours": group}, **bare
+        )
+    return {row: race(contenders, 31) for row, contenders in work.items()}
+
+
 def scaling() -> dict[str, dict[str, tuple[list[float], float]]]:
     """Samples and extra megabytes as the bytes or the leaves grow, by row and contender."""
     groups = _our_groups()
@@ -227,7 +281,8 @@ def across_hosts(ranks_per_host: int, rounds: int) -> dict[str, Samples]:
         },
         "gather and backward, 32x512": _with_backward(32, {"ours": dist.group.WORLD}),
     }
-    return _compare(dict(list(work.items())[: 1 if ranks_per_host == 1 else None]), rounds, 0.3)
+    rows = _compare(dict(list(work.items())[: 1 if ranks_per_host == 1 else None]), rounds, 0.3)
+    return rows | {"floors": race(_scalar_floors(scalar, dist.group.WORLD), rounds, 0.3)}
 
 
 def overlap() -> dict[str, Samples]:

@@ -81,6 +81,15 @@ def unchecked() -> None:
         show(f"{row}, 2 ranks", samples, ours=1)
 
 
+def _count_ours(samples: dict[str, list[float]]) -> int:
+    return sum(name.startswith("our") for name in samples)
+
+
+def floors() -> None:
+    for row, samples in on_ranks(2, collectives.floors)[0].items():
+        show(f"{row}, 2 ranks", samples, ours=_count_ours(samples))
+
+
 def scaling() -> None:
     for row, results in on_ranks(2, collectives.scaling)[0].items():
         show_with_memory(row, results, ours=2)
@@ -92,7 +101,7 @@ def hosts() -> None:
     preload(["mmengine.dist", "torch._dynamo"])  # or each of 64 ranks would hold a copy
     for count, ranks in [(8, 8), (64, 1)]:
         for row, samples in on_ranks(count * ranks, collectives.across_hosts, ranks, 7)[0].items():
-            show(f"{row}, {count} hosts of {ranks}", samples, ours=1)
+            show(f"{row}, {count} hosts of {ranks}", samples, ours=_count_ours(samples))
 
 
 def overlap() -> None:
@@ -173,6 +182,7 @@ BENCHMARKS = {
     "peers-4": lambda: peers(4, rounds=9),
     "peers-8": lambda: peers(8, rounds=5),
     "unchecked": unchecked,
+    "floors": floors,
     "scaling": scaling,
     "hosts": hosts,
     "overlap": overlap,
