@@ -21,6 +21,7 @@ import dist_launch
 import dist_rankzero as rz
 import dist_world
 from dist_launch._spawn import pickling
+from dist_rankzero import _outcome
 from meshes import mesh_of, needs_fsdp2, on_a_grid
 
 pytestmark = pytest.mark.versions
@@ -198,6 +199,19 @@ def test_dtensors_in_place_with_gradients_and_inside_objects():
             assert_close(got, X)
     torch.save(cut, buffer := io.BytesIO())
     assert type(torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)) is DTensor
+
+
+@pytest.mark.ranks(3, backend="gloo")
+def test_every_package_refuses_a_dtensor_on_a_rank_outside_its_mesh():
+    x = leaves_as(X, dist.DeviceMesh("cpu", [1, 2]), Replicate())
+    uses = [dist_world.shard, dist_world.Sampler, dc.all_reduce, dc.broadcast_object, da.all_reduce]
+    for use in [*uses, pickling.pack, lambda x: _outcome.encode_result(x, "a test")]:
+        with dist_world.standalone():
+            if dist.get_rank():
+                use(x)
+            else:
+                with pytest.raises(Exception, match=r"only a part.*\.full_tensor"):
+                    use(x)
 
 
 @needs_fsdp2

@@ -93,3 +93,18 @@ def test_a_stateful_data_loader_resumes_on_another_world(batched, workers):
     assert [resumed(state) for state in states] == [due[1:], due[2:], []]
     assert resumed(states[0], epoch=1) == due[1:]
     assert resumed(loader.state_dict(), epoch=2) == unbroken(2)  # saved between two epochs
+
+    def train(first_epoch, state=None):
+        """The manual's loop. It gives each step's epoch, batch and state."""
+        sampler, loader = make(WorldInfo(1, 2))
+        if state:
+            loader.load_state_dict(copy.deepcopy(state))
+        steps = []
+        for epoch in range(first_epoch, 3):
+            sampler.set_epoch(epoch)
+            steps += [(epoch, batch, loader.state_dict()) for batch in loader]
+        return steps
+
+    steps = train(0)
+    for done, (epoch, _, state) in enumerate(steps[:6], start=1):
+        assert [step[:2] for step in train(epoch, state)] == [step[:2] for step in steps[done:]]
