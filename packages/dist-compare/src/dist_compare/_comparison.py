@@ -44,10 +44,22 @@ class Comparison:
         self._are_replicas, self._reads_afterwards = True, False
 
     def report(self) -> Report:
-        report, run = self._report, self._run
-        self._ranks, failure, output = _runs.start(run, self._timeout)
+        self._ranks, failure, output = _runs.start(self._run, self._timeout)
         precisions = {record.precision for record in self._ranks}
         self._tolerance = Tolerance(max(precisions, key=lambda dtype: torch.finfo(dtype).eps))
+        parted, found, obstacle = self._between_replicas(), [], None
+        try:
+            self._require_readable_steps(failure, output)
+            found = self._with_one_process(parted)
+        except _CannotTell as raised:
+            obstacle = raised
+        self._keep([*data_faults(self._ranks, self._alone), *parted * self._are_replicas, *found])
+        self._give_verdict(obstacle)
+        self._report.not_compared = self._not_compared()
+        return self._report
+
+    def _between_replicas(self) -> list[Finding]:
+        """If the optimizer reduces the gradients, they are read after its step from here on."""
         # A reduction gives every rank the same bits. Only tensor parallelism computes copies apart.
         between = self._tolerance if self._ranks[0].peers else Tolerance(torch.float32)
         parted = replica_faults(self._ranks, between)
@@ -55,27 +67,27 @@ class Comparison:
             self._reads_afterwards = True
             _read_afterwards(self._ranks)
             self._are_replicas = not replica_faults(self._ranks, between)
-            parted = []
-        found, obstacle = [], None
-        try:
-            if failure:
-                raise _CannotTell(failure, output)
-            if not any(record.steps for record in self._ranks):
-                raise _CannotTell(
-                    "The script took no step of a torch.optim optimizer. Pass the arguments that "
-                    "make it train.",
-                    _runs.last_output(run, 0),
-                )
-            if not self._are_replicas:
-                raise _CannotTell(
-                    "The ranks step alike with different gradients, so their reduction cannot be "
-                    "read. If the optimizer reduces them, leave the result in each .grad. If not, "
-                    "make every rank treat its gradients alike."
-                )
-            found = self._with_one_process(parted)
-        except _CannotTell as raised:
-            obstacle = raised
-        found = [*data_faults(self._ranks, self._alone), *parted * self._are_replicas, *found]
+            return []
+        return parted
+
+    def _require_readable_steps(self, failure: str, output: str) -> None:
+        if failure:
+            raise _CannotTell(failure, output)
+        if not any(record.steps for record in self._ranks):
+            raise _CannotTell(
+                "The script took no step of a torch.optim optimizer. Pass the arguments that "
+                "make it train.",
+                _runs.last_output(self._run, 0),
+            )
+        if not self._are_replicas:
+            raise _CannotTell(
+                "The ranks step alike with different gradients, so their reduction cannot be "
+                "read. If the optimizer reduces them, leave the result in each .grad. If not, "
+                "make every rank treat its gradients alike."
+            )
+
+    def _keep(self, found: list[Finding]) -> None:
+        report = self._report
         report.findings = [each for each in found if each.cause not in self._allowed]
         if any(each.cause == "repeated-samples" for each in report.findings):  # which explains it
             report.findings = [each for each in report.findings if each.cause != "statistics"]
@@ -83,8 +95,10 @@ class Comparison:
             f"Allowed: {f.cause}. {f.evidence}" for f in found if f.cause in self._allowed
         ]
 
-        script = os.path.basename(run.argv[run.argv[0] == "-m"])
-        claim = f"on {run.nprocs} ranks as it does on one process"
+    def _give_verdict(self, obstacle: _CannotTell | None) -> None:
+        report, argv = self._report, self._run.argv
+        script = os.path.basename(argv[argv[0] == "-m"])
+        claim = f"on {self._run.nprocs} ranks as it does on one process"
         report.verdict = f"SAME: {script} trains {claim}."
         if obstacle and (obstacle.is_final or not report.findings):
             report.verdict = f"CANNOT TELL whether {script} trains {claim}."
@@ -94,8 +108,6 @@ class Comparison:
         elif report.findings:
             report.verdict = f"DIFFERENT: {script} does not train {claim}."
             report.status = DIFFERENT
-        report.not_compared = self._not_compared()
-        return report
 
     def _replay(self, title: str, deal: _dealing.Deal, **changes: Any) -> _runs.Outcome:
         run = dataclasses.replace(
