@@ -182,11 +182,11 @@ def in_memory(size, body, timeout=60, hosts=None, store=None):
     def run(rank):
         group, ranks = dist.ProcessGroup(rank, size), range(size)
         if size > 1:
-            blame, counts = CauseFinder(lambda: store, rank, ranks), Traffic()
+            causes, counts = CauseFinder(lambda: store, rank, ranks), Traffic()
             wire_to = functools.partial(_Wire, hub, rank, traffic=counts)
-            tree = hosts and SpanningTree(rank, hosts, wire_to, blame.on_slow)
-            routes = Routes(InMemory(hub, rank, blame.on_slow), tree)
-            state = SharedState(rank, ranks, routes, blame, "the group")
+            tree = hosts and SpanningTree(rank, hosts, wire_to, causes.on_slow)
+            routes = Routes(InMemory(hub, rank, causes.on_slow), tree)
+            state = SharedState(rank, ranks, routes, causes, "the group")
             state.timeout, state.traffic, states[group] = lambda: timeout, counts, state
         try:
             results[rank] = body(group)

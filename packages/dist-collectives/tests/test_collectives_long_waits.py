@@ -21,11 +21,11 @@ def wait(clock, store):
     ranks = [CauseFinder(lambda: store, rank, [10, 11, 12]) for rank in (0, 2)]
 
     def wait(seconds):
-        for blame in ranks:
-            blame.calls += 1
+        for causes in ranks:
+            causes.calls += 1
         for _ in range(seconds + 1):
-            for blame in ranks:
-                blame.on_slow()
+            for causes in ranks:
+                causes.on_slow()
             clock.advance(1)
 
     with going_by(clock):

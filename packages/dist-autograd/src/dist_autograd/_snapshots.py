@@ -38,14 +38,14 @@ class RandomState:
             generator.set_state(state)
 
 
-Place = tuple[nn.Module, str]
+_Attribute = tuple[nn.Module, str]
 
 
 class Buffers:
     """Copies of the modules' buffers, as they are now."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._copies: dict[Place, Tensor] = {}
+        self._copies: dict[_Attribute, Tensor] = {}
         self.add(modules)
 
     def add(self, modules: Iterable[nn.Module]) -> None:
@@ -56,23 +56,23 @@ class Buffers:
             if not buffer.requires_grad
         }
         copies = {buffer: buffer.clone() for buffer in set(buffers.values())}  # ties are kept
-        self._copies |= {place: copies[buffer] for place, buffer in buffers.items()}
+        self._copies |= {attribute: copies[buffer] for attribute, buffer in buffers.items()}
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """Inside, the modules read and update the copies, and the real buffers stay as they are."""
-        real: dict[Place, Tensor] = {}
+        real: dict[_Attribute, Tensor] = {}
         try:
-            for place, copy in self._copies.items():
-                now = getattr(*place, None)
+            for attribute, copy in self._copies.items():
+                now = getattr(*attribute, None)
                 # One that has been replaced by another kind, such as a longer table, is a cache.
                 if isinstance(now, Tensor) and _form(now) == _form(copy):
-                    real[place] = now
-                    setattr(*place, copy)
+                    real[attribute] = now
+                    setattr(*attribute, copy)
             yield
         finally:
-            for place, buffer in real.items():
-                setattr(*place, buffer)
+            for attribute, buffer in real.items():
+                setattr(*attribute, buffer)
 
 
 def _form(x: Tensor) -> tuple[object, ...]:

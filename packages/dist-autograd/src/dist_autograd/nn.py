@@ -277,7 +277,7 @@ def _require_no_own_behaviour(name: str, layer: nn.Module, fix: str) -> None:
     if lost := sorted(own - _DISPENSABLE):
         raise ArgumentError(
             f"{name} is a {kind.__name__}, which would lose its own {', '.join(lost)}. "
-            f"{fix}, or convert only other layers."
+            f"{fix}, or pass only the other layers."
         )
 
 

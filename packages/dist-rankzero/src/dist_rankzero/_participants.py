@@ -10,7 +10,7 @@ import dist_world
 from dist_world import WorldError
 
 from . import _lightning
-from ._store import Message, Place
+from ._store import Message, RankLocation
 from ._store_choice import store_state, unreachable
 from ._waiting import WaitTimeout
 
@@ -102,7 +102,7 @@ def _by_node(
         node = f"node {world.node_rank}"
     elif world.launcher == "torchrun":  # which numbers a node's ranks consecutively
         node = f"from rank {world.rank - local_rank}"
-    state, place = store_state(what), Place(local_rank, node, socket.gethostname())
+    state, place = store_state(what), RankLocation(local_rank, node, socket.gethostname())
     if not state.exchange_places(place, present, timeout):
         missing = present - state.places.keys()
         raise WaitTimeout(

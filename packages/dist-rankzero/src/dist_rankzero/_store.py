@@ -33,7 +33,7 @@ class Store(Protocol):
     def delete_key(self, key: str, /) -> bool: ...
 
 
-class Place(NamedTuple):
+class RankLocation(NamedTuple):
     """Where a rank runs. ``node`` is empty if its launcher does not say."""
 
     local_rank: int
@@ -64,7 +64,7 @@ class StoreState:
         self.lock = threading.Lock()
         self.waiter = partial(Waiter, name, self.lock)
         self.sent: Counter[str] = Counter()
-        self.places: dict[int, Place] = {}
+        self.places: dict[int, RankLocation] = {}
         self.tokens: dict[int, str] = {}
         self._connect: Callable[[], Store | None] | None = connect
         self._ticket = 0
@@ -99,7 +99,9 @@ class StoreState:
             # Not a daemon: one that returns from torch during shutdown aborts the process.
             threading.Thread(target=_offer, args=(weakref.ref(self),), daemon=False).start()
 
-    def exchange_places(self, place: Place, ranks: frozenset[int], timeout: float | None) -> bool:
+    def exchange_places(
+        self, place: RankLocation, ranks: frozenset[int], timeout: float | None
+    ) -> bool:
         """Fill ``places`` for each of ``ranks``. They stay known."""
         first = min(ranks) if self.reused else 0
 
@@ -112,7 +114,7 @@ class StoreState:
                 self._placed.add(first)
             for line in self.store.get(key).decode().splitlines():
                 rank, local_rank, node, host = line.split("\t")
-                self.places[int(rank)] = Place(int(local_rank), node, host)
+                self.places[int(rank)] = RankLocation(int(local_rank), node, host)
             return ranks <= self.places.keys()
 
         if first in self._placed and ranks <= self.places.keys():

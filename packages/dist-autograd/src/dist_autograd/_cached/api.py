@@ -23,9 +23,9 @@ from .._autocast import no_autocast
 from .._dtensors import plain
 from .._graph.attach import attach
 from .._graph.step import tensors_in
-from . import ddp, fsdp
 from .encoding import NAME, Encoding, before_a_meeting
 from .modules import modules_of
+from .wrappers import DDP, ddp_among, ddp_reducing_once, fsdp2_reducing_once, require_supported
 
 Encoder = Callable[[Any], Any]
 
@@ -84,14 +84,14 @@ def cached_backward(
     scope = Scope(group, timeout, True, tag)
     found = together(NAME, scope, modules_of, encoder, modules)
     every_module = dict.fromkeys(module for each in found for module in each)
-    wrappers = ddp.wrappers_among(every_module)
+    wrappers = ddp_among(every_module)
     if group is None and wrappers:
         scope = scope._replace(group=wrappers[0].process_group)
     # Each step ends in a meeting or leads to one, so an error on one rank reaches the others.
     encodings = together(
         NAME, scope, _plan, encoder, found, inputs, loss_fn, chunk_size, wrappers, scope
     )
-    with ddp.reducing_once(wrappers, scope), fsdp.reducing_once(every_module):
+    with ddp_reducing_once(wrappers, scope), fsdp2_reducing_once(every_module):
         for encoding in encodings:
             before_a_meeting(scope, encoding.encode)
         _meet("encoded", scope)
@@ -109,7 +109,7 @@ def _plan(
     inputs: Any,
     loss_fn: object,
     chunk_size: Any,
-    wrappers: list[ddp.Wrapper],
+    wrappers: list[DDP],
     scope: Scope,
 ) -> list[Encoding]:
     if not torch.is_grad_enabled():
@@ -124,7 +124,7 @@ def _plan(
                 f"{name} does not fit a list of {len(encoders)} encoders. "
                 "Pass at least one encoder, and a list with one item for each."
             )
-    ddp.require_supported(wrappers)
+    require_supported(wrappers)
     encodings = [
         Encoding(*each, scope) for each in zip(encoders, found, inputs, chunk_size, strict=True)
     ]

@@ -16,8 +16,9 @@ from .._dtensors import plain
 from .._graph.node import apply
 from .._graph.step import tensors_in
 from .._snapshots import Buffers, RandomState
-from . import ddp, modules
+from . import modules
 from .chunks import Outputs, Rows, require_repeat
+from .wrappers import ddp_among
 
 NAME = "cached_backward"
 T = TypeVar("T")
@@ -124,7 +125,7 @@ class Encoding:
             return
         missed = [each for each in module.modules() if each not in self._known]
         self._known.update(missed)
-        kinds = ["DDP"] if ddp.wrappers_among(missed) else modules.that_communicate(missed)
+        kinds = ["DDP"] if ddp_among(missed) else modules.that_communicate(missed)
         kind = next(iter(kinds), None)
         if kind and len(set(self._chunks_by_rank)) > 1:
             together(NAME, self._scope, _raise, ArgumentError(_MISSED.format(kind)))

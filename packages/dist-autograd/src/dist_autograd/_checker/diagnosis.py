@@ -31,7 +31,7 @@ class Diagnosis:
     def __init__(self, runner: Runner, compare: Comparison, spread: Run, alone: Run) -> None:
         self.runner, self.compare, self.spread, self.alone = runner, compare, spread, alone
         self.lengths, self.size = runner.batches.lengths, runner.size
-        self.apart = SingleRankRuns(runner, compare)
+        self.single_ranks = SingleRankRuns(runner, compare)
         self.wrong = compare.gradients(spread.grads, alone.grads)
         self.same_loss = compare.same_loss(spread.loss, alone.losses[0])
 
@@ -142,7 +142,9 @@ class Diagnosis:
         names = wrong & {name for name, _ in self.compare.buffers(self.spread, first)}
         evidence = "The ranks end with different values"
         if not names:
-            names = wrong - {name for name, _ in self.compare.buffers(self.spread, self.apart.run)}
+            names = wrong - {
+                name for name, _ in self.compare.buffers(self.spread, self.single_ranks.run)
+            }
             evidence = "Each rank ends with the value that it would get by itself"
         if not names:
             return None
@@ -194,13 +196,13 @@ class Diagnosis:
 
     def ragged_weights(self) -> str | None:
         """This finds the means that `ragged_counts` does not see, if no rank needs another."""
-        usual = [[1 / self.size] * self.size, [1.0] * self.size, self.apart.row_shares]
-        if not any(self.apart.is_mix(self.spread, weights) for weights in usual):
+        usual = [[1 / self.size] * self.size, [1.0] * self.size, self.single_ranks.row_shares]
+        if not any(self.single_ranks.is_mix(self.spread, weights) for weights in usual):
             return None
-        for weights in (self.apart.row_shares, self.apart.fitted_weights(self.alone)):
+        for weights in (self.single_ranks.row_shares, self.single_ranks.fitted_weights(self.alone)):
             is_mean = math.isclose(sum(weights), 1, rel_tol=self.compare.rtol)
             is_ragged = max(weights) - min(weights) > self.compare.rtol / self.size
-            if is_mean and is_ragged and self.apart.is_mix(self.alone, weights):
+            if is_mean and is_ragged and self.single_ranks.is_mix(self.alone, weights):
                 shares = ", ".join(f"{abs(weight):.3g}" for weight in weights)
                 return self._ragged_means(f"With their losses weighted {shares}")
         return None
@@ -236,7 +238,8 @@ class Diagnosis:
         if self.same_loss and self.compare.rtol < 1e-2:  # in low precision, that may be chance
             return None
         if self._has_local_matrix() or (
-            self.apart.is_all_that_happens(self.spread) and self.apart.rows_interact(self.alone)
+            self.single_ranks.is_all_that_happens(self.spread)
+            and self.single_ranks.rows_interact(self.alone)
         ):
             return (
                 "a forgotten gather. On one process all rows affect one another, but here each "
@@ -253,7 +256,7 @@ class Diagnosis:
             heard = norm(self.runner.on_own_rank(weight=float(is_source)).grads) != 0
             if any(self.runner.share(heard and not is_source)):
                 return None
-        if self.apart.is_all_that_happens(self.spread):
+        if self.single_ranks.is_all_that_happens(self.spread):
             return None
         return (
             'a detached gather, or grad="local". The loss is right and uses other ranks\' rows, '
@@ -318,7 +321,7 @@ class SingleRankRuns:
     @functools.cached_property
     def run(self) -> Run:
         """What each rank gets by itself. A mean over nothing counts as zero."""
-        run = self._runner.apart()
+        run = self._runner.each_rank_alone()
         return run._replace(grads={name: x.nan_to_num(0, 0, 0) for name, x in run.grads.items()})
 
     @property

@@ -90,7 +90,7 @@ class Runner:
         grads, buffers = dist_collectives.broadcast(results, group=self.group)
         return run._replace(grads=grads, buffers=buffers)
 
-    def apart(self) -> Run:
+    def each_rank_alone(self) -> Run:
         """This rank's result for its own rows, as if there were no other rank."""
         has_rows = self.batches.lengths[self.rank]
         loss_fn = self.reference if has_rows else lambda *_: torch.zeros(())

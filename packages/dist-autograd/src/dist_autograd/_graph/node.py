@@ -21,7 +21,6 @@ from dist_collectives import ArgumentError
 from dist_collectives.operations import (
     Operation,
     Outcome,
-    Pinned,
     Scope,
     Template,
     Term,
@@ -34,8 +33,8 @@ from dist_collectives.operations import (
 
 from .._dtensors import plain
 from .._internals import in_forward_mode, transforms_active
+from .backward import Backward
 from .derivatives import levels
-from .order import AwaitingBackward
 from .step import Step, UserStep, with_tensors
 
 SAME_LEAVES = {
@@ -110,22 +109,6 @@ def add_node(step: Step, anchor: Tensor | None, tensors: Sequence[Tensor]) -> tu
     node = _Node if transforms_active() else _PlainNode
     outputs: tuple[Tensor, ...] = node.apply(step, anchor, *tensors)  # type: ignore[no-untyped-call]
     return outputs
-
-
-class Backward:
-    """What the node of one call holds in order to communicate in backward."""
-
-    def __init__(self, name: str, number: int | str, group: Pinned, scope: Scope) -> None:
-        # The number is the forward's, so the backwards of two calls cannot be confused.
-        self.name = name
-        self.scope = Scope(group, scope.timeout, scope.check, f"backward of {name} {number}")
-        self._awaiting = AwaitingBackward() if group.size > 1 else None
-
-    def begin(self) -> Scope:
-        """The scope of the backward's collectives."""
-        if self._awaiting:
-            self._awaiting = self._awaiting.after_backward()
-        return self.scope
 
 
 class _Derivative:

@@ -14,7 +14,7 @@ from dist_collectives import ArgumentError
 from dist_collectives.operations import AllGather, AllReduce, Pinned, Scope, Term, run, together
 
 from .._autocast import no_autocast
-from .._graph.node import Backward
+from .._graph.backward import Backward
 from .kernels import Ids, Kernel, Tile, backpropagate, is_one_tile, reduce_in_place, tiles
 
 _SHORTEST_ROW = 1e-12  # as in torch.nn.functional.normalize
@@ -198,7 +198,6 @@ def _sides(ctx: Any, features: Tensor) -> tuple[Tensor, Tensor]:
 
 def _mean_of_copies(scalars: list[Scalar], scope: Scope) -> list[Scalar]:
     """Tensors averaged over the ranks, so that all compute one loss. Numbers are terms."""
-    means = run(AllReduce("mean"), [k if isinstance(k, Tensor) else None for k in scalars], scope)[
-        0
-    ]
+    tensors = [k if isinstance(k, Tensor) else None for k in scalars]
+    means = run(AllReduce("mean"), tensors, scope).result
     return [scalar if mean is None else mean for scalar, mean in zip(scalars, means, strict=True)]

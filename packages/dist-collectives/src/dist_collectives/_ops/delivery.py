@@ -23,7 +23,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 def deliver(
     turn: Turn,
     outgoing: Mapping[int, Value],
-    due: Mapping[int, Value],
+    incoming: Mapping[int, Value],
     every: Sequence[Value],
     pattern: Pattern = "few pairs",
     recording: Sequence[int] = (),
@@ -31,24 +31,24 @@ def deliver(
 ) -> Callable[[], tuple[list[Any], Sequence[int]]]:
     """Send each of `outgoing` to its rank, or one value to EVERYONE if the pattern is shared.
 
-    `due` maps each rank that sends to us, in order, to a value of our own with the same form; a
-    checked call may have None there, or with `any_form` another. An unchecked call needs `every`:
+    `incoming` maps each rank that sends to us, in order, to a value of our own with the same form.
+    A checked call may have None there, or with `any_form` another. An unchecked call needs `every`:
     values with all the call's device types. The returned function gives the value from each rank
-    of `due`, and the first one's `recording`.
+    of `incoming`, and the first one's `recording`.
     """
     if not turn.check:
         packed = {rank: messages.pack(value) for rank, value in outgoing.items()}
-        places = {spec[2] for value in (*every, *due.values()) for spec in value.specs}
+        places = {spec[2] for value in (*every, *incoming.values()) for spec in value.specs}
         counts = {place: [0] * turn.size for place in places}
-        for rank, like in due.items():
+        for rank, like in incoming.items():
             for (_, _, place), count in zip(like.specs, _sizes(like, like.shapes), strict=True):
                 counts[place][rank] += count
         arrived = messages.send_unchecked(turn, packed, pattern, list(counts.items()))
-        forms = [(like, like.shapes) for like in due.values()]
+        forms = [(like, like.shapes) for like in incoming.values()]
         return lambda: (_unpack(turn, arrived(), forms), recording)
 
     packed = {rank: _labelled(value, recording) for rank, value in outgoing.items()}
-    agreement, arrived = messages.send(turn, packed, pattern, due, any_form)
+    agreement, arrived = messages.send(turn, packed, pattern, incoming, any_form)
     unlike = agreement.unlike if any_form else ()
     if unlike:
         arrived = functools.cache(arrived)
@@ -57,11 +57,11 @@ def deliver(
     def finish() -> tuple[list[Any], Sequence[int]]:
         received, forms = arrived(), []
         labels = {label: json.loads(label) for label in set(received.labels) if label}
-        for rank, like in due.items():
+        for rank, like in incoming.items():
             shapes, description, *_ = labels[received.labels[rank]]
             is_other = like.x is None or skeleton.is_none(description) or rank in unlike
             forms.append((skeleton.Described(description) if is_other else like, shapes))
-        first = labels[received.labels[min(due)]][2] if due else recording
+        first = labels[received.labels[min(incoming)]][2] if incoming else recording
         return _unpack(turn, received, forms), first
 
     return finish

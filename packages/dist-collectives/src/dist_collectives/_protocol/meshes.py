@@ -75,15 +75,15 @@ def _new_group(
     # The name is the same in every run, as it is part of what torch.compile caches.
     name = f"mesh-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
     store, rank = _internals.PrefixStore(name, store), ranks.index(world.rank())
-    blame = CauseFinder(lambda: store, rank, ranks)
-    blame.calls = 1
+    causes = CauseFinder(lambda: store, rank, ranks)
+    causes.calls = 1
     try:
-        meetings = StoreMeetings(store, rank, len(ranks), blame.on_slow)
+        meetings = StoreMeetings(store, rank, len(ranks), causes.on_slow)
         token = meetings.meet(os.urandom(8), seconds)[0].hex()  # an earlier run left other keys
     except (Stalled, Disconnected) as error:
-        cause = blame.find(error, f"the first call on the mesh of {name_ranks(ranks)}", seconds)
-        blame.announce(cause)
+        cause = causes.find(error, f"the first call on the mesh of {name_ranks(ranks)}", seconds)
+        causes.announce(cause)
         return cause
-    blame.reset()
+    causes.reset()
     _internals.new_subgroup(world, list(ranks), name, _internals.own_connection(token, own), own)
     return name

@@ -14,7 +14,7 @@ from .._transport.base import Completion, Solo, Transport
 from .._transport.device import DeviceBackend
 from .._transport.gloo import Gloo
 from .._transport.gloo_wires import GlooWires
-from .._transport.negotiation import OFFER_BYTES, Negotiation, apart, hosts_of
+from .._transport.negotiation import OFFER_BYTES, Negotiation, hosts_of, separate_hosts
 from .._transport.shared_memory import SharedMemory
 from .._transport.spanning_tree import Hosts, Merge, SpanningTree, Wire, host_of
 from .._transport.store import StoreMeetings
@@ -86,11 +86,11 @@ class GroupRoutes(Routes):
         self,
         group: ProcessGroup,
         ranks: Sequence[int],
-        blame: CauseFinder,
+        causes: CauseFinder,
         default: Callable[[], Routes | None],
     ) -> None:
         """`default` gives the routes of the default group, if it has been used."""
-        self._ranks, self._blame, self._default = ranks, blame, default
+        self._ranks, self._causes, self._default = ranks, causes, default
         self._negotiated, self.tree = False, None
         self._wires: GlooWires | None = None
         self._memory: SharedMemory | None = None  # whose sockets are wires of the tree
@@ -98,19 +98,19 @@ class GroupRoutes(Routes):
         self._capturers = list(filter(None, map(capturing_module, {"cuda", *backends})))
         # Gloo would stage device tensors through the host anyway, so it is never given any.
         native = [kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"]
-        self._native = DeviceBackend(group, blame.on_slow, native[0]) if native else None
+        self._native = DeviceBackend(group, causes.on_slow, native[0]) if native else None
         self._has_own_device = not (native and _internals.needs_own_device(backends[native[0]]))
         self._store: StoreMeetings | None = None  # stands in for `host` until that is chosen
         hosts = ["cpu"] if "cpu" in backends else [kind for kind in backends if kind not in native]
         self._gloo = _internals.plain_gloo(group, hosts[0]) if hosts else None
         if hosts:
-            self._use(Gloo(group, blame.on_slow, hosts[0]))
+            self._use(Gloo(group, causes.on_slow, hosts[0]))
         elif self._native:
             self._use(self._native)
             if store is None:  # built by hand, so nothing but the device could compare devices
                 self._has_own_device = True
             else:
-                self._store = StoreMeetings(store, group.rank(), len(ranks), blame.on_slow)
+                self._store = StoreMeetings(store, group.rank(), len(ranks), causes.on_slow)
         self.timeout = _internals.timeout_reader(group, (hosts or native)[0])
         bound = getattr(group, "bound_device_id", None)
         self._is_bound = bound is not None
@@ -165,9 +165,9 @@ class GroupRoutes(Routes):
 
     def _negotiate(self, meet: Meet, packet: bytes, timeout: float) -> list[bytes]:
         """Choose the routes for good, in a meeting that also carries every rank's packet."""
-        with Negotiation(self.host.rank, self._blame.on_slow) as negotiation:
+        with Negotiation(self.host.rank, self._causes.on_slow) as negotiation:
             packets = meet(negotiation.offer + packet, timeout)
-            self._blame.reset()
+            self._causes.reset()
             offers = [each[:OFFER_BYTES] for each in packets]
             packets = [each[OFFER_BYTES:] for each in packets]
             hosts: Hosts = hosts_of(offers)
@@ -189,13 +189,17 @@ class GroupRoutes(Routes):
             self._gloo = private_gloo.connect_all(self._store, timeout)
             if self._gloo is None:
                 return
-            self._use(Gloo(self._gloo, self._blame.on_slow))
+            self._use(Gloo(self._gloo, self._causes.on_slow))
         if self.host is self._native or (len(offers) == 2 and self._gloo):
             return  # there is no store, or its one exchange is what a tree of two would make
         all_say = functools.partial(_vote_by_reduction, self.host, timeout)
         if not all_say(private_gloo.is_link_wanted() and self._gloo is not None):
             return
-        hosts = hosts if negotiation.share_memory(offers, hosts, all_say) else apart(len(offers))
+        hosts = (
+            hosts
+            if negotiation.share_memory(offers, hosts, all_say)
+            else separate_hosts(len(offers))
+        )
         rank, memory = self.host.rank, negotiation.memory
         members = list(hosts[host_of(rank, hosts)])
         self._memory, self._wires = memory, GlooWires(self._gloo) if rank == members[0] else None
@@ -206,7 +210,7 @@ class GroupRoutes(Routes):
             assert self._wires
             return self._wires.to(peer)
 
-        self.tree = SpanningTree(rank, hosts, wire_to, self._blame.on_slow)
+        self.tree = SpanningTree(rank, hosts, wire_to, self._causes.on_slow)
 
     def abort(self, reason: bytes) -> None:
         super().abort(reason)

@@ -42,10 +42,10 @@ class SharedState(GroupState):
     """A group of several ranks. The calls of this process take turns on it."""
 
     def __init__(
-        self, rank: int, ranks: Sequence[int], routes: Routes, blame: CauseFinder, name: str
+        self, rank: int, ranks: Sequence[int], routes: Routes, causes: CauseFinder, name: str
     ) -> None:
         super().__init__(rank, ranks, routes)
-        self.blame, self.name, self.plans = blame, name, Plans()
+        self.causes, self.name, self.plans = causes, name, Plans()
         self.is_registered = self.is_inherited = False
         # Only its owner can release an RLock, so a call may do that without knowing if it has it.
         self._lock = threading.RLock()
@@ -71,8 +71,8 @@ class SharedState(GroupState):
         if self._ended:  # by the thread that we waited for
             self.require_usable()
         self._caller = threading.get_ident()
-        self.blame.calls += 1
-        return self.blame.calls
+        self.causes.calls += 1
+        return self.causes.calls
 
     def release(self) -> None:
         if self._caller == threading.get_ident():
@@ -89,7 +89,7 @@ class SharedState(GroupState):
         if not self._ended:
             self._ended = cause
             try:
-                self.blame.announce(cause)
+                self.causes.announce(cause)
             finally:
                 self._disconnect(cause)
 
@@ -164,9 +164,9 @@ def _new_state(group: ProcessGroup, is_registered: bool) -> SharedState:
     ranks = dist.get_process_group_ranks(group) if is_registered else list(range(group.size()))
     name = "the default group" if group is dist.group.WORLD else f"the group of {name_ranks(ranks)}"
     reference = weakref.ref(group)  # or the group could never be freed
-    blame = CauseFinder(lambda: _internals.own_store(reference()), group.rank(), ranks)
-    routes = GroupRoutes(group, ranks, blame, _default_routes)
-    state = SharedState(group.rank(), ranks, routes, blame, name)
+    causes = CauseFinder(lambda: _internals.own_store(reference()), group.rank(), ranks)
+    routes = GroupRoutes(group, ranks, causes, _default_routes)
+    state = SharedState(group.rank(), ranks, routes, causes, name)
     state.timeout, state.is_registered = routes.timeout, is_registered
     return state
 

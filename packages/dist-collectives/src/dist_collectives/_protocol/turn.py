@@ -243,7 +243,7 @@ class Turn:
         counts.turns += 1
         number = state.begin(self.timeout)
         if number is None:
-            cause = state.blame.busy(self._title(state), self.timeout)
+            cause = state.causes.busy(self._title(state), self.timeout)
             state.end(cause)  # this rank has now missed a call
             raise cause.error()
         self.number = number
@@ -333,10 +333,10 @@ class Turn:
             raise outcome from error
 
     def _end_group(self, state: SharedState, error: BaseException) -> None:
-        cause = state.blame.left(error, self._title(state))
+        cause = state.causes.left(error, self._title(state))
         try:
             if isinstance(error, (Stalled, Disconnected)):
-                cause = state.blame.find(error, self._title(state), self.timeout)
+                cause = state.causes.find(error, self._title(state), self.timeout)
                 raise cause.error() from error.__cause__
         finally:
             state.end(cause)

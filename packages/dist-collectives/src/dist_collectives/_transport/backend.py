@@ -24,6 +24,7 @@ class Backend(Transport):
     def __init__(self, group: ProcessGroup, on_slow: Callable[[], None]) -> None:
         super().__init__(group.rank(), group.size())
         self._group: Callable[[], Any] = weakref.ref(group)  # or it could never be freed
+        self._exchanger: Callable[[], Any] = self._group  # what has the all-to-all
         self._on_slow = on_slow
         self._issuing: list[object] = []
 
@@ -99,7 +100,7 @@ class Backend(Transport):
     ) -> None:
         """`exchange`, of bytes that stay as they are until the call completes."""
         options = self._options(dist.AllToAllOptions, done.timeout)
-        method = self._group().alltoall_base
+        method = self._exchanger().alltoall_base
         self._issue(
             lambda: [method(recv, send, recv_counts, send_counts, options)], (send, recv), done
         )

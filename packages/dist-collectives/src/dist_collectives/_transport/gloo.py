@@ -60,6 +60,7 @@ class Gloo(Backend):
         super().__init__(group, on_slow)
         # An all-to-all goes straight to the backend, which saves a tenth of a small one's time.
         self._backend = backend = held_backend(group, device_type)
+        self._exchanger = lambda: backend
         if device_type != "cpu":  # a "cuda:gloo" group refuses CPU tensors, but its Gloo does not
             self._group = lambda: backend
         self._outbox, self._inbox = (bytearray(PACKET_BYTES * self.size) for _ in range(2))
@@ -130,21 +131,9 @@ class Gloo(Backend):
         self._swap(as_bytes(sent), as_bytes(theirs), done)
         done.then(fold, (theirs, kept) if self.rank else (kept, theirs), how, out)
 
-    def _all_to_all(
-        self,
-        send: Tensor,
-        send_counts: Sequence[int],
-        recv: Tensor,
-        recv_counts: Sequence[int],
-        done: Completion,
-    ) -> None:
-        options = _exchange_options(done.timeout)
-        method = self._backend.alltoall_base
-        self._issue(
-            lambda: [method(recv, send, recv_counts, send_counts, options)], (send, recv), done
-        )
-
     def _options(self, kind: Any, timeout: float) -> Any:
+        if kind is dist.AllToAllOptions:
+            return _exchange_options(timeout)
         options = kind()
         options.timeout = _durations(timeout)[1]
         return options

@@ -39,7 +39,7 @@ def host_identity() -> bytes:
     return hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()
 
 
-def apart(size: int) -> list[list[int]]:
+def separate_hosts(size: int) -> list[list[int]]:
     """Each rank as a host of its own."""
     return [[rank] for rank in range(size)]
 
@@ -48,7 +48,7 @@ def hosts_of(offers: Sequence[bytes]) -> list[list[int]]:
     """The ranks that could share memory, in sets that are ordered by their first ranks."""
     hosts, _, pids = zip(*map(_OFFER.unpack, offers), strict=True)
     if _REFUSAL in offers or len(set(zip(hosts, pids, strict=True))) < len(offers):
-        return apart(len(offers))
+        return separate_hosts(len(offers))
     by_host: dict[bytes, list[int]] = {}
     for rank, host in enumerate(hosts):
         by_host.setdefault(host, []).append(rank)

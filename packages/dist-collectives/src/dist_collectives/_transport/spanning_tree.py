@@ -46,7 +46,7 @@ class Wire(ABC):
         """Wait until the frames have left this process."""
 
 
-class Place(NamedTuple):
+class Neighbours(NamedTuple):
     """A rank's neighbours. At the top, `parent` is the other rank there."""
 
     parent: int
@@ -63,15 +63,15 @@ def host_of(rank: int, hosts: Hosts) -> int:
     return next(index for index, members in enumerate(hosts) if rank in members)
 
 
-def place_of(rank: int, hosts: Hosts) -> Place:
+def neighbours_of(rank: int, hosts: Hosts) -> Neighbours:
     """`hosts` has the ranks of two or more hosts, and each one's first rank leads it."""
     host = host_of(rank, hosts)
     leader, *others = hosts[host]
     if rank != leader:
-        return Place(leader, (), False)
+        return Neighbours(leader, (), False)
     parent = 1 - host if host < 2 else (host - 2) // _FAN_OUT
     below = [hosts[index][0] for index in _hosts_below(host, len(hosts))]
-    return Place(hosts[parent][0], others + below, host < 2)
+    return Neighbours(hosts[parent][0], others + below, host < 2)
 
 
 def _in_order(host: int, hosts: Hosts) -> list[int]:
@@ -85,9 +85,9 @@ class SpanningTree:
     def __init__(
         self, rank: int, hosts: Hosts, wire_to: Callable[[int], Wire], on_slow: Callable[[], None]
     ) -> None:
-        place = place_of(rank, hosts)
-        self._rank, self._is_top, self._on_slow = rank, place.is_top, on_slow
-        self._parent, self._children = wire_to(place.parent), list(map(wire_to, place.children))
+        near = neighbours_of(rank, hosts)
+        self._rank, self._is_top, self._on_slow = rank, near.is_top, on_slow
+        self._parent, self._children = wire_to(near.parent), list(map(wire_to, near.children))
         self._order = _in_order(0, hosts) + _in_order(1, hosts)
 
     def meet(self, packet: bytes, timeout: float, merge: Merge | None = None) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""The supervisor's handle on one rank: its process, its channel and its output."""
+"""The supervisor's handle on one rank: its process, its channel, its stacks and its output."""
 
 from __future__ import annotations
 
@@ -9,18 +9,21 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
 from threading import Event, Thread
 
+from .._watch.report import name_ranks
 from .messages import Channel, Failure, Output, Plan, Returned, Start
 from .platform import python_command, skip_inherited_destructors
 from .rank import run_rank
-from .signals import STOP_SIGNALS
+from .signals import DUMP_STACK, STOP_SIGNALS
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _CHUNK = 1 << 16
+_GIL_WAIT = 1.0
 
 
 class RankProcess:
@@ -120,6 +123,38 @@ class RankProcess:
         return Failure(
             "died", f"Rank {self.number} {message}\n\n{self.stack()}".rstrip(), self.number, code
         )
+
+
+def dump_stacks(ranks: Sequence[RankProcess]) -> dict[int, str]:
+    """Of the ranks that are still running. One that holds the GIL answers only the signal."""
+    working = [rank for rank in ranks if rank.working]
+    for rank in working:
+        rank.ask_for_stacks()
+    _wait_for_stacks(working, _GIL_WAIT)
+    for rank in working:
+        if not rank.stack():
+            rank.signal(DUMP_STACK)
+    _wait_for_stacks(working, 3)
+    return {rank.number: rank.stack() or "It did not answer." for rank in working}
+
+
+def _wait_for_stacks(ranks: Sequence[RankProcess], seconds: float) -> None:
+    stacks: list[str] = []
+    for _ in range(round(seconds / 0.05)):
+        previous, stacks = stacks, [rank.stack() for rank in ranks]
+        if stacks == previous and all(stacks):
+            break
+        time.sleep(0.05)
+
+
+def merge_stacks(stacks: Mapping[int, str]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, stack in stacks.items():
+        ranks.setdefault(re.sub(r"Thread 0x\w+", "Thread", stack), []).append(rank)
+    return "\n\n".join(
+        f"At the timeout, {name_ranks(same)} had this stack:\n{stack}"
+        for stack, same in ranks.items()
+    )
 
 
 def _relay(source: int, fd: int, prefix: str, caller: Channel, finished: Event) -> None:

@@ -37,9 +37,8 @@ from .messages import (
 )
 from .nodes import NodeLink
 from .platform import OwnTime
-from .rank_process import RankProcess
+from .rank_process import RankProcess, dump_stacks, merge_stacks
 from .signals import ASK_HANDLING, STOP_SIGNALS, USER_SIGNALS
-from .stacks import dump_stacks, merge_stacks
 
 _POLL_INTERVAL = 0.05
 _DEATH_WAIT = 0.05  # for a death to show that came before a report

@@ -112,10 +112,10 @@ def classify(frames: list[FrameType]) -> tuple[Kind, FrameType]:
     return "other", frame
 
 
-def mark(frame: FrameType) -> bool:
-    """Whether this very frame was marked before. A reference to it would keep its tensors alive.
+def was_seen(frame: FrameType) -> bool:
+    """Whether this very frame was passed before. A reference to it would keep its tensors alive.
 
-    The flag matters only to a debugger, and these frames are a library's.
+    So it gets a flag, which matters only to a debugger. These frames are a library's.
     """
     was_marked, frame.f_trace_lines = not frame.f_trace_lines, False
     return was_marked

@@ -55,7 +55,7 @@ class _Position:
         self._is_idle = cpu - self._cpu <= _IDLE_SHARE * (now - self.looked)
         self._kind = kind = "other" if kind == "backward" and not self._is_idle else kind
         progress = (kind,) if kind == "call" else (kind, on_host, self.issued)
-        is_new_call = kind in ("call", "backward") and not stacks.mark(frame)
+        is_new_call = kind in ("call", "backward") and not stacks.was_seen(frame)
         if has_moved := is_new_call or progress != self._progress:
             self._since, self.is_answered, self._has_pending = now, False, None
         self._progress, self._cpu, self.looked, self.waited = progress, cpu, now, now - self._since

@@ -1,7 +1,7 @@
-"""Make DDP communicate once around any number of forwards and backwards, or none.
+"""Make DDP and FSDP2 reduce once around any number of forwards and backwards, or none.
 
-The chunks run under `no_sync`. What DDP does around a forward happens in two steps that skip the
-module: one before the chunks shares the buffers and rebuilds the buckets, and one after them
+DDP runs the chunks under `no_sync`. What it does around a forward happens in two steps that skip
+the module: one before the chunks shares the buffers and rebuilds the buckets, and one after them
 reduces. The latter reaches every parameter, so it does not matter which chunk used it, or whether
 only the loss did.
 """
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
-from torch.nn.parallel import DistributedDataParallel as Wrapper
+from torch.nn.parallel import DistributedDataParallel
 
 from dist_collectives import ArgumentError
 from dist_collectives.operations import AllReduce, Pinned, Scope, eager, run
@@ -23,17 +23,17 @@ from .. import _internals
 from .._autocast import no_autocast
 from .._graph.step import tensors_in
 
-__all__ = ["Wrapper", "reducing_once", "require_supported", "wrappers_among"]
+DDP = DistributedDataParallel
 
 # For each wrapper whose static graph we have recorded: what no rank used in our latest step.
-_unused: "weakref.WeakKeyDictionary[Wrapper, set[Tensor]]" = weakref.WeakKeyDictionary()
+_unused: "weakref.WeakKeyDictionary[DDP, set[Tensor]]" = weakref.WeakKeyDictionary()
 
 
-def wrappers_among(modules: Iterable[nn.Module]) -> list[Wrapper]:
-    return [module for module in modules if isinstance(module, Wrapper)]
+def ddp_among(modules: Iterable[nn.Module]) -> list[DDP]:
+    return [module for module in modules if isinstance(module, DDP)]
 
 
-def require_supported(wrappers: Sequence[Wrapper]) -> None:
+def require_supported(wrappers: Sequence[DDP]) -> None:
     for wrapper in wrappers:
         if option := _internals.ddp_option_that_ignores_no_sync(wrapper):
             raise ArgumentError(
@@ -42,7 +42,23 @@ def require_supported(wrappers: Sequence[Wrapper]) -> None:
 
 
 @contextlib.contextmanager
-def reducing_once(wrappers: Sequence[Wrapper], scope: Scope) -> Iterator[None]:
+def fsdp2_reducing_once(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside, gradients add up unsharded. Then those reduce whose modules were set to."""
+    states = _internals.fsdp2_states(modules)
+    reducing = [g for state in states for g in _internals.fsdp2_groups(state) if g.reduce_grads]
+    try:
+        for group in reducing:
+            group.reduce_grads = False
+        yield
+    finally:
+        for group in reducing:
+            group.reduce_grads = True
+    if reducing:
+        _internals.fsdp2_finish_backward(states)
+
+
+@contextlib.contextmanager
+def ddp_reducing_once(wrappers: Sequence[DDP], scope: Scope) -> Iterator[None]:
     """Inside, the wrappers do not communicate. Then they reduce, unless under `no_sync`."""
     with contextlib.ExitStack() as stack:
         for wrapper in wrappers:
@@ -64,7 +80,7 @@ def reducing_once(wrappers: Sequence[Wrapper], scope: Scope) -> Iterator[None]:
 
 
 @eager
-def _complete_plain_step(wrapper: Wrapper, _: object, output: object) -> None:
+def _complete_plain_step(wrapper: DDP, _: object, output: object) -> None:
     """The static graph that we recorded has every parameter, and DDP would wait for them all."""
     outputs = [x for x in tensors_in(output) if x.requires_grad]
     if not (wrapper in _unused and wrapper.require_backward_grad_sync and outputs):
@@ -93,7 +109,7 @@ def _complete_plain_step(wrapper: Wrapper, _: object, output: object) -> None:
 
 
 @contextlib.contextmanager
-def _synchronising(wrapper: Wrapper, on: bool) -> Iterator[None]:
+def _synchronising(wrapper: DDP, on: bool) -> Iterator[None]:
     before, wrapper.require_backward_grad_sync = wrapper.require_backward_grad_sync, on
     try:
         yield
@@ -101,7 +117,7 @@ def _synchronising(wrapper: Wrapper, on: bool) -> Iterator[None]:
         wrapper.require_backward_grad_sync = before
 
 
-def _used_anywhere(wrapper: Wrapper, scope: Scope) -> list[bool]:
+def _used_anywhere(wrapper: DDP, scope: Scope) -> list[bool]:
     """Whether each parameter has a gradient on any of the wrapper's ranks."""
     here = [parameter.grad is not None for parameter in _internals.ddp_parameters(wrapper)]
     group = wrapper.process_group
@@ -110,7 +126,7 @@ def _used_anywhere(wrapper: Wrapper, scope: Scope) -> list[bool]:
     return list(map(bool, run(AllReduce("max"), mask, scope).result.tolist()))
 
 
-def _reduce(wrapper: Wrapper, used: Sequence[bool]) -> None:
+def _reduce(wrapper: DDP, used: Sequence[bool]) -> None:
     parameters = _internals.ddp_parameters(wrapper)
     if not parameters:  # it was frozen after it was wrapped
         return
@@ -123,7 +139,7 @@ def _reduce(wrapper: Wrapper, used: Sequence[bool]) -> None:
             parameter.grad = None
 
 
-def _zeros_for(wrapper: Wrapper, parameters: Sequence[Tensor]) -> Tensor:
+def _zeros_for(wrapper: DDP, parameters: Sequence[Tensor]) -> Tensor:
     tables = [m for m in wrapper.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
     sparse = {table.weight for table in tables if table.sparse}
     zero: Tensor = _AddZeros.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
