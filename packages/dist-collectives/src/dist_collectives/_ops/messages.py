@@ -28,6 +28,7 @@ _START, _COUNTS = struct.Struct("<BB?I"), struct.Struct("<qqq")
 # What a rank's messages ask of the devices: nothing, to know them, or to carry bytes.
 _UNUSED, _KNOWN, _CARRYING = range(3)
 _USUAL_START = bytes([_EVERYTHING, _UNUSED, False])
+_NO_BYTES = empty_bytes(0)
 _NBYTES = operator.attrgetter("nbytes")
 
 
@@ -213,17 +214,30 @@ def send_unchecked(
 ) -> Callable[[], Received]:
     """`send`, given each leaf's device type and its bytes from each rank, if any are for us."""
     turn.agree()
-    counts: dict[bool, list[int]] = {}
+    on_host: list[int] = []
+    on_device: list[int] = []
     for place, sizes in leaves:
-        total = counts.setdefault(place == "cpu", [0] * turn.size)
+        total = on_host if place == "cpu" else on_device
+        total += [0] * (turn.size - len(total))
         total[: len(sizes)] = map(operator.add, total, sizes)
-    data = {rank: message.host for rank, message in messages.items()}
-    host = transfer(turn, True, data, counts[True], pattern) if True in counts else empty_bytes(0)
-    device = host
-    if False in counts:
+    host = device = _NO_BYTES
+    packets: Sequence[bytes] = ()
+    is_small = pattern == "shared" and on_host and 0 < min(on_host) == max(on_host) <= NOTE_BYTES
+    if is_small:  # as in a handshake, since making tensors takes longer than sending them
+        own = b"".join(map(read, messages[EVERYONE].host))
+        packets = turn.transport("cpu").gather_bytes(own, turn.completion)
+    elif on_host:
+        data = {rank: message.host for rank, message in messages.items()}
+        host = transfer(turn, True, data, on_host, pattern)
+    if on_device:
         data = {rank: message.device for rank, message in messages.items()}
-        device = transfer(turn, False, data, counts[False], pattern)
-    return lambda: Received((), move(host, CPU), counts.get(True, ()), device)
+        device = transfer(turn, False, data, on_device, pattern)
+
+    def received() -> Received:
+        whole = wrap(b"".join([each[: on_host[0]] for each in packets])) if is_small else host
+        return Received((), move(whole, CPU), on_host, device)
+
+    return received
 
 
 def route_to(turn: Turn, address: int) -> tuple[Pattern, range]:

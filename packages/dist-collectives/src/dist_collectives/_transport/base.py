@@ -179,6 +179,9 @@ class Solo(Transport):
     def gather(self, send: Tensor, recv: Tensor, counts: Sequence[int], done: Completion) -> None:
         recv.copy_(send)
 
+    def gather_bytes(self, data: bytes, done: Completion) -> list[bytes]:
+        return [data]
+
     def exchange(
         self,
         send: Tensor,
