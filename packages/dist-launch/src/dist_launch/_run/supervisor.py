@@ -75,7 +75,8 @@ def run_supervisor(channel_fd: int, *stdio: int, fork: bool = False) -> None:
         for _ in range(plan.nodes.nprocs):
             ranks.append(RankProcess(plan, fork, ranks, caller))
         folder = tempfile.mkdtemp(prefix="dist-launch-errors-")
-        outcome = _Supervisor(plan, caller, caller_pid, ranks, folder).run()
+        supervisor = _Supervisor(plan, caller, caller_pid, ranks, folder)
+        outcome = supervisor.run()  # it stays, since a late signal still writes to its socket
     except Exception as error:
         if os.getpid() != supervisor_pid:
             raise
