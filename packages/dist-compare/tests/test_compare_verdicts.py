@@ -102,6 +102,51 @@ def test_a_second_loader_must_be_sharded_too(script):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("part", "found"),
+    [
+        (
+            "random_split(data, [45, 15], torch.Generator().manual_seed(rank))[0]",
+            ["repeated-samples"],
+        ),
+        pytest.param("random_split(data, [45, 15])[0]", [], marks=only_in_full),
+        pytest.param("Subset(data, [*range(20), 0][rank::3]); size = 1", [], marks=only_in_full),
+    ],
+)
+def test_samples_are_followed_through_a_subset(part, found, script):
+    before = f"from torch.utils.data import *; data = {part}\n"
+    before += "sampler = DistributedSampler(data, size, rank % size)"
+    report = compare([script(before)], nprocs=3, steps=2)
+    assert (report.status, causes(report)) == (len(found), found), report
+
+
+CLIPS_BY_HAND = """
+def clip():
+    norm = torch.cat([p.grad.flatten() for p in parameters]).norm()
+    for p in parameters: p.grad.mul_((0.01 / norm).clamp(max=1))
+torch.Tensor.backward = lambda loss: (torch.autograd.backward(loss), clip())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("factor", "found"), [("size", ["scale"]), pytest.param("1", [], marks=only_in_full)]
+)
+def test_clipping_by_hand_hides_no_factor(factor, found, script):
+    report = compare([script(CLIPS_BY_HAND, f"loss = loss * {factor}")], nprocs=2, steps=2)
+    assert (report.status, causes(report)) == (len(found), found), report
+
+
+@pytest.mark.slow
+@only_in_full
+def test_draws_from_one_list_of_weights_are_replayed(script):
+    draw = "torch.multinomial(torch.ones(9), len(x), replacement=True)[:, None]"
+    assert compare(
+        [script("torch.manual_seed(rank)", f"loss = model(x * {draw}).sum() / len(x)")], nprocs=2
+    )
+
+
+@pytest.mark.slow
 @only_in_full
 def test_a_hang_is_named_with_its_line(script):
     report = compare([script("", "while rank == 1: time.sleep(1)")], nprocs=2, timeout=20)

@@ -5,13 +5,19 @@ import re
 import shlex
 import tempfile
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ._comparison import Comparison
 from ._records import Run
-from ._report import FIXES, Report
+from ._report import DIFFERENT, FIXES, Report
 
 STEPS, TIMEOUT = 4, 120.0
+_SMALL = 2**-10
+_HIDDEN = (
+    "The script's own clipping hides this while the gradients are large, so both runs had their "
+    "loss scaled down."
+)
 
 
 def compare(
@@ -56,12 +62,23 @@ def compare(
         words if one_process_args is None else start + _words("one_process_args", one_process_args)
     )
     allowed = _causes(allow)
-    # A short name, since the script's Unix sockets go there too.
-    with tempfile.TemporaryDirectory(prefix="dc") as folder:
-        run = Run(
-            Path(folder), "ranks", f"{nprocs} ranks", words, nprocs, steps, "batch-norm" in allowed
-        )
-        return Comparison(run, own, allowed, timeout).report()
+
+    def compare_with(loss_factor: float, title: str) -> tuple[Report, bool]:
+        # A short name, since the script's Unix sockets go there too.
+        with tempfile.TemporaryDirectory(prefix="dc") as folder:
+            run = Run(Path(folder), "ranks", title, words, nprocs, steps, "batch-norm" in allowed)
+            comparison = Comparison(replace(run, loss_factor=loss_factor), own, allowed, timeout)
+            return comparison.report(), comparison.may_hide_a_factor
+
+    report, may_hide_a_factor = compare_with(1, f"{nprocs} ranks")
+    if report and may_hide_a_factor:
+        unclipped, _ = compare_with(_SMALL, f"{nprocs} ranks, below the clipping")
+        if unclipped.status == DIFFERENT:
+            unclipped.notes.append(_HIDDEN)
+            return unclipped
+        if not unclipped:
+            report.not_compared.insert(0, "the gradients before the script's own clipping")
+    return report
 
 
 def _words(name: str, given: object) -> list[str]:

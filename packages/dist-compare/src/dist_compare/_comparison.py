@@ -10,7 +10,7 @@ import torch
 
 from . import _dealing, _gradients, _runs
 from ._data_faults import data_faults
-from ._diagnosis import Diagnosis, pairs_of
+from ._diagnosis import Diagnosis, is_clipped_by_hand, pairs_of
 from ._gradients import Tolerance
 from ._records import OUT_OF_BATCHES, Record, Run
 from ._replicas import other_start, reduces_in_the_step, replica_faults
@@ -57,6 +57,11 @@ class Comparison:
         self._give_verdict(obstacle)
         self._report.not_compared = self._not_compared()
         return self._report
+
+    @property
+    def may_hide_a_factor(self) -> bool:
+        """Gradients that the script clips by itself are equal whatever their factor was."""
+        return self._alone is not None and is_clipped_by_hand(self._alone)
 
     def _between_replicas(self) -> list[Finding]:
         """If the optimizer reduces the gradients, they are read after its step from here on."""

@@ -56,12 +56,16 @@ def _shared_indices(ranks: Sequence[Record], key: PassKey) -> Iterator[Finding]:
     for a, b in _data_parallel_pairs(ranks):
         if a in reading and b in reading and reading[a].probe == reading[b].probe != b"":
             # A sampler may pad the last batch with samples of other ranks.
-            first, second = (_flat(p.order[:-1] or p.order) for p in (reading[a], reading[b]))
+            first, second = (
+                [at if p.subset is None else p.subset[at] for at in _flat(p.order[:-1] or p.order)]
+                for p in (reading[a], reading[b])
+            )
             is_drawn = reading[a].has_replacement or any(
                 len({*x}) < len(x) for x in (first, second)
             )
             shared = len({*first} & {*second}) if len(reading[a].order) > 1 and not is_drawn else 0
-            if shared or (len({*first}) > 1 and first == second):
+            padding = len(ranks) - 1 if reading[a].subset != reading[b].subset else 0  # anywhere
+            if shared > padding or (len({*first}) > 1 and first == second):
                 yield Finding(
                     "repeated-samples",
                     f"In one epoch of the loader at {key[0]}, ranks {a} and {b} both get "
@@ -112,7 +116,8 @@ def _repeated_shuffle(record: Record) -> Iterator[Finding]:
 
     for (line, dataset, number), first in record.passes.items():
         second = record.passes.get((line, dataset, number + 1))
-        if second and first.has_ended and is_shuffled(first) and first.order == second.order:
+        is_over = first.has_ended or len(first.batches) == first.length
+        if second and is_over and is_shuffled(first) and first.order == second.order:
             yield Finding(
                 "repeated-shuffle", f"The loader at {line} has the same shuffle in two epochs."
             )

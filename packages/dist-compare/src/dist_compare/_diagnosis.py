@@ -34,6 +34,12 @@ def pairs_of(ranks: Record, alone: Record, step: int) -> list[Pair]:
     return [final]
 
 
+def is_clipped_by_hand(record: Record) -> bool:
+    """Whether two steps have gradients of one norm, without a clipping function that we know."""
+    norms = sorted(size(step.gradients) for step in record.steps if not step.unclipped)
+    return any(a > 0 and math.isclose(a, b, rel_tol=1e-4) for a, b in itertools.pairwise(norms))
+
+
 class Diagnosis:
     def __init__(self, ranks: Sequence[Record], alone: Record, tolerance: Tolerance) -> None:
         self._ranks, self._alone, self._tolerance = ranks, alone, tolerance
@@ -62,7 +68,7 @@ class Diagnosis:
         factor = factor_between(pair.got, pair.due)
         if not self._tolerance.exceeded(scaled(pair.due, factor), pair.got):
             evidence = f"Every gradient is {self._times(factor)} that of one process."
-            if self._is_clipped_by_hand():
+            if is_clipped_by_hand(self._alone):
                 return {"clipping": f"{evidence} One process clips to one norm at each step."}
         else:
             due = {at: pair.due[at] for at in odd if at in pair.due}
@@ -96,7 +102,7 @@ class Diagnosis:
         span = f"{min(ratios):.3g} to {max(ratios):.3g}"
         found = {"mean-of-means": f"{right} they count {span} times as much as on one process."}
         factor = float(got.sum() / due.sum())
-        if abs(math.log(abs(factor) or 1)) > 0.3 and not self._is_clipped_by_hand():
+        if abs(math.log(abs(factor) or 1)) > 0.3 and not is_clipped_by_hand(self._alone):
             found["scale"] = f"Together they count {self._times(factor)} as much."
         return found
 
@@ -117,10 +123,6 @@ class Diagnosis:
         if math.isclose(factor, 1 / count, rel_tol=0.01):
             return f"1/{count} (one over the world size) times"
         return f"{factor:.3g} times"
-
-    def _is_clipped_by_hand(self) -> bool:
-        norms = sorted(size(step.gradients) for step in self._alone.steps if not step.unclipped)
-        return any(a > 0 and math.isclose(a, b, rel_tol=1e-4) for a, b in itertools.pairwise(norms))
 
     def _weights(self, pair: Pair) -> tuple[list[str], list[Tensor | None]]:
         """Of each rank's backwards in `got` and in `due`; None if no weights give it."""

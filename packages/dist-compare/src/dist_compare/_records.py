@@ -47,7 +47,8 @@ class Pass:
     has_ended: bool = False
     order: list[list[int]] = field(default_factory=list)  # the sampler's batches, also unread ones
     is_order_whole: bool = False
-    probe: bytes = b""  # equal where an index means the same sample
+    subset: list[int] | None = None  # what each index means in the whole dataset, for a Subset
+    probe: bytes = b""  # equal where an index of the whole dataset means the same sample
     may_shuffle: bool = False
     has_replacement: bool = False
     lacks_set_epoch: bool = False
@@ -114,6 +115,7 @@ class Run:
     is_perturbed: bool = False  # it reverses the ranks, and changes the parameters' last bits
     redealt: tuple[tuple[PassKey, int], ...] = ()  # rounds that swap samples with each other
     in_sequence: bool = False
+    loss_factor: float = 1.0  # a small one keeps the gradients below the script's clipping
 
     def path(self, rank: int, kind: str) -> Path:
         return self.folder / f"{self.name}-{rank}.{kind}"

@@ -30,9 +30,9 @@ FIXES = {
     "and start each rank's labels where its rows start.",
     "batch-norm": "Use dist_autograd.nn.convert_sync_batchnorm(model). If it is meant, pass "
     "--allow batch-norm to compare the rest.",
-    "statistics": "Compute whatever spans the batch, such as a mean, a variance or the negatives "
-    "of a contrastive loss, over all data-parallel ranks and no others. Give every rank the same "
-    "terms of the loss, and labels that start where its rows start.",
+    "statistics": "Compute whatever spans the batch, such as a count of tokens, a mean, a variance "
+    "or the negatives of a contrastive loss, over all data-parallel ranks and no others. Give "
+    "every rank the same terms of the loss, and labels that start where its rows start.",
     "clipping": "Clip once, after the reduction, by the norm of the whole model's gradient, as "
     "dist_autograd.clip_grad_norm_ does.",
 }

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import textwrap
 from typing import NamedTuple
 
 import dist_launch
@@ -70,7 +71,8 @@ def start(run: Run, timeout: float) -> Outcome:
     elif isinstance(error, dist_launch.RankDied):
         what = f"exited with status {error.exitcode}{f' on rank {rank}' * (run.nprocs > 1)}."
     else:
-        summary = f"{type(error).__name__}: {error}".splitlines()[0][:_LONGEST_LINE].rstrip(".")
+        summary = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+        summary = textwrap.shorten(summary, _LONGEST_LINE)
         line = records[rank].failed_line
         what = f"failed{f' on rank {rank}' * (run.nprocs > 1)}{line and f' in {line}'}"
         what += f" with {summary}."

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, dataloader
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subset, dataloader
 
 import dist_world
 
@@ -112,8 +112,6 @@ class Loaders:
             has_epochs = hasattr(sampler, "set_epoch") and sampler is not loader
             made.may_shuffle |= has_epochs or isinstance(sampler, RandomSampler)
             made.has_replacement |= getattr(sampler, "replacement", False) is True
-            if isinstance(sampler, DistributedSampler) and sampler.shuffle:
-                made.lacks_set_epoch |= id(sampler) not in self._epochs_set
         self._session.record.passes[key], self._session.has_begun = made, True
         iterator._dist_compare = _Open(key, loader, [])
 
@@ -225,9 +223,16 @@ class Loaders:
         own = self._session.record.passes[key]
         if not own.is_map:
             return
+        # Only now, since a trainer may begin the pass first.
+        own.lacks_set_epoch = any(
+            isinstance(each, DistributedSampler)
+            and each.shuffle
+            and id(each) not in self._epochs_set
+            for each in _chain(opened.loader, "batch_sampler", "sampler")
+        )
         own.order, count = list(opened.asked), 0
         with contextlib.suppress(Exception), _loaders_own(), _with_one_seed():
-            dataset = opened.loader.dataset
+            dataset, own.subset = _whole_dataset(opened.loader.dataset)
             rows = [dataset[at] for at in (0, len(dataset) // 2, len(dataset) - 1)]
             own.probe = digest(dumps((len(dataset), rows)))
             for index in sampler:
@@ -269,6 +274,15 @@ def _chain(start: Any, *attributes: str) -> Iterator[Any]:
         inner = [getattr(start, name, None) for name in attributes]
         if (start := next((each for each in inner if each is not None), None)) is None:
             return
+
+
+def _whole_dataset(dataset: Any) -> tuple[Any, list[int] | None]:
+    """What a Subset was taken from, and its indices there. Each rank may have taken another."""
+    if type(dataset) is not Subset or len(dataset) > _LONGEST_ORDER:
+        return dataset, None
+    whole, outer = _whole_dataset(dataset.dataset)
+    indices = [at if outer is None else outer[at] for at in map(int, dataset.indices)]
+    return (whole, indices) if len({*indices}) == len(indices) else (dataset, None)
 
 
 def _kind(loader: Any) -> tuple[str, int] | None:

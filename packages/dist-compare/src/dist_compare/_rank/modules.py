@@ -48,9 +48,13 @@ class Modules:
         wrap(F, "batch_norm", self._batch_norm)
         wrap(torch.amp.grad_scaler.GradScaler, "__init__", _with_small_scale)
 
-    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _backward(
+        self, original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         self.backwards += 1
-        return original(*args, **kwargs)
+        if (factor := self._session.run.loss_factor) != 1 and grad_tensors is None:
+            grad_tensors = _pytree.tree_map(lambda loss: torch.full_like(loss, factor), tensors)
+        return original(tensors, grad_tensors, *args, **kwargs)
 
     def _note_parent(self, parent: nn.Module, *_: object) -> None:
         self._known[id(parent)] = parent

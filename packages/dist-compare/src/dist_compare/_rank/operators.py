@@ -42,6 +42,8 @@ class Watcher(_python_dispatch.TorchDispatchMode):
             is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
             if is_random and not (result.is_meta or is_dtensor(result)):
                 numbers = [x for x in args if isinstance(x, (int, float))]
+                if name == "multinomial":  # its first number is a length, as in a shape
+                    del numbers[:1]
                 state = generator_state(result.device, (kwargs or {}).get("generator"))
                 self._on_draw(f"{name} at {script_line()}", Draw(result, repr(numbers), state))
         elif name in _GATHERS:  # FSDP's are flat, and those of objects are bytes
