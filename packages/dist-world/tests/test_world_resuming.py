@@ -108,3 +108,23 @@ def test_a_stateful_data_loader_resumes_on_another_world(batched, workers):
     steps = train(0)
     for done, (epoch, _, state) in enumerate(steps[:6], start=1):
         assert [step[:2] for step in train(epoch, state)] == [step[:2] for step in steps[done:]]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("length", "drop_last"), [(13, False), (15, True)])
+def test_a_finished_loader_goes_on_to_the_chosen_epoch(length, drop_last):
+    """Its workers' last state is short of the end, on a rank with fewer items or with drop_last."""
+    torchdata = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def make():
+        sampler = Sampler(length, shuffle=True, world=WorldInfo(1, 2))
+        options = {"sampler": sampler, "num_workers": 1, "drop_last": drop_last}
+        return sampler, torchdata.StatefulDataLoader(range(length), 2, collate_fn=list, **options)
+
+    (sampler, loader), (new_sampler, resumed) = make(), make()
+    first = list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    sampler.set_epoch(1)
+    new_sampler.set_epoch(1)
+    assert list(resumed) == list(loader) != first

@@ -70,8 +70,9 @@ class _Pass(Iterator[_T]):
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._start(self._order.loaded(state))
-        # That loader restores the sampler only now, after the program has chosen its next epoch.
-        if self._order.skip == self._order.length() and self._sampler._chosen:
+        # That loader has restored the sampler only now, over the epoch that the program chose.
+        # If it had finished this pass, it starts that epoch next.
+        if self._sampler._chosen:
             self._sampler._order = self._sampler._chosen
 
 
