@@ -62,6 +62,7 @@ def layouts(kind):
         ),
         "an empty stage": ([{0: on_b}, {}][row], {a: [[0], []][row]}),
         "stages of experts": ({rank: plain, 4 + row: on_b}, {a: [rank, 4 + row], b: [rank]}),
+        "a sharded and a replicated tower": ({row: [on_b, on(b, Replicate())][row]}, {None: [row]}),
         "a split that holds the mesh": ({row: on_b}, {grid: [row]}),
     }
 
@@ -110,6 +111,35 @@ def test_a_missing_copy_of_a_shard_is_refused_and_a_missing_shard_counts_as_zero
         assert da.clip_grad_norm_(on_b, math.inf, group=grid["b"]) == 5
 
 
+@pytest.mark.ranks(4, backend="gloo")
+def test_towers_that_every_rank_lists_must_be_split():
+    def tower(ranks, number):
+        mesh = dist.DeviceMesh("cpu", ranks)
+        local = torch.full((2,), number / 2) if dist.get_rank() in ranks else torch.empty(0)
+        return with_gradient(DTensor.from_local(local, mesh, [Shard(0)], shape=(4,), stride=(1,)))
+
+    both = [tower([0, 1], 3.0), tower([2, 3], 4.0)]
+    with pytest.raises(da.ArgumentError, match=r"name it in split=\{None"):
+        da.clip_grad_norm_(both, 1)
+    assert da.clip_grad_norm_(both, 1, split={None: both}) == 5
+
+
+@on_a_grid
+def test_the_manuals_way_for_a_layer_that_stages_share(kind):
+    mesh, stage = mesh_of(kind, pp=2, dp=2), dist.get_rank() // 2
+    gradients = whole_gradients(kind)[:3]
+    alone = list(map(with_gradient, gradients))
+    expected = nn.utils.clip_grad_norm_(alone, 0.5, foreach=False)
+    own, tied = (
+        with_gradient(distribute_tensor(gradients[n], mesh["dp"], [Shard(0)])) for n in (stage, 2)
+    )
+    counted = [own] if stage else [own, tied]
+    norm = da.clip_grad_norm_(counted, math.inf, split={mesh["pp"]: counted})
+    nn.utils.clip_grads_with_norm_([own, tied], 0.5, norm)
+    assert_close(norm, expected)
+    assert_close([p.grad.full_tensor() for p in (own, tied)], [alone[stage].grad, alone[2].grad])
+
+
 @needs_fsdp2
 @on_a_grid
 def test_on_fsdp2_and_tensor_parallelism_with_one_reduction_and_no_wait(kind):
@@ -139,9 +169,11 @@ def test_on_fsdp2_and_tensor_parallelism_with_one_reduction_and_no_wait(kind):
     with pytest.raises(da.ArgumentError, match="Leave out group="):
         da.clip_grad_norm_(model.parameters(), 1, group=mesh["dp"])
     copied = with_gradient(distribute_tensor(x, mesh["tp"], [Replicate()]))
+    for group in (None, mesh["dp"]):
+        assert_close(da.clip_grad_norm_(copied, math.inf, split={group: copied}), x.norm() * 2**0.5)
+    everywhere = with_gradient(distribute_tensor(x, mesh, [Replicate(), Replicate()]))
     with pytest.raises(da.ArgumentError, match="across the DTensor's mesh"):
-        da.clip_grad_norm_(copied, 1, split={None: copied})
-    assert_close(da.clip_grad_norm_(copied, 1, split={mesh["dp"]: copied}), x.norm() * 2**0.5)
+        da.clip_grad_norm_(everywhere, 1, split={mesh["dp"]: everywhere})
 
 
 def test_odd_arguments_on_one_process():

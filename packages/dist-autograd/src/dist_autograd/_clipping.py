@@ -125,8 +125,9 @@ def _clip(given: Any, max_norm: Any, norm_type: Any, split: Any, scope: Scope) -
         if holders is not None and any(count % len(members) for count in holders.tolist()):
             raise ArgumentError(
                 "Some ranks have the gradient of a shard, and others that should hold a copy of it "
-                "have none. Reduce the gradients first. Name in split= what only some ranks have, "
-                "or pass as group= only the ranks that hold the model."
+                "have none. Reduce the gradients first, and pass as group= only the ranks that "
+                "hold the model. Name in split= what only one stage or tower has, and list a layer "
+                "that stages share on only one of them, as the manual's page on meshes shows."
             )
         norm = None if sums is None else (sums[0] + sums[1] / sums[2].clamp_min(1)) ** (1 / order)
     norm = zero if norm is None else norm  # no rank has a parameter
@@ -205,11 +206,18 @@ def _by_layout(
     """This rank's part of each gradient."""
     found: dict[_Layout, list[Tensor]] = {}
     dtensor = dtensor_type()
+    parameter: Any
     for parameter in parameters:
-        gradient: Any = parameter.grad
+        gradient = parameter.grad
+        layout = _Layout(None, (), splits.get(parameter, ()) if splits else ())
+        is_shared = isinstance(parameter, dtensor) and parameter.requires_grad and not layout.splits
+        if is_shared and parameter.device_mesh.get_coordinate() is None:
+            raise ArgumentError(
+                "A parameter is a DTensor on a mesh without this rank, so the mesh's ranks would "
+                "take it for one that all have. On every rank, name it in split={None: ...}."
+            )
         if gradient is None:
             continue
-        layout = _Layout(None, (), splits.get(parameter, ()) if splits else ())
         if isinstance(gradient, dtensor):
             layout = _Layout(gradient.device_mesh, tuple(gradient.placements), layout.splits)
             gradient = gradient.to_local()
@@ -224,21 +232,23 @@ def _by_layout(
 
 def _count_pieces(layout: _Layout, members: Ranks) -> int:
     """How many ranks of the group hold different pieces of such a gradient."""
-    spans = list(layout.splits)
+    spans, count = list(layout.splits), Fraction(1)
     if layout.mesh is not None and (coordinate := layout.mesh.get_coordinate()) is not None:
         pairs = zip(layout.placements, coordinate, strict=True)
         cuts = [
             at if each.is_replicate() or each.is_partial() else slice(None) for each, at in pairs
         ]
-        spans.append(frozenset(layout.mesh.mesh[tuple(cuts)].flatten().tolist()))
-        copies = {*layout.mesh.mesh.flatten().tolist()} - spans[-1]
-        if any(copies & split for split in layout.splits):
+        distinct = frozenset(layout.mesh.mesh[tuple(cuts)].flatten().tolist())
+        on_mesh = frozenset(layout.mesh.mesh.flatten().tolist())
+        # A group that holds the whole mesh splits the meshes, each of which keeps its copies.
+        spans.append(on_mesh if any(on_mesh <= split for split in layout.splits) else distinct)
+        count = Fraction(len(distinct), len(spans[-1]))
+        if any((on_mesh - distinct) & split for split in layout.splits if not on_mesh <= split):
             raise ArgumentError(
                 "split says that ranks have their own gradient, but it is a DTensor of which they "
-                "have copies. Name only a group that lies across the DTensor's mesh."
+                "have copies. Name a group that lies across the DTensor's mesh, or holds all of it."
             )
     # Spans that overlap, such as a mesh and a group that holds it, count the common ranks once.
-    count = Fraction(1)
     for number in range(1, len(spans) + 1):
         for some in itertools.combinations(spans, number):
             count *= Fraction(len(frozenset.intersection(*some))) ** (1 if number % 2 else -1)

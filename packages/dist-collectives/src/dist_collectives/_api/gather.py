@@ -75,7 +75,7 @@ def all_gather(
     Args:
         x: Lengths along `dim` may differ and may be 0. A rank with nothing may pass None.
         dim: The dim to join along.
-        stack: Join along a new dim instead.
+        stack: Join along a new dim instead. Every rank must then pass a value.
         pad: Lets the other dims differ, and fills their ends.
         sizes: With `check=False`, each rank's length if they differ.
         group: The ranks that take part; by default all.
