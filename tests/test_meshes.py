@@ -265,9 +265,12 @@ def test_the_manuals_advice_on_experts_divide_factors_and_micro_batches():
     experts = [nn.Sequential(nn.Linear(3, 2), nn.Tanh()).double() for _ in range(4)]
     lengths = [3, 1, 0, 2]  # in micro-batches of one row
 
-    for way in ("ignored", "sharded", "summed"):
+    expert_meshes = {"sharded": mesh["dp"], "alone": mesh_of(ep=4, dp=1)["dp"]}
+    expert_meshes["replicated"] = mesh_of(copies=2, shard=1, ep=2)["copies", "shard"]
+
+    for way in ("ignored", *expert_meshes, "summed"):
         whole, heads = copy.deepcopy((body, experts))
-        owner = [0, 1, 2, 3] if way == "ignored" else [0, 1, 0, 1] if way == "sharded" else [0] * 4
+        owner = [r % {"ignored": 4, "alone": 4, "summed": 1}.get(way, 2) for r in range(4)]
         rows = [heads[owner[r]](whole(x[r, : lengths[r]])) for r in range(4)]
         (torch.cat(rows).sum() / sum(lengths)).backward()
 
@@ -275,9 +278,8 @@ def test_the_manuals_advice_on_experts_divide_factors_and_micro_batches():
         ignored = set(model[1].parameters()) if way == "ignored" else set()
         for parameter in ignored:
             parameter.register_hook(lambda gradient: gradient / 4)
-        if way == "sharded":
-            fully_shard(model[1], mesh=mesh["dp"]).set_gradient_divide_factor(4)
-            model[1].set_force_sum_reduction_for_comms(True)
+        if way in expert_meshes:
+            fully_shard(model[1], mesh=expert_meshes[way])
         fully_shard(model, mesh=line, ignored_params=ignored)
         if way == "summed":
             model.set_gradient_divide_factor(1)
@@ -286,6 +288,37 @@ def test_the_manuals_advice_on_experts_divide_factors_and_micro_batches():
         for row, mask in dc.lockstep(micro_batches, fill=(x[0, 0], 0)):
             loss = da.global_mean((model(row) * mask).sum(), lengths[rank])
             (loss / 4 if way == "summed" else loss).backward()
+        for parameter in model[1].parameters() if way in expert_meshes else ():
+            parameter.grad *= expert_meshes[way].size() / 4
+        if way in expert_meshes:
+            dc.assert_in_sync(model[0])
+            dc.assert_in_sync(model[1], group=expert_meshes[way])
         due = [*whole.parameters(), *heads[owner[rank]].parameters()]
         for got, expected in zip(model.parameters(), due, strict=True):
             assert_close(getattr(got.grad, "full_tensor", got.grad.clone)(), expected.grad, msg=way)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.ranks(3, backend="gloo")
+def test_the_manuals_advice_on_checkpoints_of_batch_norm_and_unused_parameters(tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def make():
+        model = nn.BatchNorm1d(2)
+        model.spare = nn.Parameter(torch.ones(1))
+        return model, torch.optim.Adam(model.parameters())
+
+    (model, optimizer), resumed = make(), make()
+    model(torch.arange(6.0).view(3, 2) * (1 + dist.get_rank())).sum().backward()
+    dc.all_reduce_([parameter.grad for parameter in model.parameters()])
+    optimizer.step()
+    dc.broadcast_([*model.buffers()])
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)
+
+    saved = dict(zip("mo", get_state_dict(*resumed), strict=True))
+    dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_state_dict(*resumed, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+    assert_close(resumed[0].state_dict(), model.state_dict())
+    assert_close(resumed[1].state[resumed[0].bias], optimizer.state[model.bias])

@@ -53,3 +53,9 @@ def test_the_ranks_meet_at_the_url(scheme, has_launcher, tmp_path):
 def test_other_urls_are_refused(url):
     with pytest.raises(ValueError, match="Pass 'tcp://HOST:PORT'"):
         dist_launch.init(init_method=url)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_without_a_size_is_refused_where_no_launcher_gives_one(rank):
+    with pytest.raises(ValueError, match="No launcher gives"):
+        dist_launch.init(init_method=f"tcp://127.0.0.1:{free_port()}?rank={rank}")

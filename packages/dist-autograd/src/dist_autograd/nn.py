@@ -234,8 +234,9 @@ def revert_sync_batchnorm(module: M) -> M:
     """Turn every `SyncBatchNorm` in `module`, ours or torch's, into plain batch norm, in place.
 
     A layer that `convert_sync_batchnorm` made is a `BatchNorm1d`, `2d` or `3d` again. Any other
-    takes inputs of any number of dims, as before. The layers keep their parameters, buffers and
-    hooks. A subclass that would lose behaviour of its own is refused, and nothing is changed.
+    takes inputs of any number of dims, as before, so its class is ours, and a pickle of it needs
+    this package. The layers keep their parameters, buffers and hooks. A subclass that would lose
+    behaviour of its own is refused, and nothing is changed.
 
     Args:
         module: A model, or one batch norm. It is returned.

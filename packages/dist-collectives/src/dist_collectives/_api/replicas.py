@@ -172,7 +172,10 @@ def _report(rows: Mapping[str, list[str]], count: int, unlisted: set[int], is_sh
         lines.append(f"  and {len(rows) - _MOST_LEAVES} more")
     if unlisted:
         lines.append(f"  not listed, but different again: {name_ranks(unlisted)}")
-    advice = "Make every rank start from the same state and take the same steps. "
+    advice = (
+        "Leave out what a rank has for itself, such as its experts. Otherwise, make every rank "
+        "start from the same state and take the same steps. "
+    )
     return "\n".join([*lines, advice + (_COPY_SHARDED if is_sharded else _COPY)])
 
 

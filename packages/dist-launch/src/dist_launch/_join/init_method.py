@@ -22,7 +22,8 @@ class InitMethod(NamedTuple):
     def applied_to(self, world: WorldInfo) -> WorldInfo:
         rank = world.rank if self.rank is None else self.rank
         size = world.world_size if self.world_size is None else self.world_size
-        if (rank, size) != (world.rank, world.world_size):
+        lacks_size = self.rank is not None and self.world_size is None and world.launcher is None
+        if lacks_size or (rank, size) != (world.rank, world.world_size):
             if world.world_size > 1:
                 raise LaunchError(
                     f"init_method makes this rank {rank} of {size}, but the launcher made it rank "
