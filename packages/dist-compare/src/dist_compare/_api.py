@@ -68,16 +68,16 @@ def compare(
         with tempfile.TemporaryDirectory(prefix="dc") as folder:
             run = Run(Path(folder), "ranks", title, words, nprocs, steps, "batch-norm" in allowed)
             comparison = Comparison(replace(run, loss_factor=loss_factor), own, allowed, timeout)
-            return comparison.report(), comparison.may_hide_a_factor
+            return comparison.report(), comparison.needs_a_smaller_loss
 
-    report, may_hide_a_factor = compare_with(1, f"{nprocs} ranks")
-    if report and may_hide_a_factor:
+    report, needs_a_smaller_loss = compare_with(1, f"{nprocs} ranks")
+    if report and needs_a_smaller_loss:
         unclipped, _ = compare_with(_SMALL, f"{nprocs} ranks, below the clipping")
         if unclipped.status == DIFFERENT:
             unclipped.notes.append(_HIDDEN)
             return unclipped
-        if not unclipped:
-            report.not_compared.insert(0, "the gradients before the script's own clipping")
+        if unclipped:
+            report.not_compared = unclipped.not_compared
     return report
 
 

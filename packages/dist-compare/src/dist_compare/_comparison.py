@@ -59,9 +59,10 @@ class Comparison:
         return self._report
 
     @property
-    def may_hide_a_factor(self) -> bool:
-        """Gradients that the script clips by itself are equal whatever their factor was."""
-        return self._alone is not None and is_clipped_by_hand(self._alone)
+    def needs_a_smaller_loss(self) -> bool:
+        """A script's own clipping hides any factor. In float16, a smaller loss would underflow."""
+        is_half = any(record.precision is torch.float16 for record in self._ranks)
+        return self._alone is not None and is_clipped_by_hand(self._alone) and not is_half
 
     def _between_replicas(self) -> list[Finding]:
         """If the optimizer reduces the gradients, they are read after its step from here on."""
@@ -308,6 +309,8 @@ class Comparison:
     def _not_compared(self) -> list[str]:
         first, steps = self._ranks[0], self._report.steps
         left = [f"steps after step {steps}" if steps else "any gradient with one process's"]
+        if self._alone and is_clipped_by_hand(self._alone):
+            left.append("the gradients before the script's own clipping")
         left += ["dropout, which was turned off"] * first.has_dropout
         left += ["batch norm's statistics, which were frozen"] * self._run.freezes_batch_norm
         passes = [each for each in first.passes.values() if each.batches]

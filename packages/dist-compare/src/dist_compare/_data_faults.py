@@ -57,7 +57,7 @@ def _shared_indices(ranks: Sequence[Record], key: PassKey) -> Iterator[Finding]:
         if a in reading and b in reading and reading[a].probe == reading[b].probe != b"":
             # A sampler may pad the last batch with samples of other ranks.
             first, second = (
-                [at if p.subset is None else p.subset[at] for at in _flat(p.order[:-1] or p.order)]
+                [p.subset.get(at, at) for at in _flat(p.order[:-1] or p.order)]
                 for p in (reading[a], reading[b])
             )
             is_drawn = reading[a].has_replacement or any(

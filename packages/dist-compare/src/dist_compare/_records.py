@@ -47,7 +47,7 @@ class Pass:
     has_ended: bool = False
     order: list[list[int]] = field(default_factory=list)  # the sampler's batches, also unread ones
     is_order_whole: bool = False
-    subset: list[int] | None = None  # what each index means in the whole dataset, for a Subset
+    subset: dict[int, int] = field(default_factory=dict)  # a Subset's indices in the whole dataset
     probe: bytes = b""  # equal where an index of the whole dataset means the same sample
     may_shuffle: bool = False
     has_replacement: bool = False

@@ -195,11 +195,8 @@ class GroupRoutes(Routes):
         all_say = functools.partial(_vote_by_reduction, self.host, timeout)
         if not all_say(private_gloo.is_link_wanted() and self._gloo is not None):
             return
-        hosts = (
-            hosts
-            if negotiation.share_memory(offers, hosts, all_say)
-            else separate_hosts(len(offers))
-        )
+        if not negotiation.share_memory(offers, hosts, all_say):
+            hosts = separate_hosts(len(offers))
         rank, memory = self.host.rank, negotiation.memory
         members = list(hosts[host_of(rank, hosts)])
         self._memory, self._wires = memory, GlooWires(self._gloo) if rank == members[0] else None

@@ -276,13 +276,13 @@ def _chain(start: Any, *attributes: str) -> Iterator[Any]:
             return
 
 
-def _whole_dataset(dataset: Any) -> tuple[Any, list[int] | None]:
+def _whole_dataset(dataset: Any) -> tuple[Any, dict[int, int]]:
     """What a Subset was taken from, and its indices there. Each rank may have taken another."""
     if type(dataset) is not Subset or len(dataset) > _LONGEST_ORDER:
-        return dataset, None
+        return dataset, {}
     whole, outer = _whole_dataset(dataset.dataset)
-    indices = [at if outer is None else outer[at] for at in map(int, dataset.indices)]
-    return (whole, indices) if len({*indices}) == len(indices) else (dataset, None)
+    indices = [outer.get(at, at) for at in map(int, dataset.indices)]
+    return (whole, dict(enumerate(indices))) if len({*indices}) == len(indices) else (dataset, {})
 
 
 def _kind(loader: Any) -> tuple[str, int] | None:
