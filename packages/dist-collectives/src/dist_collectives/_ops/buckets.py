@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._protocol.request import Request
-from .._values.leaves import TEXT, LeafRefused, Refused
+from .._values.leaves import TEXT, LeafRefused, Refused, Spec
 from .._values.memory import flat, move
 from .._values.value import Value
 from .arithmetic import Conversion, conversion_for
+from .base import Shapes
 
 # A call holds a few copies of a bucket, and malloc keeps some of the earlier ones.
 BUCKET_BYTES = 8 << 20
@@ -62,11 +62,11 @@ class Limits(NamedTuple):
 
 
 def by_conversion(
-    request: Request, op: str, narrow: bool
+    specs: Sequence[Spec], op: str, narrow: bool
 ) -> dict[tuple[Conversion, str], list[int]]:
     """The leaves that share a conversion and a device type."""
     groups: dict[tuple[Conversion, str], list[int]] = {}
-    for leaf, (kind, dtype, place) in enumerate(request.specs):
+    for leaf, (kind, dtype, place) in enumerate(specs):
         if kind in TEXT:
             raise LeafRefused(
                 leaf,
@@ -95,7 +95,7 @@ def _cut(shape: tuple[int, ...], most: int) -> Iterator[tuple[Index, tuple[int, 
 
 
 def batches(
-    leaves: Sequence[int], shapes: Sequence[Sequence[int]], most: int, whole: bool = False
+    leaves: Sequence[int], shapes: Shapes, most: int, whole: bool = False
 ) -> list[list[Piece]]:
     """These leaves in lots of at most `most` elements. With `whole`, a larger one is not cut."""
     lots: list[list[Piece]] = [[]]
@@ -111,13 +111,13 @@ def batches(
     return lots
 
 
-def buckets_of(request: Request, op: str, limits: Limits) -> Iterator[Bucket]:
-    for (conversion, place), leaves in by_conversion(request, op, limits.narrow).items():
+def buckets_of(specs: Sequence[Spec], shapes: Shapes, op: str, limits: Limits) -> Iterator[Bucket]:
+    for (conversion, place), leaves in by_conversion(specs, op, limits.narrow).items():
         whole = limits.keeps_whole(conversion, place)
         most = limits.bucket_bytes(place) // max(
             conversion.wire.itemsize, conversion.source.itemsize
         )
-        for pieces in batches(leaves, request.shapes or (), most, whole):
+        for pieces in batches(leaves, shapes, most, whole):
             counts = [math.prod(piece.shape) for piece in pieces]
             all_scalars = not any(piece.shape or piece.where for piece in pieces)
             yield Bucket(conversion, place, pieces, counts, all_scalars)

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._protocol.handshake import Agreement
-from .._protocol.request import Request
 from .._protocol.turn import Turn
 from .._values import skeleton
-from .._values.leaves import STRINGS, TEXT, LeafRefused, dtype_name, restore
+from .._values.leaves import STRINGS, TEXT, LeafRefused, Spec, dtype_name, restore
 from .._values.memory import CPU, carrier, from_bytes, move
 from .._values.value import Value
 from . import messages
@@ -49,6 +48,7 @@ class _Leaf(NamedTuple):
         is_in_order: The ranks' bytes, end to end, are the result.
     """
 
+    place: str
     shape: Sequence[int]
     columns: slice
     length: int
@@ -73,14 +73,12 @@ def concatenate(
         if absent := agreement.without_value:
             value, shapes, axes = _learn_form(turn, agreement, value, axes)
             agreed, label = _split_shapes(turn, value, shapes, axes)
-            layout = _lay_out(Request("", (), (), specs=value.specs, shapes=agreed))
+            layout = _lay_out(value.specs, agreed)
     else:
         promised = [axis.sizes for axis in axes]
-        counts = [
-            (spec[2], _byte_counts(leaf, promised) if senders else ())
-            for spec, leaf in zip(value.specs, layout, strict=True)
-        ]
-        arrived = messages.send_unchecked(turn, {dst: messages.pack(value)}, pattern, counts)
+        counts = [(leaf.place, _byte_counts(leaf, promised)) for leaf in layout]
+        outgoing = {dst: messages.pack(value)}
+        arrived = messages.send_unchecked(turn, outgoing, pattern, senders, counts)
 
     def finish() -> Joined:
         if not senders:
@@ -113,15 +111,16 @@ def _split_shapes(
     return tuple(agreed), label
 
 
-def _lay_out(request: Request) -> list[_Leaf]:
+def _lay_out(specs: Sequence[Spec], shapes: Sequence[Any]) -> list[_Leaf]:
     leaves, start = [], 0
-    for (_, dim, *shape), (kind, dtype, _) in zip(request.shapes or (), request.specs, strict=True):
+    for (_, dim, *shape), (kind, dtype, place) in zip(shapes, specs, strict=True):
         known = [extent for extent in shape if extent != _ANY]
         columns = slice(start, start := start + len(shape) - len(known))
         is_regular = len(shape) - len(known) == 1
         length = columns.start + (0 if is_regular else dim)
         is_in_order = is_regular and kind not in TEXT and math.prod(shape[:dim]) == 1
-        leaves.append(_Leaf(shape, columns, length, math.prod(known) * dtype.itemsize, is_in_order))
+        unit = math.prod(known) * dtype.itemsize
+        leaves.append(_Leaf(place, shape, columns, length, unit, is_in_order))
     return leaves
 
 

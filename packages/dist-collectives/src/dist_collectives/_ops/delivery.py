@@ -43,7 +43,7 @@ def deliver(
         for rank, like in incoming.items():
             for (_, _, place), count in zip(like.specs, _sizes(like, like.shapes), strict=True):
                 counts[place][rank] += count
-        arrived = messages.send_unchecked(turn, packed, pattern, list(counts.items()))
+        arrived = messages.send_unchecked(turn, packed, pattern, incoming, counts.items())
         forms = [(like, like.shapes) for like in incoming.values()]
         return lambda: (_unpack(turn, arrived(), forms), recording)
 

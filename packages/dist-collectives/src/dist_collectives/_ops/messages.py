@@ -2,7 +2,7 @@
 
 import operator
 import struct
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -17,8 +17,9 @@ from .._values.value import Value
 from .base import Shapes
 
 EVERYONE = -1
-# Who gets messages: everyone the same one, a few pairs of ranks each their own, or every pair.
-Pattern = Literal["shared", "few pairs", "all pairs"]
+# Who gets messages: everyone the same one; one rank for each sender, all of one form; a few pairs
+# of ranks each their own; or every pair.
+Pattern = Literal["shared", "one each", "few pairs", "all pairs"]
 # How much of every message fits in the handshake.
 _NOTHING, _SIZES, _LABELS, _EVERYTHING = range(4)
 # A note starts with: what fits, what is asked of the devices, whether there is a refusal, and the
@@ -28,7 +29,6 @@ _START, _COUNTS = struct.Struct("<BB?I"), struct.Struct("<qqq")
 # What a rank's messages ask of the devices: nothing, to know them, or to carry bytes.
 _UNUSED, _KNOWN, _CARRYING = range(3)
 _USUAL_START = bytes([_EVERYTHING, _UNUSED, False])
-_NO_BYTES = empty_bytes(0)
 _NBYTES = operator.attrgetter("nbytes")
 
 
@@ -210,32 +210,34 @@ def send_unchecked(
     turn: Turn,
     messages: Mapping[int, Message],
     pattern: Pattern,
-    leaves: Sequence[tuple[str, Sequence[int]]],
+    senders: Container[int],
+    leaves: Iterable[tuple[str, Sequence[int]]],
 ) -> Callable[[], Received]:
-    """`send`, given each leaf's device type and its bytes from each rank, if any are for us."""
+    """`send`, given each leaf's device type and the bytes of it that each rank sends."""
     turn.agree()
-    on_host: list[int] = []
-    on_device: list[int] = []
+    sent: dict[str, list[int]] = {}
     for place, sizes in leaves:
-        total = on_host if place == "cpu" else on_device
-        total += [0] * (turn.size - len(total))
-        total[: len(sizes)] = map(operator.add, total, sizes)
-    host = device = _NO_BYTES
-    packets: Sequence[bytes] = ()
-    is_small = pattern == "shared" and on_host and 0 < min(on_host) == max(on_host) <= NOTE_BYTES
-    if is_small:  # as in a handshake, since making tensors takes longer than sending them
-        own = b"".join(map(read, messages[EVERYONE].host))
-        packets = turn.transport("cpu").gather_bytes(own, turn.completion)
-    elif on_host:
+        side = "cpu" if place == "cpu" else "device"
+        sent[side] = list(map(operator.add, sent[side], sizes) if side in sent else sizes)
+    counts = {side: [n * (r in senders) for r, n in enumerate(sent[side])] for side in sent}
+    longest = max(sent["cpu"]) if "cpu" in sent and pattern in ("shared", "one each") else 0
+    buffers: dict[str, Tensor] = {}
+    notes: Sequence[bytes] = ()
+    if in_notes := 0 < longest <= NOTE_BYTES and turn.state.routes.meets_unchecked():
+        own = b"".join([read(leaf) for message in messages.values() for leaf in message.host])
+        notes = turn.share_unchecked(own.ljust(longest, b"\0"), turn.completion)
+    elif "cpu" in sent:
         data = {rank: message.host for rank, message in messages.items()}
-        host = transfer(turn, True, data, on_host, pattern)
-    if on_device:
+        buffers["cpu"] = transfer(turn, True, data, counts["cpu"], pattern)
+    if "device" in sent:
         data = {rank: message.device for rank, message in messages.items()}
-        device = transfer(turn, False, data, on_device, pattern)
+        buffers["device"] = transfer(turn, False, data, counts["device"], pattern)
 
     def received() -> Received:
-        whole = wrap(b"".join([each[: on_host[0]] for each in packets])) if is_small else host
-        return Received((), move(whole, CPU), on_host, device)
+        host_counts = counts.get("cpu", ())
+        parts = [note[:count] for note, count in zip(notes, host_counts, strict=in_notes)]
+        host = move(buffers["cpu"], CPU) if "cpu" in buffers else wrap(b"".join(parts))
+        return Received((), host, host_counts, buffers.get("device", host))
 
     return received
 
@@ -244,7 +246,7 @@ def route_to(turn: Turn, address: int) -> tuple[Pattern, range]:
     """If all messages go to one address: their pattern, and who may have one for this rank."""
     if address == EVERYONE:
         return "shared", range(turn.size)
-    return "few pairs", range(turn.size if address == turn.rank else 0)
+    return "one each", range(turn.size if address == turn.rank else 0)
 
 
 def own_device(turn: Turn, device_type: str) -> torch.device:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .._protocol.handshake import NOTE_BYTES, merging
-from .._protocol.request import Request
 from .._protocol.turn import Turn
-from .._transport.base import FEW_RANKS, Completion
+from .._transport.base import Completion
 from .._transport.spanning_tree import Merge
+from .._values.leaves import Spec
 from .._values.memory import flat, move
 from .._values.value import Value
 from .arguments import part_shape
@@ -26,7 +26,7 @@ from .arithmetic import (
     weighted_share,
     weights_by_place,
 )
-from .base import Axis
+from .base import Axis, Shapes
 from .buckets import Bucket, Limits, buckets_of, by_conversion, pack, store
 from .segments import Integers, Segment, Targets, is_exact, segment_for
 
@@ -56,23 +56,25 @@ class _Layout(NamedTuple):
 
 
 def _lay_out(
-    request: Request,
+    specs: Sequence[Spec],
+    shapes: Shapes,
     op: str,
+    is_weighted: bool,
     size: int,
     idle: int,
     is_checked: bool,
+    has_note: bool,
     in_place: bool,
     stays_on_device: bool = False,
     narrow: bool = False,
     contiguous: bool = False,
 ) -> _Layout:
     """CPU buckets go in the note while there is room."""
-    # Without a handshake nothing folds the notes on their way, so each rank would get them all.
-    room = _ROOM if is_checked or size <= FEW_RANKS else 0
+    room = _ROOM if has_note else 0
     limits = Limits(stays_on_device, in_place, contiguous or not in_place, narrow)
     segments, transfers, cut, used = [], [], dict[int, torch.dtype](), 0
-    kinds, places = [spec[0] for spec in request.specs], {spec[2] for spec in request.specs}
-    for bucket in buckets_of(request, op, limits):
+    kinds, places = [spec[0] for spec in specs], {spec[2] for spec in specs}
+    for bucket in buckets_of(specs, shapes, op, limits):
         nbytes = sum(bucket.counts) * bucket.conversion.wire.itemsize
         for leaf, where, _ in () if in_place else bucket.pieces:
             cut |= {leaf: bucket.conversion.result} if where else {}
@@ -81,13 +83,14 @@ def _lay_out(
             used += nbytes
         else:
             transfers.append(bucket)
-    has_weight = "weight" in dict(request.options) and room and ("cpu" in places or not places)
+    has_weight = is_weighted and room and ("cpu" in places or not places)
     weight_at = used if has_weight else None
     # Strides may differ between ranks, so only a handshake can show that none needs a copy.
     asks = in_place and stays_on_device and is_checked
-    merge = None
+    merge: Merge | None = None
     if op != "prod" or "int" not in kinds:  # a product of Python's integers outgrows its place
-        merge = merging(functools.partial(_fold_notes, segments, weight_at, asks))
+        fold = functools.partial(_fold_notes, segments, weight_at, asks)
+        merge = merging(fold) if is_checked else fold
     share = equal_share(op, size, idle)
     return _Layout(segments, transfers, cut, limits, weight_at, asks, merge, share)
 
@@ -100,7 +103,9 @@ def reduce_leaves(
     The list is filled when the call completes.
     """
     weights = {} if weight is None else weights_by_place(turn, weight, op, value)
-    facts: tuple[Any, ...] = op, turn.size, len(turn.idle), turn.check, targets is not None
+    has_note, in_place = turn.check or turn.state.routes.meets_unchecked(), targets is not None
+    facts: tuple[Any, ...]
+    facts = op, weight is not None, turn.size, len(turn.idle), turn.check, has_note, in_place
     if value.device is not None:
         turn.state.routes.adopt(value.device)
         facts += turn.state.routes.device.device.type != "cpu", is_narrow(value, op)
@@ -117,7 +122,7 @@ def reduce_leaves(
     notes = turn.agree(note + end, merge).notes
     if not notes and (note or end):  # other transfers may need the weights, so that one waits
         done = turn.completion if weight_at is None else Completion(turn.timeout)
-        notes = turn.transport("cpu").gather_bytes(note + end, done)
+        notes = turn.share_unchecked(note + end, done, merge)
 
     total, ratios = 0.0, _NO_RATIOS
     if weight_at is not None:
@@ -148,7 +153,7 @@ def _total_weight(notes: Sequence[bytes], at: int) -> tuple[float, float, Sequen
 
 
 def _fold_notes(
-    segments: Sequence[Segment], weight_at: int | None, asks: bool, notes: list[bytes]
+    segments: Sequence[Segment], weight_at: int | None, asks: bool, notes: Sequence[bytes]
 ) -> bytes:
     weight, _, ratios = (0, 0, ()) if weight_at is None else _total_weight(notes, weight_at)
     parts = [segment.as_operands(segment.total(notes, ratios)) for segment in segments]
@@ -251,9 +256,11 @@ class _Scattered(NamedTuple):
     shapes: Sequence[tuple[int, ...]]
 
 
-def _lay_out_parts(request: Request, op: str, narrow: bool, rank: int) -> list[_Scattered]:
-    cuts, groups = request.shapes or (), []
-    for (conversion, place), leaves in by_conversion(request, op, narrow).items():
+def _lay_out_parts(
+    specs: Sequence[Spec], cuts: Sequence[Any], op: str, narrow: bool, rank: int
+) -> list[_Scattered]:
+    groups = []
+    for (conversion, place), leaves in by_conversion(specs, op, narrow).items():
         counts, shapes = [], []
         for shape, dim, sizes, is_new in map(cuts.__getitem__, leaves):
             row = math.prod(shape[:dim]) * math.prod(shape[dim + 1 :])

@@ -193,5 +193,5 @@ class RingShift(Operation):
         value = Value(x)
         turn.expect(value, None, compared={"shift": shift % turn.size}, optional=True)
         after, before = (turn.rank + shift) % turn.size, (turn.rank - shift) % turn.size
-        arrived = deliver(turn, {after: value}, {before: value}, [value])
+        arrived = deliver(turn, {after: value}, {before: value}, [value], "one each")
         return lambda: Outcome(arrived()[0][0], turn.number)

@@ -24,7 +24,7 @@ INVALID = b"\xff" * 8
 
 Digests = tuple[bytes, bytes, bytes]  # of the call, the value and the caller's line
 # Several ranks' notes of one call as one, of the same length, that has their total.
-Fold = Callable[[list[bytes]], bytes]
+Fold = Callable[[Sequence[bytes]], bytes]
 
 
 class Agreement(NamedTuple):

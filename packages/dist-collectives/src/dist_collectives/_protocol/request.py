@@ -85,7 +85,7 @@ _Key = tuple[tuple[Any, ...], Callable[..., object] | None, tuple[Hashable, ...]
 class Plans(dict[_Key, Plan]):
     """A group's plans, each made on first use. All are dropped when they outgrow a limit.
 
-    A layout is `lay_out(request, *facts)`, and must depend on nothing else.
+    A layout is `lay_out(specs, shapes, *facts)`, and must depend on nothing else.
     """
 
     _characters = 0
@@ -96,7 +96,7 @@ class Plans(dict[_Key, Plan]):
         # Equal requests share a plan, so 1 and 1.0, or a torch.Size and its tuple, have one text.
         call = repr(plain_key((function, options, tuple([term[:2] for term in terms]))))
         value = repr((form, specs, [tuple(s) if isinstance(s, tuple) else s for s in shapes or ()]))
-        layout = lay_out(request, *facts) if lay_out else None
+        layout = lay_out(specs, shapes, *facts) if lay_out else None
         plan = Plan(request, _digest(call), ANY_VALUE if form is None else _digest(value), layout)
         if len(self) >= _MOST_PLANS or self._characters > _MOST_CHARACTERS:
             self.clear()

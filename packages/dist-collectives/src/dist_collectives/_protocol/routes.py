@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from .. import _internals
 from .._errors import DeviceError
 from .._transport import private_gloo
-from .._transport.base import Completion, Solo, Transport
+from .._transport.base import FEW_RANKS, Completion, Solo, Transport
 from .._transport.device import DeviceBackend
 from .._transport.gloo import Gloo
 from .._transport.gloo_wires import GlooWires
@@ -67,6 +67,10 @@ class Routes:
         if self.tree:
             return self.tree.meet(packet, timeout, merge)
         return self.host.meet(packet, timeout)
+
+    def meets_unchecked(self) -> bool:
+        """Whether small unchecked calls send packets. Among many ranks, a backend does better."""
+        return self.host.size <= FEW_RANKS or bool(self.tree) or isinstance(self.host, SharedMemory)
 
     def _meet_first(self, packet: bytes, timeout: float) -> list[bytes] | None:
         """Choose the routes. It gives the packets if they could travel in that meeting."""

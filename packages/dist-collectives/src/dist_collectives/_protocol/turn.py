@@ -140,7 +140,7 @@ class Turn:
         """Require this nesting and these dtypes on every rank, and as much of `shapes` as given.
 
         `compared` stands for options that have several spellings. If the value is `optional`, None
-        agrees with anything. It gives `lay_out(request, *facts)`, which the group's plan keeps.
+        agrees with anything. It gives `lay_out(specs, shapes, *facts)`, which the plan keeps.
         """
         self._value, self._fix, state = value, fix, self.state
         if value.device is not None:
@@ -221,6 +221,16 @@ class Turn:
     def share(self, note: bytes) -> list[bytes]:
         """Every rank's note again, later in the call."""
         return handshake.share(self.state.routes, note, self.timeout)
+
+    def share_unchecked(
+        self, note: bytes, done: Completion, merge: Merge | None = None
+    ) -> list[bytes]:
+        """The ranks' notes of one length, as a handshake would bring them, but perhaps padded.
+
+        The list fills when `done` completes.
+        """
+        host, tree = self.transport("cpu"), self.state.routes.tree
+        return tree.start_meeting(note, done, merge) if tree else host.gather_bytes(note, done)
 
     def transport(self, device_type: str) -> Transport:
         """The route for leaves on such a device. All ranks must ask at the same point."""

@@ -17,6 +17,7 @@ P = ParamSpec("P")
 
 PACKET_BYTES = 1088
 LONGEST_TIMEOUT = 1e8  # backends overflow on infinity
+GRACE = 10.0  # seconds by which a transfer outlasts our wait for it, so that ours ends first
 # Ctrl-C cannot interrupt a backend's wait, so waits are cut into slices of this many seconds.
 SLICE = 0.05
 # Sleeping and being woken costs as much as a small call, so a wait first polls this long.

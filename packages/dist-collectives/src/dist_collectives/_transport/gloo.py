@@ -19,6 +19,7 @@ from .._values.memory import CPU, as_bytes, empty_bytes, read, wrap
 from .backend import Backend
 from .base import (
     FEW_RANKS,
+    GRACE,
     PACKET_BYTES,
     SLICE,
     SPIN,
@@ -38,17 +39,13 @@ _FOLD_EVERYWHERE_BYTES = 1 << 20
 _ABORT_TAG = 0x0D157C00
 
 
-@functools.lru_cache(maxsize=8)
-def _durations(timeout: float) -> tuple[timedelta, timedelta]:
-    """A slice of a wait, where zero would mean for ever, and a limit that outlasts ours."""
-    return timedelta(seconds=max(min(SLICE, timeout / 4), 0.001)), timedelta(seconds=timeout + 10)
-
-
-@functools.lru_cache(maxsize=8)
-def _exchange_options(timeout: float) -> Any:
-    options = dist.AllToAllOptions()
-    options.timeout = _durations(timeout)[1]
+def _with_timeout(kind: Any, timeout: float) -> Any:
+    options = kind()
+    options.timeout = timedelta(seconds=timeout + GRACE)
     return options
+
+
+_meeting_options = functools.lru_cache(8)(functools.partial(_with_timeout, dist.AllToAllOptions))
 
 
 class Gloo(Backend):
@@ -59,7 +56,7 @@ class Gloo(Backend):
     ) -> None:
         super().__init__(group, on_slow)
         # An all-to-all goes straight to the backend, which saves a tenth of a small one's time.
-        self._backend = backend = held_backend(group, device_type)
+        backend = held_backend(group, device_type)
         self._exchanger = lambda: backend
         if device_type != "cpu":  # a "cuda:gloo" group refuses CPU tensors, but its Gloo does not
             self._group = lambda: backend
@@ -70,8 +67,8 @@ class Gloo(Backend):
 
     def meet(self, packet: bytes, timeout: float) -> list[bytes]:
         self._outbox[:] = packet.ljust(PACKET_BYTES, b"\0") * self.size
-        options = _exchange_options(timeout)
-        self._wait(self._backend.alltoall_base(self._recv, self._send, (), (), options), timeout)
+        start, options = self._exchanger().alltoall_base, _meeting_options(timeout)
+        self._wait(start(self._recv, self._send, (), (), options), timeout)
         return cut(self._inbox, PACKET_BYTES)
 
     def gather_bytes(self, data: bytes, done: Completion) -> list[bytes]:
@@ -132,11 +129,7 @@ class Gloo(Backend):
         done.then(fold, (theirs, kept) if self.rank else (kept, theirs), how, out)
 
     def _options(self, kind: Any, timeout: float) -> Any:
-        if kind is dist.AllToAllOptions:
-            return _exchange_options(timeout)
-        options = kind()
-        options.timeout = _durations(timeout)[1]
-        return options
+        return _with_timeout(kind, timeout)
 
     def _wait(self, work: Work, timeout: float) -> None:
         started, spin_until = _clock.now(), time.monotonic() + SPIN
@@ -144,8 +137,8 @@ class Gloo(Backend):
             if time.monotonic() < spin_until:
                 os.sched_yield()
                 continue
-            try:
-                work.wait(_durations(timeout)[0])
+            try:  # a slice of zero would mean for ever
+                work.wait(timedelta(seconds=max(min(SLICE, timeout / 4), 0.001)))
                 return
             except RuntimeError:  # a slice that ends and a failure look alike
                 pass

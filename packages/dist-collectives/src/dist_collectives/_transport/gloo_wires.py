@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
-from .base import Disconnected
+from .base import GRACE, Disconnected
 from .spanning_tree import FRAME_BYTES, SENT_AT_ONCE_BYTES, Wire
 
 _TAG = 0x0D157C01
@@ -105,7 +105,7 @@ class _GlooWire(Wire):
     def flush(self, timeout: float) -> None:
         while self._sending:
             with contextlib.suppress(RuntimeError):
-                self._sending.pop().wait(timedelta(seconds=timeout + 10))
+                self._sending.pop().wait(timedelta(seconds=timeout + GRACE))
 
     def receive(self, timeout: float) -> bytes | None:
         self._post()  # here it overlaps with the wait

@@ -9,12 +9,14 @@ Packets go up and the outcome comes down. On the way, equal packets become one.
 
 import itertools
 import struct
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 from .. import _clock
-from .base import Disconnected, Stalled, slow_slice
+from .base import GRACE, Completion, Disconnected, Stalled, slow_slice
 
 FRAME_BYTES = 60_000
 # A frame's first byte, which is never 0. A message ends with a LAST frame.
@@ -89,16 +91,55 @@ class SpanningTree:
         self._rank, self._is_top, self._on_slow = rank, near.is_top, on_slow
         self._parent, self._children = wire_to(near.parent), list(map(wire_to, near.children))
         self._order = _in_order(0, hosts) + _in_order(1, hosts)
+        # Deferred meetings run in order on its thread, which starts with the first of them.
+        self._worker, self._is_aborted = ThreadPoolExecutor(1), False
+        self._deferred: Future[list[bytes]] | None = None  # the latest
 
     def meet(self, packet: bytes, timeout: float, merge: Merge | None = None) -> list[bytes]:
         """Every rank's packet; or only one, if `merge` could make one of them all."""
+        if self._deferred:
+            self._await(self._deferred, timeout)
+            self._deferred = None
+        return self._meet(packet, timeout, merge, self._on_slow)
+
+    def start_meeting(self, packet: bytes, done: Completion, merge: Merge | None) -> list[bytes]:
+        """`meet`, whose list fills when `done` completes. Python starts no work during exit."""
+        if not (done.is_deferred and threading.main_thread().is_alive()):
+            return self.meet(packet, done.timeout, merge)
+
+        def meet_after(previous: Future[list[bytes]] | None) -> list[bytes]:
+            if previous:
+                previous.result()  # after a failure, the next frame could be any meeting's
+            self._require_open()
+            return self._meet(packet, timeout + GRACE, merge, self._require_open)
+
+        timeout, packets = done.timeout, list[bytes]()
+        self._deferred = meeting = self._worker.submit(meet_after, self._deferred)
+        done.then(lambda: packets.extend(self._await(meeting, timeout)))
+        return packets
+
+    def _require_open(self) -> None:
+        if self._is_aborted:
+            raise Disconnected
+
+    def _await(self, meeting: Future[list[bytes]], timeout: float) -> list[bytes]:
+        started = _clock.now()
+        while not wait([meeting], slow_slice(timeout)).done:
+            self._on_slow()
+            if _clock.now() - started >= timeout:
+                raise Stalled
+        return meeting.result()
+
+    def _meet(
+        self, packet: bytes, timeout: float, merge: Merge | None, on_slow: Callable[[], None]
+    ) -> list[bytes]:
         started, parent, runs = _clock.now(), self._parent, [(1, packet)]
         if self._children:
-            below = [_decode(self._receive(wire, timeout, started)) for wire in self._children]
+            below = [_decode(_receive(wire, timeout, started, on_slow)) for wire in self._children]
             runs = _join([runs, *below], merge)
         upward = _encode(runs)
         _send(parent, upward, timeout)
-        message = self._receive(parent, timeout, started)
+        message = _receive(parent, timeout, started, on_slow)
         if self._is_top:  # both join in one order, and so get the same bits
             pair = [runs, _decode(message)]
             runs = _join(pair if self._rank == self._order[0] else pair[::-1], merge)
@@ -118,26 +159,29 @@ class SpanningTree:
                 packets[next(ranks)] = each
         return packets
 
-    def _receive(self, wire: Wire, timeout: float, started: float) -> bytes:
-        frames = []
-        while True:
-            frame = wire.receive(slow_slice(timeout))
-            if frame is None:
-                self._on_slow()
-                if _clock.now() - started >= timeout:
-                    raise Stalled  # the neighbour may be waiting too, so it is not named
-            elif frame[:1] == ABORT:
-                raise Disconnected(wire.peer, frame[1:])
-            else:
-                frames.append(frame[1:])
-                if frame[:1] == LAST:
-                    return b"".join(frames)
-
     def abort(self, reason: bytes) -> None:
         """Tell the neighbours why this rank hangs up, or they would take it for the lost one."""
+        self._is_aborted = True
+        self._worker.shutdown()  # which takes one slice of its wait, and leaves the wires to us
         if len(reason) < FRAME_BYTES:
             for wire in (self._parent, *self._children):
                 wire.send(ABORT + reason, 0)
+
+
+def _receive(wire: Wire, timeout: float, started: float, on_slow: Callable[[], None]) -> bytes:
+    frames = []
+    while True:
+        frame = wire.receive(slow_slice(timeout))
+        if frame is None:
+            on_slow()
+            if _clock.now() - started >= timeout:
+                raise Stalled  # the neighbour may be waiting too, so it is not named
+        elif frame[:1] == ABORT:
+            raise Disconnected(wire.peer, frame[1:])
+        else:
+            frames.append(frame[1:])
+            if frame[:1] == LAST:
+                return b"".join(frames)
 
 
 def _send(wire: Wire, message: bytes, timeout: float) -> None:
