@@ -17,7 +17,8 @@ import torch.distributed as dist
 import dist_autograd as da
 import dist_collectives as dc
 import dist_world
-from dist_collectives._protocol.turn import Turn, together
+from dist_collectives._protocol.turn import Turn
+from dist_collectives.operations import together
 from full_run import FULL
 from in_memory import in_memory
 from routes import HOST, on_ranks, place

@@ -15,11 +15,11 @@ import dist_world
 from .. import _internals
 from .._errors import ArgumentError
 from .._internals import untransformed
-from .._ops.replicas import digest
 from .._protocol.group import Group, Scope, Tag, Timeout, resolve_group
 from .._protocol.turn import Turn
 from .._transport.base import Stalled
 from .._values.leaves import plain_argument
+from .._values.spelling import digest
 
 Color = int | str | tuple["Color", ...]
 
@@ -53,7 +53,7 @@ def split_group(
     """
 
     def split(turn: Turn) -> ProcessGroup | None:
-        key = None if color is None else digest(_plain(color))
+        key = None if color is None else digest(_plain(color)).hex()
         return _new_group(turn, _agree(turn, key))
 
     return Turn("split_group", Scope(group, timeout, True, tag)).run(split)
@@ -82,7 +82,7 @@ def node_group(
     def split(turn: Turn) -> ProcessGroup | None:
         known = turn.state.node_group
         is_live = known is not None and _internals.registered_store(known) is not None
-        node = digest(socket.gethostname(), dist_world.get_world_info().node_rank)
+        node = digest((socket.gethostname(), dist_world.get_world_info().node_rank)).hex()
         if turn.size == 1:
             turn.agree()
             return resolve_group(group)

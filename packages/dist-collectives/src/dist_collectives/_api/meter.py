@@ -14,7 +14,6 @@ from .._errors import ArgumentError, GroupError
 from .._internals import untransformed
 from .._ops import arguments
 from .._ops.arithmetic import as_weight, valid_weight
-from .._ops.replicas import digest
 from .._ops.running import run
 from .._ops.symmetric import AllGather, AllReduce
 from .._ops.weighted_sums import NOTHING, Sum, Updates, added, mean_of, weighted, widened
@@ -24,6 +23,7 @@ from .._protocol.turn import Turn
 from .._values.devices import is_capturing
 from .._values.leaves import Refused, to_tensor
 from .._values.memory import CPU
+from .._values.spelling import digest
 
 _STATE_VERSION = 1
 _SAME_STATE = "Load the same state on every rank, and reset the meter on all ranks or on none."
@@ -237,13 +237,13 @@ class Meter:
         def agree(turn: Turn) -> tuple[dict[str, Sum], bool]:
             mine = own_sums(turn.rank)
             keys, are_floats = sorted(mine), all(isinstance(s[0], float) for s in mine.values())
-            notes = set(turn.agree(b"%d" % are_floats + digest(keys).encode()).notes)
+            notes = set(turn.agree(b"%d" % are_floats + digest(keys)).notes)
             if len({note[1:] for note in notes}) > 1:
                 lists = set(turn.share(json.dumps(keys).encode()))
                 keys = sorted({key for note in lists for key in json.loads(note)})
             return {key: mine.get(key, NOTHING) for key in keys}, min(notes).startswith(b"1")
 
-        terms = (Term("loaded", digest(self._loaded), _SAME_STATE),) if self._loaded else ()
+        terms = (Term("loaded", digest(self._loaded).hex(), _SAME_STATE),) if self._loaded else ()
         own, are_floats = Turn(f"Meter.{method}", scope, terms).run(agree)
         if are_floats:
             table = torch.tensor([*own.values()], dtype=torch.float64, device=CPU)

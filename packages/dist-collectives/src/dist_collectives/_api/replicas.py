@@ -7,10 +7,11 @@ from typing import Any
 from .._errors import CallInfo, MismatchError, name_ranks
 from .._internals import untransformed
 from .._ops.in_place import broadcast_in_place
-from .._ops.replicas import comparable, digest, digests, shard_of, state_of
+from .._ops.replicas import comparable, digests, shard_of, state_of
 from .._protocol.group import Group, Scope, Tag, Timeout
 from .._protocol.sites import call_site
 from .._protocol.turn import Turn
+from .._values.spelling import digest
 from .types import T
 
 # Limits that keep the second round and the message small on a thousand ranks.
@@ -91,7 +92,7 @@ def assert_in_sync(
 def _compare(turn: Turn, x: Any) -> None:
     parts = _own_digests(turn, x)
     summary = {
-        part: f"{digest(list(table))} {digest(list(table.values()))}"
+        part: f"{digest(list(table)).hex()} {digest(list(table.values())).hex()}"
         for part, table in parts.items()
     }
     notes = turn.agree(json.dumps(summary).encode()).notes
@@ -147,7 +148,7 @@ def _own_digests(turn: Turn, x: Any) -> dict[str, dict[str, str]]:
     parts: dict[str, dict[str, str]] = {_COMMON: {}}
     found = digests(plain) if turn.size > 1 else {}
     for path in sorted(found):
-        parts[_COMMON][path] = digest(shards[path][0]) if path in shards else found[path]
+        parts[_COMMON][path] = digest(shards[path][0]).hex() if path in shards else found[path]
         if path in shards:
             parts.setdefault(shards[path][1], {})[path] = found[path]
     return parts

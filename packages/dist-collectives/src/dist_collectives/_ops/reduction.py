@@ -28,7 +28,7 @@ from .arithmetic import (
 )
 from .base import Axis, Shapes
 from .buckets import Bucket, Limits, buckets_of, by_conversion, pack, store
-from .segments import Integers, Segment, Targets, is_exact, segment_for
+from .segments import Integers, Notes, Ratios, Segment, Targets, is_exact, segment_for
 
 # A note has the segments, and then any weight on the CPU or any answer to `_are_contiguous`.
 _WEIGHT = struct.Struct("<d")
@@ -133,9 +133,14 @@ def reduce_leaves(
         if asks and all(note[-1] for note in notes):
             layout = turn.expect(value, value.shapes, _lay_out, (*facts, True))
         _transfer(turn, layout, value, weights, total, results, targets)
-    for segment in segments:  # last, as they may write into leaves that are tied to others
-        turn.completion.then(segment.store, notes, ratios, divisor, value, results, targets)
+    # Last, as they may write into leaves that are tied to others.
+    turn.completion.then(_store_segments, segments, notes, ratios, divisor, value, results, targets)
     return results
+
+
+def _store_segments(segments: Sequence[Segment], notes: Notes, ratios: Ratios, *rest: Any) -> None:
+    for segment in segments:
+        segment.store(segment.total(notes, ratios), *rest)
 
 
 def is_narrow(value: Value, op: str) -> bool:
@@ -193,7 +198,7 @@ def _transfer(
         if is_exact(bucket):
             exact = Integers(bucket, 0)
             notes = turn.transport("cpu").gather_bytes(exact.operands(value, 1), turn.completion)
-            turn.completion.then(exact.store, notes, (), 1, value, results, targets)
+            turn.completion.then(_store_segments, [exact], notes, (), 1, value, results, targets)
         else:
             total = _fold_bucket(turn, bucket, value, factor, targets or results)
             turn.completion.then(store, bucket, total, divisor, value, results, targets)

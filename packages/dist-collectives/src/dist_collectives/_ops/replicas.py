@@ -1,7 +1,6 @@
 """The state that replicas share, and eight bytes for each leaf of it, computed where it is."""
 
 import contextlib
-import hashlib
 import io
 from enum import Enum
 from numbers import Number
@@ -17,7 +16,7 @@ from torch.optim import Optimizer
 from .._errors import ArgumentError
 from .._values.leaves import Refused, is_dtensor, to_tensor
 from .._values.memory import as_bytes, from_bytes
-from .._values.spelling import NotPlain, spell
+from .._values.spelling import NotPlain, digest, spell
 from .._values.tree import ByPath, flatten, walk
 
 
@@ -76,11 +75,6 @@ _SPELT = (
 )
 
 
-def digest(*parts: object) -> str:
-    text = repr(parts).encode(errors="backslashreplace")
-    return hashlib.blake2b(text, digest_size=8).hexdigest()
-
-
 def shard_of(leaf: Any) -> tuple[str, str] | None:
     """If the ranks hold different parts of `leaf`: how it is cut, and which part this rank has."""
     if not is_dtensor(leaf) or all(each.is_replicate() for each in leaf.placements):
@@ -119,7 +113,7 @@ def _comparable(path: str, leaf: Any) -> Tensor | str:
 
 def digests(leaves: dict[str, Tensor | str]) -> dict[str, str]:
     """They do not depend on a tensor's strides or device. Each device is waited for once."""
-    found = {path: digest(leaf) for path, leaf in leaves.items() if isinstance(leaf, str)}
+    found = {path: digest(leaf).hex() for path, leaf in leaves.items() if isinstance(leaf, str)}
     by_device: dict[torch.device, dict[str, Tensor]] = {}
     for path, leaf in leaves.items():
         if isinstance(leaf, Tensor):
@@ -127,7 +121,7 @@ def digests(leaves: dict[str, Tensor | str]) -> dict[str, str]:
     for tensors in by_device.values():
         sums = torch.stack([_checksum(tensor) for tensor in tensors.values()]).tolist()
         for (path, tensor), checksum in zip(tensors.items(), sums, strict=True):
-            found[path] = digest(tensor.dtype, tuple(tensor.shape), checksum)
+            found[path] = digest((tensor.dtype, tuple(tensor.shape), checksum)).hex()
     return found
 
 

@@ -1,23 +1,26 @@
-"""Run an operation now, or start it and finish it later."""
+"""Run an operation now, run several as one call, or start one and finish it later."""
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._errors import GroupError
-from .._internals import untransformed
-from .._protocol.group import Scope, require_flag
+from .._internals import stops_recomputation, untransformed
+from .._protocol.group import Scope, require_flag, resolve_group
 from .._protocol.request import Term
-from .._protocol.turn import Turn, ValuesDiffer
+from .._protocol.turn import Turn, ValuesDiffer, counts
 from .._transport.lifetimes import Streams
 from .._values.tree import flatten, unflatten
 from . import unlike_values
 from .base import Finish, Operation, Outcome, Template
 
+P = ParamSpec("P")
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -82,6 +85,37 @@ def run_linear(
     elif operation.gives_chunks:
         results = flatten(results)
     return Outcome(results, *outcome[1:])
+
+
+def together(
+    name: str, scope: Scope, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Call a function that computes and makes collective calls, and fail as one call does.
+
+    If it raises before its first handshake, all ranks raise. If it raises later, the group ends,
+    unless that is an `ArgumentError`, which must then come on every rank.
+
+    Args:
+        name: The name that messages use.
+        scope: The group, timeout, check and tag of the call.
+        function: It computes, and makes collective calls.
+        *args: Its arguments.
+        **kwargs: Its keywords.
+
+    Examples:
+        >>> together("twice", Scope(), lambda: 2 * run(AllReduce(), rank, Scope()).result)
+        rank 0: 2
+        rank 1: 2
+    """
+    if isinstance(scope.group, DeviceMesh):
+        resolve_group(scope.group, scope.timeout)  # a mesh's first call waits for its ranks here
+    turns, failures = counts.turns, counts.failures
+    try:
+        return function(*args, **kwargs)
+    except BaseException as error:
+        if counts.failures == failures and not stops_recomputation(error):
+            Turn(name, scope).fail(error, midway=counts.turns != turns)
+        raise
 
 
 class Pending(ABC, Generic[T_co]):

@@ -57,15 +57,9 @@ class Segment(ABC):
 
     @abstractmethod
     def store(
-        self,
-        notes: Notes,
-        ratios: Ratios,
-        divisor: float,
-        value: Value,
-        results: list[Any],
-        targets: Targets,
+        self, total: Any, divisor: float, value: Value, results: list[Any], targets: Targets
     ) -> None:
-        """Put the total over `divisor` into `results`, or into `targets` if given."""
+        """Put a `total` over `divisor` into `results`, or into `targets` if given."""
 
 
 class Tensors(Segment):
@@ -83,15 +77,9 @@ class Tensors(Segment):
         return read(total)
 
     def store(
-        self,
-        notes: Notes,
-        ratios: Ratios,
-        divisor: float,
-        value: Value,
-        results: list[Any],
-        targets: Targets,
+        self, total: Any, divisor: float, value: Value, results: list[Any], targets: Targets
     ) -> None:
-        store(self.bucket, self.total(notes, ratios), divisor, value, results, targets)
+        store(self.bucket, total, divisor, value, results, targets)
 
 
 class Integers(Segment):
@@ -109,15 +97,9 @@ class Integers(Segment):
         return b"".join([number.to_bytes(_INT_BYTES, "little", signed=True) for number in total])
 
     def store(
-        self,
-        notes: Notes,
-        ratios: Ratios,
-        divisor: float,
-        value: Value,
-        results: list[Any],
-        targets: Targets,
+        self, total: Any, divisor: float, value: Value, results: list[Any], targets: Targets
     ) -> None:
-        for leaf, number in zip(self._leaves, self.total(notes, ratios), strict=True):
+        for leaf, number in zip(self._leaves, total, strict=True):
             results[leaf] = number
 
 
@@ -162,15 +144,8 @@ class Floats(Segment):
         return total.tobytes()
 
     def store(
-        self,
-        notes: Notes,
-        ratios: Ratios,
-        divisor: float,
-        value: Value,
-        results: list[Any],
-        targets: Targets,
+        self, total: Any, divisor: float, value: Value, results: list[Any], targets: Targets
     ) -> None:
-        total = self.total(notes, ratios)
         if divisor != 1:
             rounded = array(self._code, [divisor])[0] or math.nan
             total = array(self._code, map(rounded.__rtruediv__, total))

@@ -14,9 +14,10 @@ from .._transport.negotiation import OFFER_BYTES
 from .._transport.spanning_tree import Merge
 from .._values.memory import empty_bytes, read, wrap
 from . import mismatch
-from .request import ANY_VALUE, HEADER, PROTOCOL_VERSION, Header
+from .request import ANY_VALUE, HEADER, PROTOCOL_VERSION, Header, header_of
 from .routes import Routes
 from .sites import NO_SITE, call_site
+from .state import GroupState
 
 _HEADER_BYTES = HEADER.size
 NOTE_BYTES = PACKET_BYTES - OFFER_BYTES - _HEADER_BYTES
@@ -98,12 +99,14 @@ def share(routes: Routes, note: bytes, timeout: float) -> list[bytes]:
     return all_notes(routes, packets, note, timeout)
 
 
-def require_one_version(
-    routes: Routes, ranks: Sequence[int], headers: Sequence[Header], function: str, timeout: float
-) -> None:
-    versions = [header.version for header in headers]
-    if len(set(versions)) > 1:
-        error = mismatch.versions_differ(ranks, versions)
-        # Version 0 knows no versions. It prints the call, the line and the error in this list.
-        share(routes, json.dumps([function, call_site(), str(error), []]).encode(), timeout)
-        raise error
+def read_headers(
+    state: GroupState, packets: Sequence[bytes], function: str, timeout: float
+) -> list[Header]:
+    """If they are of different versions, all ranks raise."""
+    headers = list(map(header_of, packets))
+    if len({header.version for header in headers}) == 1:
+        return headers
+    error = mismatch.versions_differ(state.ranks, [header.version for header in headers])
+    # Version 0 knows no versions. It prints the call, the line and the error in this list.
+    share(state.routes, json.dumps([function, call_site(), str(error), []]).encode(), timeout)
+    raise error

@@ -3,7 +3,6 @@
 torch has one only for each dim, and can flatten several only if all ranks of the job take part.
 """
 
-import hashlib
 import os
 import weakref
 from typing import Any
@@ -19,6 +18,7 @@ from .. import _internals
 from .._errors import ArgumentError, GroupError, name_ranks
 from .._transport.base import LONGEST_TIMEOUT, Disconnected, Stalled
 from .._transport.store import StoreMeetings
+from .._values.spelling import digest
 from .failures import FORKED, Cause, CauseFinder, require_all_in
 
 Ranks = tuple[int, ...]
@@ -73,7 +73,7 @@ def _new_group(
     own = _internals.own_timeout(world, next(iter(_internals.backend_names(world))))
     seconds = own if seconds is None else min(seconds, LONGEST_TIMEOUT)
     # The name is the same in every run, as it is part of what torch.compile caches.
-    name = f"mesh-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
+    name = f"mesh-{digest(ranks).hex()}"
     store, rank = _internals.PrefixStore(name, store), ranks.index(world.rank())
     causes = CauseFinder(lambda: store, rank, ranks)
     causes.calls = 1

@@ -1,15 +1,18 @@
 """The MismatchError, from each rank's account of its call."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import CallInfo, MismatchError, name_ranks
+from .._internals import in_backward
 from .._values.leaves import describe
 from .._values.tree import leaf_paths, walk
 from .._values.value import Value
 from .request import Options, Term
+from .sites import call_site
 
 _MOST_ROWS, _MOST_LEAVES, _LONGEST_CELL = 8, 3, 300
 
@@ -25,22 +28,34 @@ class Account(NamedTuple):
     terms: Sequence[tuple[str, Any, str]]  # name, value and fix
     text: str
     site: str
-    error: str = ""
-    in_backward: bool = False
-    outline: Sequence[Entry] = ()
-    value_fix: str = ""
+    error: str
+    in_backward: bool
+    outline: Sequence[Entry]
+    value_fix: str
 
 
-def readable(terms: Sequence[Term], x: Any, name: str) -> list[tuple[str, Any, str]]:
-    """The terms, with the paths of the leaves that they name."""
-    paths = leaf_paths(x, name) if any(term.names_leaves for term in terms) else []
+def own_account(
+    function: str,
+    options: Options,
+    terms: Sequence[Term],
+    argument: tuple[object, str],
+    entries: Sequence[Entry],
+    value_fix: str,
+    error: Exception | None,
+) -> bytes:
+    """This rank's. `argument` is the value and its name, for terms that name its leaves."""
+    terms = terms if error is None else ()
+    paths = leaf_paths(*argument) if any(term.names_leaves for term in terms) else []
     shown: list[tuple[str, Any, str]] = []
     for term in terms:
         value: Any = term.value
         if term.names_leaves:
             value = ", ".join(paths[leaf] for leaf in value if leaf < len(paths))
         shown.append((term.name, value, term.fix))
-    return shown
+    text, site = call_text(function, options, shown), call_site()
+    failure = "" if error is None else f"{type(error).__name__}: {error}"
+    mine = Account(function, options, shown, text, site, failure, in_backward(), entries, value_fix)
+    return json.dumps(mine, default=repr).encode()
 
 
 def call_text(function: str, options: Options, terms: Sequence[tuple[str, Any, str]] = ()) -> str:
@@ -55,19 +70,22 @@ def _literal(value: object) -> str:
     return "..." if value is ... else str(list(value) if isinstance(value, tuple) else value)
 
 
-def all_have_one_error(accounts: Sequence[Account]) -> bool:
-    # Each rank has a device of its own, so `cuda:0` here says what `cuda:1` says there.
-    errors = {re.sub(r"(?<=[a-z]):\d+", "", account.error) for account in accounts}
-    return len(errors) == 1 and "" not in errors
-
-
 def error_for(
     title: str,
     ranks: Sequence[int],
-    accounts: Sequence[Account],
+    notes: Sequence[bytes],
     digests: Sequence[tuple[bytes, bytes]],
-) -> MismatchError:
-    """`digests` are each rank's, of its call and value. The first of equal ones has the outline."""
+    own_error: Exception | None,
+) -> Exception:
+    """From each rank's `own_account`; or `own_error`, if every rank has that.
+
+    `digests` are each rank's, of its call and value. The first of equal ones has the outline.
+    """
+    accounts = [Account(*json.loads(note)) for note in notes]
+    # Each rank has a device of its own, so `cuda:0` here says what `cuda:1` says there.
+    errors = {re.sub(r"(?<=[a-z]):\d+", "", account.error) for account in accounts}
+    if own_error is not None and len(errors) == 1:
+        return own_error
     first: dict[tuple[bytes, bytes], Account] = {}
     accounts = [
         account._replace(outline=first.setdefault(digest, account).outline)

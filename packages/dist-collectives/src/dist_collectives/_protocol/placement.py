@@ -5,7 +5,6 @@ has only its current device to go by, which is 0 until the program chooses. So b
 transfer the ranks compare their claims, and all refuse if one of them would be guessing.
 """
 
-import hashlib
 import os
 import struct
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ import dist_world
 
 from .._errors import DeviceError, name_ranks
 from .._transport.negotiation import host_identity
+from .._values.spelling import digest
 
 _CLAIM = struct.Struct("<8sh???")
 
@@ -60,7 +60,7 @@ def _identity(device: torch.device) -> bytes:
     properties = torch.get_device_module(device.type).get_device_properties(device.index)
     # An index alone means nothing, as SLURM may show each task a different GPU as number 0.
     name = str(getattr(properties, "uuid", os.urandom(8)))
-    return hashlib.blake2b(host_identity() + name.encode(), digest_size=8).digest()
+    return digest((host_identity(), name))
 
 
 def choose_devices(

@@ -1,6 +1,5 @@
 """What the ranks of one call must agree on, and the plan that a group keeps for it."""
 
-import hashlib
 import numbers
 import struct
 from collections.abc import Callable, Hashable
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._errors import ArgumentError
 from .._values.leaves import Spec
-from .._values.spelling import plain_key
+from .._values.spelling import digest, plain_key
 
 # Raise it with any change in what ranks send one another. The first release counts as 0.
 PROTOCOL_VERSION = 3
@@ -97,7 +96,7 @@ class Plans(dict[_Key, Plan]):
         call = repr(plain_key((function, options, tuple([term[:2] for term in terms]))))
         value = repr((form, specs, [tuple(s) if isinstance(s, tuple) else s for s in shapes or ()]))
         layout = lay_out(specs, shapes, *facts) if lay_out else None
-        plan = Plan(request, _digest(call), ANY_VALUE if form is None else _digest(value), layout)
+        plan = Plan(request, digest(call), ANY_VALUE if form is None else digest(value), layout)
         if len(self) >= _MOST_PLANS or self._characters > _MOST_CHARACTERS:
             self.clear()
             self._characters = 0
@@ -106,18 +105,14 @@ class Plans(dict[_Key, Plan]):
         return plan
 
 
-def _digest(text: str, prefix: bytes = b"") -> bytes:
-    return hashlib.blake2b(prefix + text.encode(errors="backslashreplace"), digest_size=8).digest()
-
-
-def with_tag(digest: bytes, tag: object) -> bytes:
+def with_tag(call_digest: bytes, tag: object) -> bytes:
     """Not part of a plan, since a backward's tag is new in every step."""
-    return _digest(repr(tag if type(tag) is str else plain_key(plain_tag(tag))), digest)
+    return digest((call_digest.hex(), tag if type(tag) is str else plain_key(plain_tag(tag))))
 
 
 def nesting_digest(form: Hashable) -> str:
     """Equal for values that differ only in their leaves."""
-    return _digest(repr(form)).hex()
+    return digest(form).hex()
 
 
 def plain_tag(tag: object) -> Hashable:

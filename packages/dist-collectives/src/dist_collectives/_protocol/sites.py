@@ -4,7 +4,6 @@ Such calls may agree in all else, and then combine values that have nothing to d
 """
 
 import functools
-import hashlib
 import itertools
 import json
 import logging
@@ -14,6 +13,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from .._errors import name_ranks
+from .._values.spelling import digest
 
 NO_SITE = bytes(3)
 FIX = (
@@ -54,8 +54,7 @@ def _text(caller: tuple[str, int] | None) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _digest(caller: tuple[str, int] | None) -> bytes:
-    text = _text(caller).encode(errors="backslashreplace")
-    return hashlib.blake2b(text, digest_size=len(NO_SITE)).digest()
+    return digest(_text(caller))[: len(NO_SITE)]
 
 
 def call_site() -> str:

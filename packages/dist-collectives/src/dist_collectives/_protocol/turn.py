@@ -2,31 +2,27 @@
 
 import contextlib
 import functools
-import json
 import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 
 import dist_world
 from dist_world import DistributedError
 
 from .._errors import ArgumentError, DeviceError, MismatchError
-from .._internals import in_backward, stops_recomputation
 from .._transport.base import LONGEST_TIMEOUT, Completion, Disconnected, Stalled, Transport
 from .._transport.spanning_tree import Merge
 from .._values.leaves import LeafRefused
 from .._values.value import Value
 from . import handshake, mismatch, replays, sites
 from .failures import require_all_in
-from .group import Scope, require_flag, resolve_group, seconds
+from .group import Scope, require_flag, seconds
 from .handshake import INVALID, Agreement
-from .request import ANY_VALUE, Header, Options, Plan, Request, Term, header_of, plain_tag, with_tag
+from .request import ANY_VALUE, Header, Options, Plan, Request, Term, plain_tag, with_tag
 from .state import GroupState, SharedState, state_for
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 # After a handshake, these come from what all ranks know, so all raise them at the same point.
@@ -188,7 +184,7 @@ class Turn:
         self, state: SharedState, packets: Sequence[bytes], note: bytes, any_form: bool
     ) -> Agreement:
         """The rest of a handshake whose headers differ, or whose notes are long."""
-        headers = self._read_headers(packets)
+        headers = handshake.read_headers(state, packets, self.function, self.timeout)
         calls, values, _, _, lines = zip(*headers, strict=True)
         if len(set(calls)) > 1:
             raise self.explain(headers)
@@ -205,13 +201,6 @@ class Turn:
         empty = [rank for rank, value in enumerate(values) if value == ANY_VALUE and unlike]
         notes = handshake.all_notes(state.routes, packets, note, self.timeout)
         return Agreement(notes, headers, unlike, empty)
-
-    def _read_headers(self, packets: Sequence[bytes]) -> list[Header]:
-        state, headers = self.state, list(map(header_of, packets))
-        handshake.require_one_version(
-            state.routes, state.ranks, headers, self.function, self.timeout
-        )
-        return headers
 
     def start_again(self, idle: Collection[int]) -> None:
         """After ValuesDiffer: give up the lock, so that a converted value can have a handshake."""
@@ -264,31 +253,16 @@ class Turn:
         digests = [header[:2] for header in headers]
         # Ranks with equal digests have equal outlines, so only the first of them sends one.
         is_first = digests.index(digests[self.rank]) == self.rank
-        mine = self._account(error, with_outline=is_first and error is None)
-        notes = self.share(json.dumps(mine, default=repr).encode())
-        accounts = [mismatch.Account(*json.loads(note)) for note in notes]
-        if error is not None and mismatch.all_have_one_error(accounts):
-            return error
+        outline = []
+        if is_first and error is None and self._value and self._plan:
+            outline = mismatch.outline(self._value, self._plan.request.shapes)
+        call = self.function, self._shown_options(), self.terms
+        notes = self.share(mismatch.own_account(*call, self._argument, outline, self._fix, error))
         title = f"ranks disagree on call {self.number} of {self.state.name}"
-        return mismatch.error_for(title, self.state.ranks, accounts, digests)
+        return mismatch.error_for(title, self.state.ranks, notes, digests, error)
 
     def _shown_options(self) -> dict[str, Any]:
         return {**self.options} | ({} if self.scope.tag is None else {"tag": self.scope.tag})
-
-    def _account(self, error: Exception | None, with_outline: bool) -> mismatch.Account:
-        options, value, plan = self._shown_options(), self._value, self._plan
-        terms = mismatch.readable(self.terms, *self._argument) if error is None else []
-        return mismatch.Account(
-            self.function,
-            options,
-            terms,
-            mismatch.call_text(self.function, options, terms),
-            sites.call_site(),
-            "" if error is None else f"{type(error).__name__}: {error}",
-            in_backward(),
-            mismatch.outline(value, plan.request.shapes) if with_outline and value and plan else [],
-            self._fix,
-        )
 
     def _title(self, state: SharedState) -> str:
         which = f"call {self.number}" if self.number else "a call"
@@ -334,7 +308,8 @@ class Turn:
             self._begin(state)
             digests = INVALID, INVALID, self._site
             packets = handshake.meet(state.routes, digests, b"", self.timeout)[1]
-            outcome = self.explain(self._read_headers(packets), error)
+            headers = handshake.read_headers(state, packets, self.function, self.timeout)
+            outcome = self.explain(headers, error)
         except BaseException as second:
             if not isinstance(second, _ON_ALL_RANKS):
                 self._end_group(state, second)
@@ -350,34 +325,3 @@ class Turn:
                 raise cause.error() from error.__cause__
         finally:
             state.end(cause)
-
-
-def together(
-    name: str, scope: Scope, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
-) -> T:
-    """Call a function that computes and makes collective calls, and fail as one call does.
-
-    If it raises before its first handshake, all ranks raise. If it raises later, the group ends,
-    unless that is an `ArgumentError`, which must then come on every rank.
-
-    Args:
-        name: The name that messages use.
-        scope: The group, timeout, check and tag of the call.
-        function: It computes, and makes collective calls.
-        *args: Its arguments.
-        **kwargs: Its keywords.
-
-    Examples:
-        >>> together("twice", Scope(), lambda: 2 * run(AllReduce(), rank, Scope()).result)
-        rank 0: 2
-        rank 1: 2
-    """
-    if isinstance(scope.group, DeviceMesh):
-        resolve_group(scope.group, scope.timeout)  # a mesh's first call waits for its ranks here
-    turns, failures = counts.turns, counts.failures
-    try:
-        return function(*args, **kwargs)
-    except BaseException as error:
-        if counts.failures == failures and not stops_recomputation(error):
-            Turn(name, scope).fail(error, midway=counts.turns != turns)
-        raise

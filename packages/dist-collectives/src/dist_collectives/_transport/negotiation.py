@@ -5,7 +5,6 @@ path to open or to leave behind, and the size of /dev/shm does not limit it.
 """
 
 import contextlib
-import hashlib
 import mmap
 import os
 import socket
@@ -14,6 +13,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from .._values.spelling import digest
 from .shared_memory import SharedMemory, buffer_bytes
 from .spanning_tree import Hosts, host_of
 
@@ -36,7 +36,7 @@ def host_identity() -> bytes:
         facts += [os.readlink(f"/proc/self/ns/{name}") for name in ("net", "pid", "user")]
     except OSError:
         facts = [socket.gethostname()]
-    return hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()
+    return digest(facts)
 
 
 def separate_hosts(size: int) -> list[list[int]]:

@@ -38,6 +38,17 @@ SLOT_BYTES = 1 << 20
 _LAST, _MORE = b"\xfe", b"\xff"
 # Above this many bytes, more than two ranks do better to fold one share each.
 _FOLD_EVERYWHERE_BYTES = 128 << 10
+_live: "weakref.WeakSet[SharedMemory]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A forked DataLoader worker that kept the sockets would hide its parent's death."""
+    for transport in _live:
+        transport.abort()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def buffer_bytes(size: int) -> int:
@@ -46,8 +57,6 @@ def buffer_bytes(size: int) -> int:
 
 class SharedMemory(Transport):
     """`peers` maps each other rank to a connected socket that keeps message boundaries."""
-
-    _live: "weakref.WeakSet[SharedMemory] | None" = None
 
     def __init__(
         self,
@@ -66,16 +75,7 @@ class SharedMemory(Transport):
         self._memory: mmap.mmap | None = memory
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._turn = 0
-        if SharedMemory._live is None:
-            SharedMemory._live = weakref.WeakSet()
-            os.register_at_fork(after_in_child=SharedMemory._leave_all)
-        SharedMemory._live.add(self)
-
-    @staticmethod
-    def _leave_all() -> None:
-        # A forked DataLoader worker that kept the sockets would hide its parent's death.
-        for transport in SharedMemory._live or ():
-            transport.abort()
+        _live.add(self)
 
     def abort(self) -> None:
         self._close()

@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import hashlib
 import numbers
 import os
 import types
@@ -18,6 +19,11 @@ _DEEPEST = 32
 
 class NotPlain(Exception):
     """The object has no text by which ranks could compare it."""
+
+
+def digest(data: object) -> bytes:
+    """Eight bytes that stand for its `repr`."""
+    return hashlib.blake2b(repr(data).encode(errors="backslashreplace"), digest_size=8).digest()
 
 
 def plain_key(key: Hashable) -> Hashable:
