@@ -23,7 +23,7 @@ from dist_collectives._protocol import routes as _routes
 from dist_collectives._transport import negotiation
 from dist_collectives._transport.device import DeviceBackend
 from dist_collectives._transport.gloo import Gloo
-from dist_collectives._values import value as _value
+from dist_collectives._values import nesting
 from dist_launch._run.caller import preload
 from full_run import FULL
 from leaving import destroy_all_groups
@@ -116,7 +116,7 @@ def _use(route):
             stack.enter_context(torch.device("cuda", torch.cuda.current_device()))
         if route == "nccl_rules":  # the simulator needs one version of torch, and this takes any
             stack.enter_context(mock.patch.object(_routes, "Gloo", DeviceBackend))
-            stack.enter_context(mock.patch.object(_value, "inspect_leaf", _floats_on_a_device))
+            stack.enter_context(mock.patch.object(nesting, "inspect_leaf", _floats_on_a_device))
         simulated_gpus.take_early_frees()
         yield
     assert not simulated_gpus.take_early_frees(), "a buffer was freed while the device needed it"
@@ -145,7 +145,7 @@ def group_without_cpu_backend(**options):
     return dist.new_group(backend="unusable", **options)
 
 
-def _floats_on_a_device(leaf, inspect_leaf=_value.inspect_leaf):
+def _floats_on_a_device(leaf, inspect_leaf=nesting.inspect_leaf):
     """Send float tensors the way device tensors go: apart, and never in the handshake."""
     data, spec, shape = inspect_leaf(leaf)
     is_float = spec[0] == "tensor" and spec[1].is_floating_point

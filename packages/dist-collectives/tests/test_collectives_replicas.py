@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import dist_collectives as dc
 import dist_world
-from dist_collectives._ops import buckets, replicas
+from dist_collectives._api import replicas
+from dist_collectives._ops import buckets
 from in_memory import in_memory
 from routes import BackendCalls, needs_simulator, on_ranks, place
 from simulated_gpus import trace

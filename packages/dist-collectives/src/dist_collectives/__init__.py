@@ -8,18 +8,14 @@ The examples run on two ranks, and `rank` is 0 or 1.
 """
 
 from . import lowlevel as lowlevel
-from ._api.gather import all_gather, all_gather_list, all_gather_samples, gather
+from ._api.gather import all_gather, all_gather_list, gather
 from ._api.groups import node_group, split_group
 from ._api.meter import Meter
 from ._api.move import all_to_all, broadcast, ring_shift, scatter
-from ._api.objects import (
-    all_gather_object,
-    all_gather_samples_object,
-    broadcast_object,
-    gather_object,
-)
+from ._api.objects import all_gather_object, broadcast_object, gather_object
 from ._api.reduce import all_reduce, all_reduce_, reduce, reduce_scatter
 from ._api.replicas import assert_in_sync, broadcast_
+from ._api.samples import all_gather_samples, all_gather_samples_object
 from ._api.sync import Span, barrier, batch_span, in_turns, lockstep
 from ._errors import ArgumentError, CallInfo, CollectiveTimeout, GroupError, MismatchError
 from ._ops.running import Pending

@@ -14,13 +14,11 @@ from ._internals import eager, untransformed
 from ._ops import arguments
 from ._ops.arithmetic import Op, as_weight, op_name, weight_for
 from ._ops.base import Axis, Operation
+from ._ops.collectives import AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter, RingShift
 from ._ops.compile import dispatch
-from ._ops.rooted import Broadcast
-from ._ops.symmetric import AllGather, AllReduce, AllToAll, ReduceScatter, RingShift
 from ._protocol.group import Group, Pinned, Scope, Timeout, pin
 from ._protocol.turn import Turn
-from ._values.tree import flatten, leaf_paths, unflatten
-from ._values.value import recording
+from ._values.nesting import flatten, leaf_paths, recording, unflatten
 
 __all__ = [
     "Group",

@@ -8,13 +8,22 @@ and `run_linear` runs either. Under torch.compile, `trace` takes the place of al
 from ._internals import eager
 from ._ops.arithmetic import Op, op_name, weight_for
 from ._ops.base import Axis, Operation, Outcome, Template
+from ._ops.collectives import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Broadcast,
+    Gather,
+    Reduce,
+    ReduceScatter,
+    RingShift,
+    Scatter,
+)
 from ._ops.compile import can_trace, trace
-from ._ops.rooted import Broadcast, Gather, Reduce, Scatter
 from ._ops.running import run, run_linear, together
-from ._ops.symmetric import AllGather, AllReduce, AllToAll, ReduceScatter, RingShift
 from ._protocol.group import Group, Pinned, Scope, Timeout, pin
 from ._protocol.request import Term
-from ._values.tree import flatten, leaf_paths, unflatten
+from ._values.nesting import flatten, leaf_paths, unflatten
 
 __all__ = [
     "AllGather",

@@ -3,38 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from torch import Tensor
 
 from .._internals import untransformed
+from .._ops.collectives import AllGather, Gather
 from .._ops.compile import result
-from .._ops.concatenation import Joined, concatenate
-from .._ops.delivery import deliver
-from .._ops.messages import EVERYONE
-from .._ops.rooted import Gather
+from .._ops.messages import EVERYONE, deliver
 from .._ops.running import Pending
-from .._ops.symmetric import AllGather
 from .._protocol.group import Group, Scope, Tag, Timeout
 from .._protocol.turn import Turn
-from .._values.devices import upload
-from .._values.memory import carrier
-from .._values.value import Value
-from .samples import first_of_each, sample_indices, total_option
-from .types import K, Number, Options, T, Tensors
+from .._values.nesting import Value
+from .types import K, Keywords, Number, T, Tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class _AllGather(Options, total=False):
+class _AllGather(Keywords, total=False):
     dim: int
     stack: bool
     pad: complex | None
     sizes: Sequence[int] | None
 
 
-class _Gather(Options, total=False):
+class _Gather(Keywords, total=False):
     group_dst: int | None
     dim: int
 
@@ -171,68 +165,3 @@ def all_gather_list(
         return deliver(turn, {EVERYONE: value}, due, [value], "shared", any_form=True)
 
     return Turn("all_gather_list", Scope(group, timeout, check, tag)).run(start)()[0]
-
-
-class _Samples(NamedTuple):
-    x: Any
-    indices: Tensor
-
-
-@untransformed
-def all_gather_samples(
-    x: T,
-    index: Any,
-    *,
-    total: int | None = None,
-    pad: complex | None = None,
-    group: Group = None,
-    timeout: Timeout = None,
-    check: bool = True,
-    tag: Tag = None,
-) -> T:
-    """Gather rows into the order of `index`, keeping the first of any that a sampler repeated.
-
-    Args:
-        x: Each leaf has one row per entry of `index`. A rank without rows may pass None.
-        index: The rows' positions in the dataset.
-        total: The dataset's length. It is then an error unless the ranks have every position.
-        pad: Lets the other dims differ, and fills their ends.
-        group: The ranks that take part; by default all.
-        timeout: How long to wait for them; by default the group's own timeout.
-        check: False promises equal shapes on all ranks, and skips the handshake.
-        tag: A label that must be the same on every rank.
-
-    Examples:
-        >>> index = torch.tensor([[0, 2], [1, 0]])[rank]  # 3 samples, padded for 2 ranks
-        >>> all_gather_samples(index * 10, index, total=3)
-        rank 0: tensor([ 0, 10, 20])
-        rank 1: tensor([ 0, 10, 20])
-    """
-
-    def start(turn: Turn) -> Callable[[], Joined]:
-        indices = sample_indices(() if index is None and x is None else index)
-        value = Value(None) if x is None and not len(indices) else Value(_Samples(x, indices), "")
-        axes = AllGather(pad=pad)._declare(turn, value)
-        turn.declare(total_option(total))
-        value.refuse_gradients()
-        for leaf, shape in enumerate(getattr(each, "shape", ()) for each in value.leaves):
-            if not shape or shape[0] != len(indices):
-                raise value.error(
-                    leaf,
-                    f"has shape {list(shape)}, but index has {len(indices)} entries. Pass one row "
-                    "per entry, or use all_gather_samples_object for a list of items.",
-                )
-        return concatenate(turn, value, axes)
-
-    like, _, rows = Turn("all_gather_samples", Scope(group, timeout, check, tag)).run(start)()
-    order = first_of_each(rows[-1] if rows else sample_indices(()), total)
-    if rows:
-        rows = [_select(each, order) for each in rows]
-    samples: T = like.rebuild(rows).x if rows else x
-    return samples
-
-
-def _select(rows: Any, order: Tensor) -> Any:
-    if not isinstance(rows, Tensor):  # an array of strings
-        return rows[order.tolist()]
-    return rows.view(carrier(rows.dtype))[upload(order, rows.device)].view(rows.dtype).detach()

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from .._ops.collectives import AllToAll, Broadcast, RingShift, Scatter
 from .._ops.compile import result
-from .._ops.rooted import Broadcast, Scatter
 from .._ops.running import Pending
-from .._ops.symmetric import AllToAll, RingShift
 from .._protocol.group import Group, Scope, Tag, Timeout
-from .types import Options, T
+from .types import Keywords, T
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -77,13 +76,13 @@ def scatter(
 
 
 @overload
-def all_to_all(chunks: Sequence[T], **options: Unpack[Options]) -> list[T]: ...
+def all_to_all(chunks: Sequence[T], **options: Unpack[Keywords]) -> list[T]: ...
 @overload
 def all_to_all(
-    chunks: Sequence[T], *, async_op: Literal[True], **options: Unpack[Options]
+    chunks: Sequence[T], *, async_op: Literal[True], **options: Unpack[Keywords]
 ) -> Pending[list[T]]: ...
 @overload
-def all_to_all(chunks: Sequence[T], *, async_op: bool, **options: Unpack[Options]) -> Any: ...
+def all_to_all(chunks: Sequence[T], *, async_op: bool, **options: Unpack[Keywords]) -> Any: ...
 def all_to_all(
     chunks: Sequence[T],
     *,

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,9 +15,8 @@ from .._ops import arguments, messages
 from .._ops.messages import EVERYONE, Message
 from .._protocol.group import Group, Scope, Tag, Timeout
 from .._protocol.turn import Turn
-from .._values.leaves import Refused, is_dtensor, plain_argument, whole_value
+from .._values.leaves import Refused, is_dtensor, whole_value
 from .._values.memory import is_allocated, read, wrap
-from .samples import first_of_each, require_ordered, sample_indices, total_option
 from .types import T
 
 _DEVICELESS = {"cpu", "meta"}
@@ -76,7 +74,7 @@ def _dumps(obj: object) -> Message:
     return Message(b"", [wrap(buffer.getvalue())], needs_device=bool(places - _DEVICELESS))
 
 
-def _loads(turn: Turn, data: bytes) -> Any:
+def unpickle(turn: Turn, data: bytes) -> Any:
     if data.startswith(pickle.PROTO):
         return pickle.loads(data)
 
@@ -89,7 +87,7 @@ def _loads(turn: Turn, data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location=onto_own_device, weights_only=False)
 
 
-def _send(turn: Turn, obj: object, address: int | None) -> list[bytes]:
+def send_object(turn: Turn, obj: object, address: int | None) -> list[bytes]:
     """What each rank pickled for us. Callers unpickle after the call, where a failure is local."""
     outgoing = {} if address is None else {address: _dumps(obj)}
     address = EVERYONE if address is None else address
@@ -115,52 +113,7 @@ def all_gather_object(
         rank 1: ['text 0', 'text 1']
     """
     turn = Turn("all_gather_object", Scope(group, timeout, True, tag))
-    return [_loads(turn, data) for data in turn.run(_send, obj, EVERYONE)]
-
-
-@untransformed
-def all_gather_samples_object(
-    items: Iterable[T],
-    index: Any,
-    *,
-    total: int | None = None,
-    group: Group = None,
-    timeout: Timeout = None,
-    tag: Tag = None,
-) -> list[T]:
-    """Gather items into the order of `index`, keeping the first of any that a sampler repeated.
-
-    Args:
-        items: One picklable item for each entry of `index`.
-        index: The items' positions in the dataset.
-        total: The dataset's length. It is then an error unless the ranks have every position.
-        group: The ranks that take part; by default all.
-        timeout: How long to wait for them; by default the group's own timeout.
-        tag: A label that must be the same on every rank.
-
-    Examples:
-        >>> index = [[0, 2], [1, 0]][rank]  # 3 samples, padded for 2 ranks
-        >>> all_gather_samples_object(["abc"[i] for i in index], index, total=3)
-        rank 0: ['a', 'b', 'c']
-        rank 1: ['a', 'b', 'c']
-    """
-
-    def send(turn: Turn) -> list[bytes]:
-        turn.declare(total_option(total))
-        indices = sample_indices(() if index is None else index).tolist()
-        require_ordered("items", items)
-        mine = list(plain_argument("items", items)) if isinstance(items, Iterable) else []
-        if len(mine) != len(indices):
-            raise ArgumentError(
-                f"There are {len(mine)} items, but index has {len(indices)} entries. "
-                "Pass a list with one item per entry."
-            )
-        return _send(turn, list(zip(indices, mine, strict=True)), EVERYONE)
-
-    turn = Turn("all_gather_samples_object", Scope(group, timeout, True, tag))
-    pairs = [pair for data in turn.run(send) for pair in _loads(turn, data)]
-    order = first_of_each(sample_indices([pair[0] for pair in pairs]), total)
-    return [pairs[position][1] for position in order.tolist()]
+    return [unpickle(turn, data) for data in turn.run(send_object, obj, EVERYONE)]
 
 
 @untransformed
@@ -191,12 +144,12 @@ def gather_object(
 
     def send(turn: Turn) -> list[bytes] | None:
         target = arguments.root(turn, "dst", dst, group_dst)
-        pickles = _send(turn, obj, target)
+        pickles = send_object(turn, obj, target)
         return pickles if turn.rank == target else None
 
     turn = Turn("gather_object", Scope(group, timeout, True, tag))
     pickles = turn.run(send)
-    return None if pickles is None else [_loads(turn, data) for data in pickles]
+    return None if pickles is None else [unpickle(turn, data) for data in pickles]
 
 
 @untransformed
@@ -227,8 +180,8 @@ def broadcast_object(
 
     def send(turn: Turn) -> bytes:
         source = arguments.root(turn, "src", src, group_src)
-        return _send(turn, obj, EVERYONE if turn.rank == source else None)[source]
+        return send_object(turn, obj, EVERYONE if turn.rank == source else None)[source]
 
     turn = Turn("broadcast_object", Scope(group, timeout, True, tag))
-    result: T = _loads(turn, turn.run(send))
+    result: T = unpickle(turn, turn.run(send))
     return result

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from .._internals import untransformed
 from .._ops.arithmetic import Op
+from .._ops.collectives import AllReduce, Reduce, ReduceScatter
 from .._ops.compile import result
 from .._ops.in_place import reduce_in_place
-from .._ops.rooted import Reduce
 from .._ops.running import Pending
-from .._ops.symmetric import AllReduce, ReduceScatter
 from .._protocol.group import Group, Scope, Tag, Timeout
 from .._protocol.turn import Turn
-from .types import K, Number, Options, T, Tensors
+from .types import K, Keywords, Number, T, Tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,15 +23,15 @@ if TYPE_CHECKING:
 _SameKind = Literal["sum", "prod", "min", "max"]
 
 
-class _AllReduce(Options, total=False):
+class _AllReduce(Keywords, total=False):
     weight: float | Tensor | None
 
 
-class _Reduce(Options, total=False):
+class _Reduce(Keywords, total=False):
     group_dst: int | None
 
 
-class _ReduceScatter(Options, total=False):
+class _ReduceScatter(Keywords, total=False):
     dim: int
     sizes: Sequence[int] | None
 

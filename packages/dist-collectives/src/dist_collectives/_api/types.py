@@ -13,7 +13,7 @@ Number = TypeVar("Number", int, float, complex)
 Tensors = TypeVar("Tensors", bound=Mapping[Any, Tensor] | Sequence[Tensor])
 
 
-class Options(TypedDict, total=False):
+class Keywords(TypedDict, total=False):
     """The keywords that every function taking `x` or `chunks` shares."""
 
     group: Group

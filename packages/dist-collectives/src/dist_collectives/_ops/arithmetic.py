@@ -16,10 +16,9 @@ from torch.distributed import ReduceOp
 from .._errors import ArgumentError, GroupError
 from .._internals import transforms_active
 from .._protocol.turn import Turn
-from .._values.devices import has_float64, is_capturing
 from .._values.leaves import FREED, INT_RADIX, Refused, dtype_name, plain_argument
-from .._values.memory import CPU, is_allocated
-from .._values.value import Value
+from .._values.memory import CPU, has_float64, is_allocated, is_capturing
+from .._values.nesting import Value
 
 OpName: TypeAlias = Literal["sum", "mean", "min", "max", "prod", "any", "all"]
 Op: TypeAlias = "OpName | ReduceOp | ReduceOp.RedOpType"

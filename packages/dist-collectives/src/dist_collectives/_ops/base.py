@@ -12,7 +12,7 @@ from .._errors import ArgumentError
 from .._protocol.request import Options
 from .._protocol.turn import Turn
 from .._values.leaves import LeafRefused
-from .._values.value import Value
+from .._values.nesting import Value
 
 Shapes = Sequence[Sequence[int]]
 

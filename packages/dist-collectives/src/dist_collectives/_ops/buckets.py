@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._values.leaves import TEXT, LeafRefused, Refused, Spec
 from .._values.memory import flat, move
-from .._values.value import Value
+from .._values.nesting import Value
 from .arithmetic import Conversion, conversion_for
 from .base import Shapes
 

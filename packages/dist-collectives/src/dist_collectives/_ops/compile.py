@@ -22,13 +22,12 @@ from .._internals import group_named, keep_in_order, transforms_active
 from .._protocol.group import ALONE, DEFAULT, Pinned, Scope, pin, seconds
 from .._protocol.request import plain_tag
 from .._values.leaves import LeafRefused, is_dtensor
-from .._values.tree import flatten, unflatten
-from .._values.value import leaf_error, recording
+from .._values.nesting import flatten, leaf_error, recording, unflatten
 from . import arguments, running
 from .arithmetic import op_name, result_dtype, weight_for
 from .base import Axis, Operation, Outcome, Shapes, Template
+from .collectives import AllGather, AllReduce, AllToAll, ReduceScatter
 from .running import run_linear
-from .symmetric import AllGather, AllReduce, AllToAll, ReduceScatter
 
 
 def can_trace(operation: Operation, x: Any, scope: Scope) -> bool:

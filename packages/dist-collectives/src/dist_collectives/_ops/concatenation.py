@@ -17,7 +17,7 @@ from .._protocol.turn import Turn
 from .._values import skeleton
 from .._values.leaves import STRINGS, TEXT, LeafRefused, Spec, dtype_name, restore
 from .._values.memory import CPU, carrier, from_bytes, move
-from .._values.value import Value
+from .._values.nesting import Value
 from . import messages
 from .arguments import gather_axes
 from .base import Axis, Shapes

@@ -1,24 +1,20 @@
 """Calls that write into their own leaves, which may share memory or be saved for backward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError
 from .._internals import is_zero_tensor
 from .._protocol.turn import Turn
 from .._values.leaves import Refused, dtype_name
 from .._values.memory import carrier, from_bytes, overlapping
-from .._values.tree import flatten
-from .._values.value import Value
-from . import arguments
+from .._values.nesting import Value, flatten
 from .arithmetic import Op, op_name, result_dtype
 from .buckets import Limits, batches
 from .messages import EVERYONE, transfer
 from .reduction import reduce_leaves
-from .replicas import holds_optimizer, state_of
 
 _FIX = "Use {}, which returns a new value."
 _REDUCE_FIX = _FIX.format("all_reduce")
@@ -42,15 +38,9 @@ def reduce_in_place(turn: Turn, x: Any, op: Op) -> None:
     _mark_changed(value)
 
 
-def broadcast_in_place(turn: Turn, x: Any, src: int | None, group_src: int | None) -> None:
-    source = arguments.root(turn, "src", src, group_src)
-    if holds_optimizer(x):
-        raise ArgumentError(
-            "An optimizer's state may be missing, and is not all tensors. "
-            "Use optimizer.load_state_dict(broadcast(optimizer.state_dict()))."
-        )
-    value = Value(state_of(x), "", in_place=True)
-    _require_writable(value, flatten(state_of(x)), "broadcast")
+def broadcast_in_place(turn: Turn, read_leaves: Callable[[], Any], source: int) -> None:
+    value = Value(read_leaves(), "", in_place=True)
+    _require_writable(value, flatten(read_leaves()), "broadcast")
     turn.expect(value, value.shapes)
     turn.agree()
     kinds: dict[tuple[torch.dtype, str], list[int]] = {}

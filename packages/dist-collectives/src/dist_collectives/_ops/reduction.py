@@ -15,7 +15,7 @@ from .._transport.base import Completion
 from .._transport.spanning_tree import Merge
 from .._values.leaves import Spec
 from .._values.memory import flat, move
-from .._values.value import Value
+from .._values.nesting import Value
 from .arguments import part_shape
 from .arithmetic import (
     Conversion,

@@ -15,7 +15,7 @@ from .._protocol.group import Scope, require_flag, resolve_group
 from .._protocol.request import Term
 from .._protocol.turn import Turn, ValuesDiffer, counts
 from .._transport.lifetimes import Streams
-from .._values.tree import flatten, unflatten
+from .._values.nesting import flatten, unflatten
 from . import unlike_values
 from .base import Finish, Operation, Outcome, Template
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from .._transport.backend import as_real
 from .._transport.base import cut, fold
 from .._values.memory import CPU, read
-from .._values.value import Value
+from .._values.nesting import Value
 from .buckets import Bucket, pack, store
 
 Notes = Sequence[bytes]

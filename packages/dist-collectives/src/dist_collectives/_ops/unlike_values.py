@@ -17,11 +17,9 @@ from .._errors import ArgumentError
 from .._protocol.request import Header, nesting_digest
 from .._protocol.turn import Turn
 from .._values import skeleton
-from .._values.devices import has_float64
 from .._values.leaves import TEXT, Spec, dtype_name, restore
-from .._values.memory import CPU
-from .._values.tree import unflatten
-from .._values.value import Value
+from .._values.memory import CPU, has_float64
+from .._values.nesting import Value, unflatten
 from .messages import own_device
 
 _KINDS = ["python", "numpy", "array", "tensor"]  # the result is of the last that any rank passed

@@ -1,19 +1,26 @@
 """Find the process group that a `group=` argument means, and check that it can be used here."""
 
 import contextlib
+import os
+import weakref
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
+import torch.utils.data
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 import dist_world
 
-from .._errors import ArgumentError, GroupError
+from .. import _internals
+from .._errors import ArgumentError, GroupError, name_ranks
 from .._internals import constant_when_compiled
-from . import meshes
+from .._transport.base import LONGEST_TIMEOUT, Disconnected, Stalled
+from .._transport.store import StoreMeetings
+from .._values.spelling import digest
+from .failures import FORKED, Cause, CauseFinder, require_all_in
 
 Group: TypeAlias = "ProcessGroup | DeviceMesh | None"
 Timeout: TypeAlias = float | timedelta | None
@@ -74,7 +81,7 @@ def pin(group: "Group | Pinned") -> Pinned:
 
 @constant_when_compiled
 def _name_of(mesh: DeviceMesh) -> str:
-    return str(meshes.group_of(mesh, None).group_name)
+    return str(_mesh_group(mesh, None).group_name)
 
 
 def resolve_group(group: "Group | Pinned", timeout: Timeout = None) -> ProcessGroup | None:
@@ -102,7 +109,7 @@ def _from_other(group: Any, timeout: Timeout) -> ProcessGroup:
             if timeout is not None:
                 with contextlib.suppress(ArgumentError):  # the call refuses it, on all ranks
                     limit = seconds(timeout)
-            return meshes.group_of(group, limit)
+            return _mesh_group(group, limit)
     elif not (isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER):
         raise ArgumentError(
             f"group is a {type(group).__name__}. Pass a ProcessGroup, such as one from "
@@ -135,3 +142,74 @@ def require_world_of_one() -> None:
             "as Lightning makes the group, call this after its launch instead. To act alone, as in "
             "a DataLoader worker, use `with dist_world.standalone():`."
         )
+
+
+Ranks = tuple[int, ...]
+
+# Reading a mesh's ranks takes longer than a small call.
+_mesh_ranks: "weakref.WeakKeyDictionary[DeviceMesh, Ranks]" = weakref.WeakKeyDictionary()
+# By the default group's store, so that they go with it: each group, or why it could not be made.
+_mesh_groups: "weakref.WeakKeyDictionary[object, dict[Ranks, Any]]" = weakref.WeakKeyDictionary()
+
+
+def _mesh_group(mesh: DeviceMesh, limit: float | None) -> ProcessGroup:
+    """The group of all its ranks, in row order. They make one in their first call, unless one fits.
+
+    torch has one only for each dim, and can flatten several only if all ranks of the job take part.
+    """
+    world = dist.group.WORLD
+    if world is None or (store := _internals.registered_store(world)) is None:
+        raise GroupError("This mesh's groups have been destroyed. Make a new mesh.")
+    ranks = _mesh_ranks.get(mesh)
+    if ranks is None or world.rank() not in ranks:
+        ranks = _mesh_ranks[mesh] = tuple(mesh.mesh.flatten().tolist())
+    if len(ranks) in mesh.shape:
+        own: ProcessGroup = mesh.get_group(mesh.shape.index(len(ranks)))
+        if _internals.registered_store(own) is None or ranks == _members(own):
+            return own
+    if len(ranks) == world.size() and ranks == _members(world):
+        return world
+    made = _mesh_groups.setdefault(store, {})
+    if ranks not in made:
+        made[ranks] = _new_mesh_group(world, store, ranks, limit)
+        if isinstance(made[ranks], Cause):
+            raise made[ranks].error()
+    if isinstance(known := made[ranks], Cause):
+        raise known.group_error(f"An earlier call failed: {known.text}")
+    return _internals.group_named(known)
+
+
+def _members(group: ProcessGroup) -> Ranks:
+    return tuple(dist.get_process_group_ranks(group))
+
+
+def _new_mesh_group(
+    world: ProcessGroup, store: _internals.Store, ranks: Ranks, limit: float | None
+) -> str | Cause:
+    """Its name. The ranks first meet through the store, which can tell who is missing."""
+    if torch.utils.data.get_worker_info() is not None:
+        raise GroupError(FORKED)
+    if (active := dist_world.active_ranks()) is not None:
+        require_all_in(active, ranks, "A call on this mesh")
+    if dist.get_backend(world) == "mpi":
+        raise ArgumentError(
+            "The MPI backend makes groups only with all ranks of the job. "
+            "Make one with torch.distributed.new_group, and pass that."
+        )
+    own = _internals.own_timeout(world, next(iter(_internals.backend_names(world))))
+    limit = own if limit is None else min(limit, LONGEST_TIMEOUT)
+    # The name is the same in every run, as it is part of what torch.compile caches.
+    name = f"mesh-{digest(ranks).hex()}"
+    store, rank = _internals.PrefixStore(name, store), ranks.index(world.rank())
+    causes = CauseFinder(lambda: store, rank, ranks)
+    causes.calls = 1
+    try:
+        meetings = StoreMeetings(store, rank, len(ranks), causes.on_slow)
+        token = meetings.meet(os.urandom(8), limit)[0].hex()  # an earlier run left other keys
+    except (Stalled, Disconnected) as error:
+        cause = causes.find(error, f"the first call on the mesh of {name_ranks(ranks)}", limit)
+        causes.announce(cause)
+        return cause
+    causes.reset()
+    _internals.new_subgroup(world, list(ranks), name, _internals.own_connection(token, own), own)
+    return name

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from .._errors import CallInfo, MismatchError, name_ranks
 from .._internals import in_backward
 from .._values.leaves import describe
-from .._values.tree import leaf_paths, walk
-from .._values.value import Value
+from .._values.nesting import Value, leaf_paths, walk
 from .request import Options, Term
 from .sites import call_site
 

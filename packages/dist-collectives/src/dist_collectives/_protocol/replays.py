@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .._errors import GroupError
 from .._internals import checkpoint_of, starts_backward
-from .._values.value import Value
+from .._values.nesting import Value
 from .routes import Routes
 from .sites import is_library
 

@@ -9,17 +9,15 @@ from torch.distributed import ProcessGroup
 
 from .. import _internals
 from .._errors import DeviceError
-from .._transport import private_gloo
 from .._transport.base import FEW_RANKS, Completion, Solo, Transport
 from .._transport.device import DeviceBackend
 from .._transport.gloo import Gloo
-from .._transport.gloo_wires import GlooWires
+from .._transport.link import GlooWires, connect_private_gloo, is_link_wanted
 from .._transport.negotiation import OFFER_BYTES, Negotiation, hosts_of, separate_hosts
 from .._transport.shared_memory import SharedMemory
 from .._transport.spanning_tree import Hosts, Merge, SpanningTree, Wire, host_of
 from .._transport.store import StoreMeetings
-from .._values.devices import capturing_module
-from .._values.memory import wrap
+from .._values.memory import capturing_module, wrap
 from . import placement
 from .failures import CauseFinder
 from .request import header_of
@@ -190,14 +188,14 @@ class GroupRoutes(Routes):
     ) -> None:
         """Link several hosts, if every rank can and wants to."""
         if self._store:
-            self._gloo = private_gloo.connect_all(self._store, timeout)
+            self._gloo = connect_private_gloo(self._store, timeout)
             if self._gloo is None:
                 return
             self._use(Gloo(self._gloo, self._causes.on_slow))
         if self.host is self._native or (len(offers) == 2 and self._gloo):
             return  # there is no store, or its one exchange is what a tree of two would make
         all_say = functools.partial(_vote_by_reduction, self.host, timeout)
-        if not all_say(private_gloo.is_link_wanted() and self._gloo is not None):
+        if not all_say(is_link_wanted() and self._gloo is not None):
             return
         if not negotiation.share_memory(offers, hosts, all_say):
             hosts = separate_hosts(len(offers))

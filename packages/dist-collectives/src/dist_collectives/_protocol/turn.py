@@ -15,7 +15,7 @@ from .._errors import ArgumentError, DeviceError, MismatchError
 from .._transport.base import LONGEST_TIMEOUT, Completion, Disconnected, Stalled, Transport
 from .._transport.spanning_tree import Merge
 from .._values.leaves import LeafRefused
-from .._values.value import Value
+from .._values.nesting import Value
 from . import handshake, mismatch, replays, sites
 from .failures import require_all_in
 from .group import Scope, require_flag, seconds

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
-from .._values.devices import current_stream, is_capturing
-from .._values.tree import flatten
+from .._values.memory import current_stream, is_capturing
+from .._values.nesting import flatten
 from .base import SLICE, Completion
 
 # Beyond so many unfinished transfers, the stream waits for a dropped one, which frees its buffers.

@@ -1,24 +1,91 @@
-"""Make a container of the same class that holds other children, and nothing of the old ones.
+"""One level of a nesting: open a container, and make one of its class that holds other children.
 
-A container may hold more than its children. What its constructor derives from them, it derives
-again. The rest are its settings: ranks must agree on them, and the result gets them.
+Its children come in an order that every rank shares. It may hold more than those. What its
+constructor derives from them, it derives again. The rest are its settings: ranks must agree on
+them, and the result gets them.
 """
 
+import array
 import contextlib
 import copy
 import dataclasses
 import functools
+import sys
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._errors import ArgumentError
 from .._internals import pytree_rules
-from . import tensordicts
-from .nodes import Node, key_order, open_node
-from .spelling import NotPlain, attributes, spell
+from .spelling import NotPlain, attributes, plain_key, spell, spell_key
+
+# A container's kind, the labels of its children, and the children. The kind is "None", "dict",
+# "list" or "tuple"; or "namedtuple", "dataclass", "tensordict" or "pytree" and a class's name.
+Node = tuple[str, Sequence[Hashable], Sequence[Any]]
+
+_LEAVES = (Tensor, float, int, str, bytes, bytearray, range, memoryview, array.array)
+
+
+def open_node(x: Any) -> Node | None:
+    """One level of a nesting, or None for a leaf. `None` itself is an empty container."""
+    if isinstance(x, _LEAVES):
+        return None
+    if x is None:
+        return "None", (), ()
+    if isinstance(x, (dict, UserDict)):
+        return _open_mapping(x)
+    if isinstance(x, (list, deque)):
+        return "list", range(len(x)), x
+    cls = type(x)
+    if isinstance(x, tuple):
+        if hasattr(x, "_fields"):
+            return f"namedtuple {cls.__name__}", x._fields, x
+        return "tuple", range(len(x)), x
+    if is_tensordict(x):
+        return f"tensordict {cls.__name__}", *_open_mapping(_tensordict_children(x))[1:]
+    if rules := pytree_rules(cls):
+        children = list(rules.flatten_fn(x)[0])
+        return f"pytree {cls.__name__}", range(len(children)), children
+    if hasattr(cls, "__dataclass_fields__"):
+        names = tuple(field.name for field in dataclasses.fields(x))
+        return f"dataclass {cls.__name__}", names, [getattr(x, name) for name in names]
+    if isinstance(x, Mapping):
+        return _open_mapping(x)
+    return ("list", range(len(x)), list(x)) if isinstance(x, Sequence) else None
+
+
+def _open_mapping(x: Mapping[Any, Any]) -> Node:
+    keys = tuple(sorted(x)) if set(map(type, x)) == {str} else _sorted_keys(x)
+    return "dict", keys, [x[key] for key in keys]
+
+
+def _sorted_keys(x: Mapping[Any, Any]) -> tuple[Hashable, ...]:
+    """Strings first. Ranks know the other keys only by their text."""
+    keys = [plain_key(key) for key in x]
+    by_text: dict[str, Hashable] = {}
+    for key in keys:
+        if not isinstance(key, str):
+            text = spell_key(key)
+            if text in by_text:
+                raise ArgumentError(
+                    f"A dict has several keys that print as {text}, so the ranks cannot match "
+                    "them. Use strings, numbers or tuples as keys, or give each its own repr."
+                )
+            by_text[text] = key
+    names = sorted([key for key in keys if isinstance(key, str)])
+    return (*names, *[by_text[text] for text in sorted(by_text)])
+
+
+def key_order(x: Any, node: Node) -> Sequence[int]:
+    """The positions among the children of a container's keys, in its own order."""
+    kind, labels, _ = node
+    if kind != "dict" and not kind.startswith("tensordict"):
+        return ()
+    positions = {label: position for position, label in enumerate(labels)}
+    return [positions[key] for key in (x if kind == "dict" else _tensordict_children(x))]
+
 
 _CONVERT = "Convert it to a plain dict, list or tuple first."
 
@@ -50,7 +117,7 @@ def recipe_for(x: Any, node: Node) -> Recipe:
         context = pytree_rules(cls).flatten_fn(x)[1]
         return Recipe(cls, family, state=context, settings=_text(cls, "context", context))
     if family == "tensordict":
-        state, compared = tensordicts.state(x)
+        state, compared = _tensordict_state(x)
         return Recipe(cls, family, order, state=state, settings=_settings(cls, compared))
     extra = _extra(x, node)
     needs_constructor = bool(_compared(cls, extra))
@@ -173,7 +240,7 @@ def build(recipe: Recipe, node: Node) -> Any:
             return pytree_rules(cls).unflatten_fn(list(children), state)
         items: dict[Any, Any] = {labels[position]: children[position] for position in order}
         if way == "tensordict":
-            result = tensordicts.build(cls, items, state)
+            result = _build_tensordict(cls, items, state)
         else:
             result = _construct(recipe, node, items)
         # A constructor may mean something else by its arguments, or change them.
@@ -226,4 +293,68 @@ def _bare(cls: Any, contents: dict[Hashable, Any] | list[Any]) -> Any:
             base.__setitem__(result, key, child)
     else:
         base.extend(result, contents)
+    return result
+
+
+# The pytree rules of the tensordict package keep the batch size of one rank's value, or guess
+# another, and a gather changes it. So its containers have rules of their own here.
+
+
+def is_tensordict(x: object) -> bool:
+    """Whether it is a container of the tensordict package, or the class of one."""
+    package = sys.modules.get("tensordict")
+    return package is not None and bool(package.is_tensor_collection(x))
+
+
+def _holds_tensors(entry: object) -> bool:
+    package = sys.modules["tensordict"]
+    is_data = isinstance(entry, (package.NonTensorData, package.NonTensorStack))
+    return isinstance(entry, Tensor) or (is_tensordict(entry) and not is_data)
+
+
+def _tensordict_children(x: Any) -> dict[str, Any]:
+    package = sys.modules["tensordict"]
+    if not (package.is_tensorclass(x) or issubclass(type(x), package.TensorDict)):
+        raise ArgumentError(
+            f"A {type(x).__name__} is a view of other values, and cannot be rebuilt. "
+            "Call .to_tensordict() first."
+        )
+    return {key: entry for key, entry in x.items() if _holds_tensors(entry)}
+
+
+def _tensordict_state(x: Any) -> tuple[dict[str, Any], Any]:
+    """All but the children; and the part of that which must be equal on all ranks."""
+    package, own = sys.modules["tensordict"], _tensordict_children(x)
+    if not _holds_tensors(x) or any(isinstance(e, package.NonTensorStack) for _, e in x.items()):
+        raise ArgumentError(
+            f"A {type(x).__name__} with objects in its rows cannot be rebuilt. "
+            "Leave those entries out, or use all_gather_object or broadcast_object."
+        )
+    if dataclasses.is_dataclass(x):
+        data = {f.name: getattr(x, f.name) for f in dataclasses.fields(x) if f.name not in own}
+    else:
+        data = {key: x[key] for key, _ in x.items() if key not in own}
+    batch, names = tuple(x.batch_size), list(x.names)
+    dims = min([child.ndim for child in own.values()], default=0)
+    found = {"batch": batch, "names": names, "data": data, "dims": dims, "placed": bool(x.device)}
+    return found, {"dim names": names, **data} if own else {"batch size": batch, **data}
+
+
+def _build_tensordict(cls: Any, entries: dict[str, Any], state: dict[str, Any]) -> Any:
+    """A `cls` whose batch size is that of its new entries."""
+    batch, names = state["batch"], state["names"]
+    if shapes := [tuple(entry.shape) for entry in entries.values()]:
+        is_stacked = all(len(s) > state["dims"] and s[1 : len(batch) + 1] == batch for s in shapes)
+        names = [None] * is_stacked + names
+        while len({shape[: len(names)] for shape in shapes}) > 1:
+            names = names[:-1]
+        batch = shapes[0][: len(names)]
+    devices = [entry.device for entry in entries.values() if state["placed"]]
+    options = {"batch_size": batch, "device": devices[0] if devices else None}
+    options["names"] = names if any(names) else None
+    if dataclasses.is_dataclass(cls):
+        return cls(**entries, **state["data"], **options)  # type: ignore[operator]
+    result = cls(entries, **options)
+    for key, data in state["data"].items():
+        result.set_non_tensor(key, data)
     return result

@@ -15,12 +15,10 @@ import torch
 
 from .._errors import ArgumentError
 from .._internals import pytree_rules
-from . import containers, tensordicts
+from .containers import Node, Recipe, build, is_tensordict, key_order, open_node, recipe_for
 from .leaves import dtype_name
-from .nodes import Node, key_order, open_node
+from .nesting import BUILT_IN, Value
 from .spelling import NotPlain, plain_key, read_key, spell, spell_key
-from .tree import BUILT_IN
-from .value import Value
 
 _SAME_FORM = "pass a value of the same form on every rank."
 _UNLABELLED = ("list", "tuple", "pytree")
@@ -31,7 +29,7 @@ _FITS: dict[str, Callable[[type], object]] = {
     "tuple": lambda cls: issubclass(cls, tuple),
     "namedtuple": lambda cls: issubclass(cls, tuple),
     "dataclass": dataclasses.is_dataclass,
-    "tensordict": tensordicts.is_one,
+    "tensordict": is_tensordict,
     "pytree": pytree_rules,
 }
 
@@ -74,7 +72,7 @@ def _outline(x: Any, refusals: list[str]) -> Any:
 
 
 def _origin(x: Any, node: Node) -> list[Any] | None:
-    cls, way, _, mirrored, state, _ = containers.recipe_for(x, node)
+    cls, way, _, mirrored, state, _ = recipe_for(x, node)
     with contextlib.suppress(NotPlain):
         if _can_read(ast.literal_eval, text := spell(state)):
             return [cls.__module__, cls.__qualname__, way, mirrored, text]
@@ -114,12 +112,12 @@ class Described(Value):
         if origin:
             module, qualname, way, mirrored, state = origin
             node = kind, range(len(parts)) if family in _UNLABELLED else labels, children
-            recipe = containers.Recipe(None, way, order, mirrored, ast.literal_eval(state))
+            recipe = Recipe(None, way, order, mirrored, ast.literal_eval(state))
             named = getattr(sys.modules.get(module), "__dict__", {}).get(qualname)
             for cls in self._candidates(named, module, qualname):
                 if isinstance(cls, type) and _FITS[family](cls):
                     with contextlib.suppress(ArgumentError):  # another class may have this name
-                        return containers.build(recipe._replace(cls=cls), node)
+                        return build(recipe._replace(cls=cls), node)
         if kind == "dict":
             return {labels[position]: children[position] for position in order}
         if kind == family:
