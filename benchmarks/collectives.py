@@ -163,26 +163,42 @@ def beside_peers(rounds: int, turn: float) -> dict[str, Samples]:
     return _compare(_work(), rounds, turn)
 
 
-def unchecked() -> dict[str, Samples]:
-    """`check=False` beside the same call with its checks."""
+def _pretend_hosts(ranks_per_host: int) -> None:
+    """Each rank is told which host it is on. The hosts share this machine's loopback."""
+    host = b"%8d" % (dist.get_rank() // ranks_per_host)
+    with mock.patch.object(negotiation, "host_identity", return_value=host):
+        dist_collectives.barrier()
+
+
+def unchecked(ranks_per_host: int | None, rounds: int, turn: float) -> dict[str, Samples]:
+    """`check=False` beside the same call with its checks, on one host or on pretended ones."""
+    if ranks_per_host:
+        _pretend_hosts(ranks_per_host)
+    groups = {f"hosts of {ranks_per_host}": None} if ranks_per_host else _our_groups()
     scalar, metrics = torch.rand(()), {f"metric {i}": torch.rand(()) for i in range(50)}
+    four, chunks = torch.rand(4), list(torch.rand(dist.get_world_size(), 4))
     calls = {
         "sum of a scalar": (dist_collectives.all_reduce, scalar, {}),
         "weighted mean": (dist_collectives.all_reduce, scalar, {"op": "mean", "weight": 3}),
         "50 metrics": (dist_collectives.all_reduce, metrics, {}),
         "sum of 1,000 floats": (dist_collectives.all_reduce, torch.rand(1000), {}),
-        "gather of four floats": (dist_collectives.all_gather, torch.rand(4), {}),
-        "broadcast of four floats": (dist_collectives.broadcast, torch.rand(4), {}),
+        "all_gather of four floats": (dist_collectives.all_gather, four, {}),
+        "gather of four floats": (dist_collectives.gather, four, {}),
+        "broadcast of four floats": (dist_collectives.broadcast, four, {}),
+        "ring_shift of four floats": (dist_collectives.ring_shift, four, {}),
+        "reduce_scatter of four each": (dist_collectives.reduce_scatter, torch.cat(chunks), {}),
+        "scatter of four each": (dist_collectives.scatter, chunks, {}),
+        "all_to_all of four each": (dist_collectives.all_to_all, chunks, {}),
     }
     work = {
         f"{row}, {route.removeprefix('ours, ')}": {
             f"check={check}": functools.partial(function, x, **options, group=group, check=check)
             for check in (False, True)
         }
-        for route, group in _our_groups().items()
+        for route, group in groups.items()
         for row, (function, x, options) in calls.items()
     }
-    return _compare(work, rounds=15)
+    return _compare(work, rounds, turn)
 
 
 def _scalar_floors(scalar: torch.Tensor, group: dist.ProcessGroup) -> Contenders:
@@ -261,13 +277,9 @@ def scaling() -> dict[str, dict[str, tuple[list[float], float]]]:
 
 
 def across_hosts(ranks_per_host: int, rounds: int) -> dict[str, Samples]:
-    """Each rank is told which host it is on. The hosts share this machine's loopback."""
     warnings.simplefilter("ignore")
-    rank = dist.get_rank()
-    host = b"%8d" % (rank // ranks_per_host)
-    with mock.patch.object(negotiation, "host_identity", return_value=host):
-        dist_collectives.barrier()
-    torch.manual_seed(rank)
+    _pretend_hosts(ranks_per_host)
+    torch.manual_seed(dist.get_rank())
     scalar, metrics = torch.rand(()), {f"metric {i}": torch.rand(()) for i in range(50)}
 
     work = {

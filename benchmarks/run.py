@@ -77,8 +77,9 @@ def peers(ranks: int, rounds: int, turn: float = 0.03, with_plot: bool = False) 
 
 
 def unchecked() -> None:
-    for row, samples in on_ranks(2, collectives.unchecked)[0].items():
-        show(f"{row}, 2 ranks", samples, ours=1)
+    for ranks, *settings in [(2, None, 15, 0.03), (6, 2, 15, 0.03), (64, 8, 5, 0.2)]:
+        for row, samples in on_ranks(ranks, collectives.unchecked, *settings)[0].items():
+            show(f"{row}, {ranks} ranks", samples, ours=1)
 
 
 def _count_ours(samples: dict[str, list[float]]) -> int:
