@@ -8,25 +8,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dist_world import WorldError, detect
-from dist_world._slurm import hosts, tasks_on_node
+from dist_world._slurm import first_host, tasks_on_node
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
 @pytest.mark.parametrize(
-    ("text", "names"),
+    ("text", "first"),
     [
-        ("host[1-3],host5", "host1 host2 host3 host5"),
-        ("c[042-043,045]", "c042 c043 c045"),
-        ("n[8-11]", "n8 n9 n10 n11"),
-        ("tux[2,1-2]", "tux2 tux1 tux2"),
-        ("rack[0-1]_blade[0-1]", "rack0_blade0 rack0_blade1 rack1_blade0 rack1_blade1"),
-        ("n[1-2]-ib", "n1-ib n2-ib"),
-        ("a b,,c", "a b c"),
+        ("host[1-3],host5", "host1"),
+        ("c[042-043,045]", "c042"),
+        ("n[8-11]", "n8"),
+        ("tux[2,1-2]", "tux2"),
+        ("rack[0-1]_blade[0-1]", "rack0_blade0"),
+        ("n[1-2]-ib", "n1-ib"),
+        ("n[ 07-9 , 3]", "n07"),
+        ("a b,,c", "a"),
     ],
 )
-def test_host_lists(text, names):
-    assert list(hosts(text)) == names.split()
+def test_host_lists(text, first):
+    assert first_host(text) == first
 
 
 @pytest.mark.parametrize(
@@ -35,19 +36,19 @@ def test_host_lists(text, names):
 )
 def test_bad_host_lists_are_refused_before_the_first_host(text):
     with pytest.raises(ValueError, match=r"^it |range"):
-        hosts(text)
+        first_host(text)
 
 
 @pytest.mark.parametrize("text", ["n[0-1000000]", "n[1-1000000],a", "r[0-999]" * 50])
 def test_more_than_a_million_hosts_are_refused(text):
     with pytest.raises(ValueError, match="limit of 1,000,000 hosts"):
-        hosts(text)
+        first_host(text)
 
 
 def test_neither_list_is_expanded():
     tracemalloc.start()
     try:
-        assert next(hosts("n[0000001-1000000]")) == "n0000001"
+        assert first_host("n[0000001-1000000]") == "n0000001"
         assert tasks_on_node("2(x999999999999),5", 999999999999) == 5
         assert tracemalloc.get_traced_memory()[1] < 500_000
     finally:
@@ -75,7 +76,10 @@ patterns = st.lists(literals | brackets(), min_size=1, max_size=3)
 def test_a_host_list_is_the_product_of_its_parts(words, separator):
     text = separator.join("".join(part for part, _ in word) for word in words)
     products = (itertools.product(*(names for _, names in word)) for word in words)
-    assert list(hosts(text)) == ["".join(name) for product in products for name in product]
+    names = ["".join(name) for product in products for name in product]
+    assert first_host(f"{text},n[1-{1_000_000 - len(names)}]") == first_host(text) == names[0]
+    with pytest.raises(ValueError, match="limit of"):
+        first_host(f"{text},n[0-{1_000_000 - len(names)}]")
 
 
 @seeded

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
 
 from ._processes import typed_at_a_prompt
 from ._variables import Env, bad, named, number, text
@@ -18,56 +17,34 @@ _FIRST_RESERVED_STEP = 0xFFFFFFF0
 # is their golden section, which keeps the steps of neighbouring jobs far apart.
 _FIRST_PORT, _PORTS, _JOB_STRIDE = 20_000, 9_497, 5_869
 
-_Ranges = list[tuple[int, int, int]]  # first number, count, digits to pad to
 
-
-def hosts(hostlist: str) -> Iterator[str]:
-    """Check a whole list such as ``c[042-043],login`` at once, then yield its hosts lazily."""
+def first_host(hostlist: str) -> str:
+    """The first host of a list such as ``c[042-043],login``. The whole list is checked."""
     if not re.fullmatch(r"([\w.,\s-]|\[[^\[\]]*\])*", hostlist):
         raise ValueError("it has an unmatched bracket, or a character that no host name has")
-    patterns = [_pattern(word) for word in re.findall(r"(?:\[[^\]]*\]|[^,\s\[])+", hostlist)]
-    counts = [math.prod(map(_count, brackets)) for _, brackets in patterns]
-    if not counts:
+    patterns = re.findall(r"(?:\[[^\]]*\]|[^,\s\[])+", hostlist)
+    if not patterns:
         raise ValueError("it names no host")
-    if sum(counts) > MAX_HOSTS:
+    if sum(map(_count_hosts, patterns)) > MAX_HOSTS:
         raise ValueError(f"it names more than the limit of {MAX_HOSTS:,} hosts")
-    return (
-        _nth_host(*pattern, index)
-        for pattern, count in zip(patterns, counts, strict=True)
-        for index in range(count)
-    )
+    # Each bracket gives way to its first number, with any leading zeros.
+    return re.sub(r"\[\s*([0-9]+)[^\]]*\]", r"\1", patterns[0])
 
 
-def _pattern(word: str) -> tuple[list[str], list[_Ranges]]:
-    """Split ``a[1-2]b`` into its literal parts and the brackets between them."""
-    parts = re.split(r"[\[\]]", word)
-    return parts[::2], [[_range(item) for item in part.split(",")] for part in parts[1::2]]
+def _count_hosts(pattern: str) -> int:
+    """How many hosts a pattern such as ``rack[1-2]_blade[1,3-5]`` names."""
+    brackets = re.findall(r"\[([^\]]*)\]", pattern)
+    return math.prod(sum(map(_range_length, bracket.split(","))) for bracket in brackets)
 
 
-def _range(item: str) -> tuple[int, int, int]:
+def _range_length(item: str) -> int:
     match = re.fullmatch(r"([0-9]{1,20})(?:-([0-9]{1,20}))?", item.strip())
     if not match:
         raise ValueError(f"{item!r} is neither a number nor a range of numbers")
     first, last = int(match[1]), int(match[2] or match[1])
     if last < first:
         raise ValueError(f"the range {item} runs backwards")
-    return first, last - first + 1, len(match[1])
-
-
-def _count(ranges: _Ranges) -> int:
-    return sum(count for _, count, _ in ranges)
-
-
-def _nth_host(literals: list[str], brackets: list[_Ranges], index: int) -> str:
-    name = literals[-1]
-    for literal, ranges in zip(literals[-2::-1], brackets[::-1], strict=True):
-        index, offset = divmod(index, _count(ranges))  # the last bracket turns fastest
-        for first, count, digits in ranges:
-            if offset < count:
-                name = f"{literal}{first + offset:0{digits}}{name}"
-                break
-            offset -= count
-    return name
+    return last - first + 1
 
 
 def tasks_on_node(counts: str, node: int) -> int:
@@ -123,7 +100,7 @@ def master_addr(env: Env) -> str | None:
     name = "SLURM_STEP_NODELIST"
     hostlist = text(env, name)
     try:
-        return next(hosts(hostlist)) if hostlist else None
+        return first_host(hostlist) if hostlist else None
     except ValueError as error:
         fix = "Leave it as srun sets it, or set MASTER_ADDR to the host of rank 0"
         raise bad(env, name, f"is not a usable host list: {error}", fix) from None
