@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from dist_world._report import main
+from dist_world.__main__ import main
 
 STEP = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_ID=0 SLURM_JOB_ID=7 SLURM_STEP_NODELIST=n1"
 

@@ -109,7 +109,7 @@ class BatchSampler(Share[list[int]]):
 
     def _steps(self, order: Order, rank: int, world_size: int) -> Steps[list[int]]:
         starts, end = self._batches(order, world_size)
-        index_at = order.index_at(order.length())
+        index_at = order.index_at()
 
         def my_slice(start: int) -> list[int]:
             size = self._batch_size if start + self._batch_size in starts else end - start

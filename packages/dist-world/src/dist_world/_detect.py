@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ._environment import Env, bad, host, named, number, set_within, text
 from ._errors import WorldError
 from ._launchers import FORCE, LAUNCHERS, LIGHTNING, NAMED, TORCHRUN, Derived, Launcher, is_signed
-from ._processes import set_within
-from ._variables import Env, bad, host, named, number, text
 
 # The fields that describe the nodes, with their values in a world of one.
 NODE_FIELDS = {"local_rank": 0, "local_world_size": 1, "node_rank": 0, "num_nodes": 1}

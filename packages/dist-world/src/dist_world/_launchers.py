@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from . import _slurm
-from ._variables import Env, host_in_file, number, text
+from ._environment import Env, host_in_file, number, text
 
 _T = TypeVar("_T")
 

@@ -159,7 +159,7 @@ class Sampler(Share[int]):
         return len(self._positions(self._order, *self._place()))
 
     def _steps(self, order: Order, rank: int, world_size: int) -> Steps[int]:
-        return self._positions(order, rank, world_size), order.index_at(order.length())
+        return self._positions(order, rank, world_size), order.index_at()
 
     def _used(self, order: Order, starts: range, calls: int) -> int:
         is_over = calls > len(starts) or (self._drop_last and 0 < calls == len(starts))

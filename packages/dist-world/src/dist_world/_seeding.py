@@ -7,9 +7,9 @@ from types import FrameType, ModuleType
 from typing import Any, SupportsIndex
 
 from ._arguments import flag, integer
+from ._order import hashed, permutation
 from ._queries import Group, get_rank, torch_worker
 from ._scopes import is_standalone
-from ._shuffle import hashed, permutation
 
 # NumPy refuses other seeds, torch's CPU generator drops their high bits, and random their sign.
 _PORTABLE = range(2**32)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from ._processes import typed_at_a_prompt
-from ._variables import Env, bad, named, number, text
+from ._environment import Env, bad, named, number, text, typed_at_a_prompt
 
 MAX_HOSTS = 1_000_000
 
