@@ -5,9 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ._environment import Env, bad, host, named, number, set_within, text
+from ._environment import Env, bad, host, number, set_within, text, with_values
 from ._errors import WorldError
-from ._launchers import FORCE, LAUNCHERS, LIGHTNING, NAMED, TORCHRUN, Derived, Launcher, is_signed
+from ._launchers import (
+    FORCE,
+    LAUNCHERS,
+    LIGHTNING,
+    NAMED,
+    TORCHRUN,
+    Derived,
+    Launcher,
+    set_by_a_launcher,
+)
 
 # The fields that describe the nodes, with their values in a world of one.
 NODE_FIELDS = {"local_rank": 0, "local_world_size": 1, "node_rank": 0, "num_nodes": 1}
@@ -105,7 +114,8 @@ class Reading:
 
     def shown(self) -> str:
         """Those variables with their values, for an error."""
-        return " ".join(f"{name}={value!r}" for name, value in named(self.env, *self.evidence()))
+        variables = with_values(self.env, *self.evidence())
+        return " ".join(f"{name}={value!r}" for name, value in variables)
 
     def number(self, field: str) -> int | None:
         source = self.launcher.numbers.get(field, ())
@@ -143,15 +153,15 @@ def candidates(env: Env) -> Iterator[Launcher]:
 
 def _rank_is_the_pods(env: Env) -> bool:
     """Whether ``RANK`` is too low to be this process's: Lightning leaves it as the pod set it."""
-    if is_signed(env):
+    if set_by_a_launcher(env):
         return False
     rank = number(env, "RANK") or 0
-    local_rank, node = _if_number(env, "LOCAL_RANK"), _if_number(env, "NODE_RANK")
+    local_rank, node = _number_or_zero(env, "LOCAL_RANK"), _number_or_zero(env, "NODE_RANK")
     # Each earlier rank of this node, and each earlier node, takes at least one lower rank.
     return rank in (0, node) and rank < local_rank + node
 
 
-def _if_number(env: Env, name: str) -> int:
+def _number_or_zero(env: Env, name: str) -> int:
     """The value, or 0. One that is unusable fails only the queries that need it."""
     try:
         return number(env, name) or 0
@@ -165,34 +175,35 @@ def choose(env: Env) -> Reading:
     for launcher in candidates(env):
         reading = Reading(launcher, env)
         if bare is not None:
-            return _checked(_settle(bare, reading))
+            return _check_local_rank(_choose_between(bare, reading))
         if launcher.name not in ("torchrun", "lightning") or text(env, FORCE):
             return reading
         bare = reading
-        if launcher is TORCHRUN and reading.world_size is not None and is_signed(env):
+        if launcher is TORCHRUN and reading.world_size is not None and set_by_a_launcher(env):
             break
-    return Reading(_NO_LAUNCHER, env) if bare is None else _checked(bare)
+    return Reading(_NO_LAUNCHER, env) if bare is None else _check_local_rank(bare)
 
 
-def _checked(reading: Reading) -> Reading:
-    if reading.name == "torchrun" and _if_number(reading.env, "LOCAL_RANK") > (reading.rank or 0):
+def _check_local_rank(reading: Reading) -> Reading:
+    rank = reading.rank or 0
+    if reading.name == "torchrun" and _number_or_zero(reading.env, "LOCAL_RANK") > rank:
         raise reading.conflict("local_rank", "cannot be above", "rank")
     return reading
 
 
-def _settle(bare: Reading, outer: Reading) -> Reading:
+def _choose_between(bare: Reading, outer: Reading) -> Reading:
     """Choose between bare variables and a launcher that has variables of its own."""
     if outer.world_size == 1:
         return bare
     env = bare.env
-    if _only_copies(bare, outer):
+    if _exported_by_a_script(bare, outer):
         # With another rank they were set once for all tasks, and say nothing about this one.
         agree = bare.launcher is TORCHRUN and bare.rank == outer.rank
         fields = ("world_size", *(NODE_FIELDS if agree else ()))
         return Reading(outer.launcher.filled_in(bare.launcher, fields), env)
     if bare.rank == 0 and outer.rank:
-        task = named(env, outer.source("rank"))
-        if not set_within(task, named(env, *bare.evidence())):
+        task = with_values(env, outer.source("rank"))
+        if not set_within(task, with_values(env, *bare.evidence())):
             raise WorldError(
                 f"{bare.shown()} would make this process rank 0, but launcher {outer.name!r} "
                 f"started it as rank {outer.rank} ({outer.shown()}). Unset the former, or set "
@@ -201,7 +212,7 @@ def _settle(bare: Reading, outer: Reading) -> Reading:
     return bare
 
 
-def _only_copies(bare: Reading, outer: Reading) -> bool:
+def _exported_by_a_script(bare: Reading, outer: Reading) -> bool:
     """Whether bare variables were exported by a job script, not by a launcher inside the other.
 
     Believing ``RANK=$SLURM_PROCID`` of a batch script would make every task rank zero. A real inner
@@ -226,7 +237,8 @@ def matching(env: Env, rank: int, world_size: int) -> Reading | None:
     launchers = list(candidates(env))
     with suppress(WorldError):  # the group settles what the variables cannot
         launchers.insert(0, choose(env).launcher)
-    if TORCHRUN in launchers and not is_signed(env) and text(env, "RANK") == text(env, "NODE_RANK"):
+    is_bare = TORCHRUN in launchers and not set_by_a_launcher(env)
+    if is_bare and text(env, "RANK") == text(env, "NODE_RANK"):
         launchers.append(LIGHTNING)  # the first process of a later pod
     for launcher in launchers:
         reading = Reading(launcher, env)

@@ -45,7 +45,7 @@ def text(env: Env, name: str) -> str:
     return "" if value == "-1" and name in _MAY_BE_MINUS_ONE else value
 
 
-def named(env: Env, *names: str) -> Variables:
+def with_values(env: Env, *names: str) -> Variables:
     """Each name with its value."""
     return tuple([(name, text(env, name)) for name in names])
 
@@ -98,7 +98,7 @@ def bad(env: Env, name: str, problem: str, fix: str) -> WorldError:
     return WorldError(f"{name}={shown} {problem}. {fix}.")
 
 
-def _asked_once(question: Callable[..., bool]) -> Callable[..., bool]:
+def _cached_constant(question: Callable[..., bool]) -> Callable[..., bool]:
     cached = functools.cache(question)
 
     def ask(*args: Hashable) -> bool:  # torch.compile would look through the cache's own wrapper
@@ -109,27 +109,27 @@ def _asked_once(question: Callable[..., bool]) -> Callable[..., bool]:
     return ask
 
 
-@_asked_once
+@_cached_constant
 def typed_at_a_prompt(task: Variables, task_pid: int | None) -> bool:
     """Whether an interpreter that reads a terminal stands between the task and this process."""
-    pids = [pid for pid, _ in _lineage(task)]
+    pids = [pid for pid, _ in _process_and_parents(task)]
     # tmux and nohup cut the line of parents.
-    if task_pid is not None and _has(_first_variables(task_pid), task):
+    if task_pid is not None and _has(_initial_variables(task_pid), task):
         pids.append(task_pid)
     return any(map(_is_prompt, pids))
 
 
-@_asked_once
+@_cached_constant
 def set_within(task: Variables, variables: Variables) -> bool:
     """Whether some process of the task began without these variables, so that the task set them."""
-    return any(not _has(first, variables) for _, first in _lineage(task))
+    return any(not _has(first, variables) for _, first in _process_and_parents(task))
 
 
-def _lineage(task: Variables) -> Iterator[tuple[int, dict[str, str]]]:
+def _process_and_parents(task: Variables) -> Iterator[tuple[int, dict[str, str]]]:
     """This process and its parents, as far as they began with the task's variables."""
     pid = os.getpid()
     with suppress(OSError):
-        while _has(first := _first_variables(pid), task):
+        while _has(first := _initial_variables(pid), task):
             yield pid, first
             pid = int(_read(pid, "stat").rpartition(")")[2].split()[1])
 
@@ -138,7 +138,7 @@ def _has(found: dict[str, str], variables: Variables) -> bool:
     return all(found.get(name, "").strip() == value for name, value in variables)
 
 
-def _first_variables(pid: int) -> dict[str, str]:
+def _initial_variables(pid: int) -> dict[str, str]:
     try:
         return dict(entry.partition("=")[::2] for entry in _read(pid, "environ").split("\0"))
     except OSError:

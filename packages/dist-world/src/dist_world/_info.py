@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ._detect import NODE_FIELDS, Reading, choose, matching
-from ._queries import Group, live, place_in
+from ._queries import Group, dist_if_initialized, place_in
 from ._scopes import is_standalone
 
 
@@ -67,7 +67,7 @@ def detect(env: Mapping[str, str]) -> WorldInfo:
     if not isinstance(env, Mapping):
         raise TypeError(f"env={env!r} is not a mapping. Pass os.environ or a dict of strings.")
     reading = choose(env)
-    return _complete(reading, reading.require("rank"), reading.require("world_size"))
+    return _info_from(reading, reading.require("rank"), reading.require("world_size"))
 
 
 def get_world_info(group: Group | None = None) -> WorldInfo:
@@ -88,14 +88,14 @@ def get_world_info(group: Group | None = None) -> WorldInfo:
     """
     if is_standalone():
         return _ALONE
-    dist = live()
+    dist = dist_if_initialized()
     if dist is None:
         info = detect(os.environ)
     else:
         rank, size = dist.get_rank(), dist.get_world_size()
         reading = matching(os.environ, rank, size)
         if reading is not None:
-            info = _complete(reading, rank, size)
+            info = _info_from(reading, rank, size)
         else:
             info = _ALONE if size == 1 else WorldInfo(rank, size)
     if group is None:
@@ -104,7 +104,7 @@ def get_world_info(group: Group | None = None) -> WorldInfo:
     return replace(info, rank=rank, world_size=size)
 
 
-def _complete(reading: Reading, rank: int, world_size: int) -> WorldInfo:
+def _info_from(reading: Reading, rank: int, world_size: int) -> WorldInfo:
     fields = NODE_FIELDS if world_size == 1 and reading.world_size is None else reading.fields()
     local_rank, local_size, node_rank, num_nodes = (fields[field] for field in NODE_FIELDS)
     addr, port = reading.master()

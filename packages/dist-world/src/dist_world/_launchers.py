@@ -116,8 +116,8 @@ LIGHTNING = Launcher(
 )
 
 # torchrun, dist-launch or DeepSpeed sets one of these, and job scripts have no use for them.
-SIGNATURES = ("TORCHELASTIC_RUN_ID", "CROSS_SIZE")
-is_signed = _any_set(*SIGNATURES)
+_LAUNCHER_ONLY = ("TORCHELASTIC_RUN_ID", "CROSS_SIZE")
+set_by_a_launcher = _any_set(*_LAUNCHER_ONLY)
 
 # Launchers with variables of their own. Those that run inside a scheduler's job come first.
 NAMED = (
@@ -224,7 +224,8 @@ def launcher_variables() -> frozenset[str]:
         >>> env.keys() - launcher_variables()
         {'LANG'}
     """
-    names = {FORCE, "MASTER_ADDR", "MASTER_PORT", "SLURM_PTY_PORT", "SLURM_TASK_PID", *SIGNATURES}
+    names = {FORCE, "MASTER_ADDR", "MASTER_PORT", "SLURM_PTY_PORT", "SLURM_TASK_PID"}
+    names.update(_LAUNCHER_ONLY)
     for launcher in LAUNCHERS:
         for field in (*launcher.numbers, "master_addr"):
             names.update(launcher.variables(field))

@@ -31,7 +31,7 @@ def is_initialized() -> bool:
         ...     print(is_initialized())
         False
     """
-    return not is_standalone() and live() is not None
+    return not is_standalone() and dist_if_initialized() is not None
 
 
 def get_rank(group: Group | None = None) -> int:
@@ -48,7 +48,7 @@ def get_rank(group: Group | None = None) -> int:
     """
     if is_standalone():
         return 0
-    dist = live()
+    dist = dist_if_initialized()
     if group is not None:
         return place_in(group, dist)[0]
     if dist is not None:
@@ -70,7 +70,7 @@ def get_world_size(group: Group | None = None) -> int:
     """
     if is_standalone():
         return 1
-    dist = live()
+    dist = dist_if_initialized()
     if group is not None:
         return place_in(group, dist)[1]
     if dist is not None:
@@ -110,7 +110,7 @@ def is_rank_zero() -> bool:
     """
     if is_standalone():
         return True
-    dist = live()
+    dist = dist_if_initialized()
     if dist is not None:
         return bool(dist.get_rank() == 0)
     place = _from_torchrun()
@@ -134,7 +134,7 @@ def is_local_rank_zero() -> bool:
     return get_local_rank() == 0
 
 
-def live() -> Any:
+def dist_if_initialized() -> Any:
     """``torch.distributed`` if it has a default group, which it cannot before it is imported."""
     dist = sys.modules.get("torch.distributed")
     # The function is missing from builds without distributed support, and during the import.
@@ -224,7 +224,7 @@ def _place_in_registered(group: Any, dist: Any) -> tuple[int, int]:
 
 
 def _node_fact(field: str) -> int:
-    dist = live()
+    dist = dist_if_initialized()
     if is_standalone() or (dist is not None and dist.get_world_size() == 1):
         return NODE_FIELDS[field]
     if dist is None:

@@ -106,7 +106,7 @@ class Scope:
         self._mark = mark
 
     def __enter__(self) -> None:
-        _install((*_open_scopes(), self))
+        _set_open_scopes((*_open_scopes(), self))
 
     def __exit__(self, *exc_info: object) -> None:
         # Generators and tasks leave their blocks in any order, so restoring a saved value could
@@ -114,7 +114,7 @@ class Scope:
         scopes = _open_scopes()
         for index in reversed(range(len(scopes))):
             if scopes[index] is self:
-                _install(scopes[:index] + scopes[index + 1 :])
+                _set_open_scopes(scopes[:index] + scopes[index + 1 :])
                 return
 
     def __call__(self, fn: _F) -> _F:
@@ -173,14 +173,14 @@ class _Suspendable:
         value = None
         while True:
             callers = _open_scopes()
-            _install(callers + self._scopes)
+            _set_open_scopes(callers + self._scopes)
             try:
                 item = resume(value)
             except StopIteration as stop:
                 return cast(_T, stop.value)
             finally:
                 self._scopes = _open_scopes()[len(callers) :]
-                _install(callers)
+                _set_open_scopes(callers)
             try:
                 resume, value = steps.send, (yield item)
             except BaseException as error:  # GeneratorExit too: clean-up code keeps the mark
@@ -195,7 +195,7 @@ def _open_scopes() -> tuple[Scope, ...]:
     return getattr(_state, "scopes", ())
 
 
-def _install(scopes: tuple[Scope, ...]) -> None:
+def _set_open_scopes(scopes: tuple[Scope, ...]) -> None:
     alone = False
     ranks: frozenset[int] | None = None
     for scope in scopes:

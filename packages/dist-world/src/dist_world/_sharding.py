@@ -1,4 +1,4 @@
-"""Dealing a stream of items out to ranks and their DataLoader workers, and only once."""
+"""Dividing a stream of items among ranks and their DataLoader workers, and only once."""
 
 from __future__ import annotations
 
@@ -104,10 +104,10 @@ def shard(
     rank, world_size = place(world, group)
     if world_size > 1 and "accelerate" in sys.modules:
         refuse_second_sharding(is_stream=True)
-    return _deal(iter(items), rank, world_size, flag("drop_last", drop_last))
+    return _share_of(iter(items), rank, world_size, flag("drop_last", drop_last))
 
 
-def _deal(items: Iterator[_T], rank: int, world_size: int, drop_last: bool) -> Iterator[_T]:
+def _share_of(items: Iterator[_T], rank: int, world_size: int, drop_last: bool) -> Iterator[_T]:
     # Asked at the first item, because an iterator made in a rank may be forked into its workers.
     mine, readers = _with_workers(rank, world_size)
     if not drop_last:
@@ -169,6 +169,6 @@ def refuse_second_sharding(*, is_stream: bool = False) -> None:
         frame = frame.f_back
 
 
-def _fix_for(trainers: object) -> str | None:
+def _fix_for(caller: object) -> str | None:
     """By name, since these classes are not ours to import. tests/trainers pins the names."""
-    return next((_FIXES[c.__name__] for c in type(trainers).__mro__ if c.__name__ in _FIXES), None)
+    return next((_FIXES[c.__name__] for c in type(caller).__mro__ if c.__name__ in _FIXES), None)

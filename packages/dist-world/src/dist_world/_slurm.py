@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from ._environment import Env, bad, named, number, text, typed_at_a_prompt
+from ._environment import Env, bad, number, text, typed_at_a_prompt, with_values
 
 MAX_HOSTS = 1_000_000
 
@@ -77,7 +77,7 @@ def at_a_prompt(env: Env) -> bool:
     """
     if not text(env, "SLURM_PTY_PORT") or text(env, "SLURM_STEP_NUM_TASKS") in ("", "1"):
         return False
-    task = named(env, "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_PTY_PORT")
+    task = with_values(env, "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_PTY_PORT")
     return typed_at_a_prompt(task, number(env, "SLURM_TASK_PID"))
 
 
