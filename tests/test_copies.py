@@ -21,7 +21,7 @@ from dist_launch._join import rendezvous
 from dist_launch._spawn import pickling
 from dist_launch._watch import report
 from dist_rankzero import _outcome
-from dist_rankzero._store import Message, StoreState
+from dist_rankzero._waiting import Message, StoreState
 
 
 @pytest.mark.parametrize("module", [_errors, report])

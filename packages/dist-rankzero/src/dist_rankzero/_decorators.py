@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import dist_world
 
-from ._kinds import Function, decorate, kind_of, wrapper_of_kind
+from ._wrappers import Function, decorate, kind_of, wrapper_of_kind
 
 if TYPE_CHECKING:
-    from ._signatures import Decorator, OptionalDefault
+    from ._wrappers import Decorator, OptionalDefault
 
 _D = TypeVar("_D")
 

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 
 import dist_world
 
-from ._kinds import Function, Kind, asend, decorate, kind_of, wrapper_of_kind
 from ._outcome import decode, following
-from ._participants import find_participants
-from ._sections import Section
+from ._sections import Section, find_participants
+from ._wrappers import Function, Kind, asend, decorate, kind_of, wrapper_of_kind
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -13,7 +13,7 @@ import dist_world
 from dist_world import DistributedError
 
 from . import _lightning
-from ._store import Store, StoreState
+from ._waiting import Store, StoreState
 
 _TLS_SETTINGS = ("PSK", "PSK_FILE", "CERT")
 

@@ -29,7 +29,7 @@ from ._messages import rank_zero_logger
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ._signatures import Decorator
+    from ._wrappers import Decorator
 
 __all__ = [
     "log",

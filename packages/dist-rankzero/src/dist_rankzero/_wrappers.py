@@ -1,4 +1,4 @@
-"""Wrappers that stay the kind of function they wrap: plain, async, generator or async generator.
+"""What a decorator keeps of a function: its name, its type, and whether it is async or a generator.
 
 Frameworks such as pytest and asyncio choose how to call a function by inspecting its kind.
 """
@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from typing import Any, Literal
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 Function = Callable[..., Any]
 Kind = Literal["function", "coroutine", "generator", "async generator"]
@@ -93,3 +93,54 @@ def wrapper_of_kind(kind: Kind, select: Callable[[], Function | None], default: 
         "async generator": async_generator,
     }
     return wrappers[kind]
+
+
+if TYPE_CHECKING:
+    _P = ParamSpec("_P")
+    _T = TypeVar("_T")
+    _Y = TypeVar("_Y")
+    _S = TypeVar("_S")
+    _D = TypeVar("_D")
+    _D_co = TypeVar("_D_co", covariant=True)
+
+    class Decorator(Protocol[_D_co]):
+        """Keeps a function's parameters, and adds the value of a skipped call to its result."""
+
+        @overload
+        def __call__(
+            self, fn: Callable[_P, Coroutine[Any, Any, _T]], /
+        ) -> Callable[_P, Coroutine[Any, Any, _T | _D_co]]: ...
+        @overload
+        def __call__(
+            self, fn: Callable[_P, Generator[_Y, _S, _T]], /
+        ) -> Callable[_P, Generator[_Y, _S, _T | _D_co]]: ...
+        @overload
+        def __call__(
+            self, fn: Callable[_P, AsyncGenerator[_Y, _S]], /
+        ) -> Callable[_P, AsyncGenerator[_Y, _S]]: ...
+        @overload
+        def __call__(self, fn: Callable[_P, _T], /) -> Callable[_P, _T | _D_co]: ...
+
+    class OptionalDefault(Protocol):
+        """A `Decorator` that is used bare, or called with ``default=`` first."""
+
+        @overload
+        def __call__(
+            self, fn: Callable[_P, Coroutine[Any, Any, _T]], /
+        ) -> Callable[_P, Coroutine[Any, Any, _T | None]]: ...
+        @overload
+        def __call__(
+            self, fn: Callable[_P, Generator[_Y, _S, _T]], /
+        ) -> Callable[_P, Generator[_Y, _S, _T | None]]: ...
+        @overload
+        def __call__(
+            self, fn: Callable[_P, AsyncGenerator[_Y, _S]], /
+        ) -> Callable[_P, AsyncGenerator[_Y, _S]]: ...
+        @overload
+        def __call__(self, fn: Callable[_P, _T], /) -> Callable[_P, _T | None]: ...
+        @overload
+        def __call__(self, fn: Callable[_P, _T], /, *, default: _D) -> Callable[_P, _T | _D]: ...
+        @overload
+        def __call__(self, /) -> Decorator[None]: ...
+        @overload
+        def __call__(self, /, *, default: _D) -> Decorator[_D]: ...
