@@ -6,13 +6,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import dist_world
 
 from ._outcome import decode, following
-from ._sections import Section, find_participants
-from ._wrappers import Function, Kind, asend, decorate, kind_of, wrapper_of_kind
+from ._sections import Section
+from ._wrappers import Function, asend, decorate, kind_of, wrapper_of_kind
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -54,11 +55,11 @@ def rank_zero_first(
 @contextmanager
 def _first(local: bool, timeout: float | None, site: str) -> Iterator[None]:
     what = "rank_zero_first(local=True)" if local else "rank_zero_first()"
-    section = Section(what, site, find_participants(what, local, timeout), timeout)
+    section = Section(what, site, local, timeout)
     if not section.leads:
         outcome = section.follow()
         if outcome is not None:
-            decode(outcome)
+            decode(outcome)  # raises what the leader raised
         with section.block():
             yield
         return
@@ -98,65 +99,62 @@ def rank_zero_broadcast(fn: _F) -> _F:
 
 def _broadcasting(fn: Function) -> Function:
     what = f"rank_zero_broadcast of {getattr(fn, '__qualname__', type(fn).__name__)}"
+    kind, marked = kind_of(fn), _on_rank_zero(fn)
 
-    def begin() -> Section:
-        return Section(what, _call_site(), find_participants(what))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        run = partial(marked, *args, **kwargs)
+        if kind == "function":
+            return _share(what, run)
+        if kind == "coroutine":
+            return _share_async(what, run)
+        return _Steps(what, run())
 
-    def received(outcome: bytes | None) -> Any:
-        if outcome is None:
-            raise following(
-                "disagreement",
-                f"Rank 0 left the enclosing rank_zero_first block without reaching {what} at "
-                f"{_call_site()}. Make the call on every rank, or move it out of the block.",
-            )
-        return decode(outcome)
+    return wrapper_of_kind(kind, lambda: call, None)
 
-    def share(run: Callable[[], Any]) -> Any:
-        section = begin()
-        if not section.leads:
-            return received(section.follow())
-        try:
-            value = run()
-        except BaseException as error:
-            section.fail(error)
-            raise
-        section.succeed(section.encode(value))
-        return value
 
-    async def share_async(run: Callable[[], Any]) -> Any:
-        section = begin()
-        if not section.leads:
-            return received(await section.without_blocking(section.follow))
-        try:
-            value = await run()
-        except BaseException as error:
-            await section.without_blocking(section.fail, error)
-            raise
-        await section.without_blocking(section.succeed, section.encode(value))
-        return value
+def _share(what: str, run: Callable[[], Any]) -> Any:
+    """Call ``run`` on rank 0, and give every rank its outcome."""
+    section = Section(what, _call_site())
+    if not section.leads:
+        return _received(what, section.follow())
+    try:
+        value = run()
+    except BaseException as error:
+        section.fail(error)
+        raise
+    section.succeed(section.encode(value))
+    return value
 
-    marked = _on_rank_zero(fn)
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return share(lambda: marked(*args, **kwargs))
+async def _share_async(what: str, run: Callable[[], Any]) -> Any:
+    section = Section(what, _call_site())
+    if not section.leads:
+        return _received(what, await section.without_blocking(section.follow))
+    try:
+        value = await run()
+    except BaseException as error:
+        await section.without_blocking(section.fail, error)
+        raise
+    await section.without_blocking(section.succeed, section.encode(value))
+    return value
 
-    async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await share_async(lambda: marked(*args, **kwargs))
 
-    def steps(*args: Any, **kwargs: Any) -> _Steps:
-        return _Steps(marked(*args, **kwargs), share, share_async)
-
-    wrappers: dict[Kind, Function] = {"function": function, "coroutine": coroutine}
-    return wrappers.get(kind_of(fn)) or wrapper_of_kind(kind_of(fn), lambda: steps, None)
+def _received(what: str, outcome: bytes | None) -> Any:
+    if outcome is None:
+        raise following(
+            "disagreement",
+            f"Rank 0 left the enclosing rank_zero_first block without reaching {what} at "
+            f"{_call_site()}. Make the call on every rank, or move it out of the block.",
+        )
+    return decode(outcome)
 
 
 class _Steps:
     """Stands in for a generator, plain or async, and shares each step that rank 0 takes."""
 
-    def __init__(self, items: Any, share: Function, share_async: Function) -> None:
+    def __init__(self, what: str, items: Any) -> None:
+        self._what = what
         self._items = items
-        self._share = share
-        self._share_async = share_async
 
     def __iter__(self) -> _Steps:
         return self
@@ -165,16 +163,16 @@ class _Steps:
         return self.send(None)
 
     def send(self, value: object) -> Any:
-        return self._share(lambda: self._items.send(value))
+        return _share(self._what, lambda: self._items.send(value))
 
     def throw(self, *error: Any) -> Any:
-        return self._share(lambda: self._items.throw(*error))
+        return _share(self._what, lambda: self._items.throw(*error))
 
     def asend(self, value: object) -> Any:
-        return self._share_async(lambda: asend(self._items, value))
+        return _share_async(self._what, lambda: asend(self._items, value))
 
     def athrow(self, error: BaseException) -> Any:
-        return self._share_async(lambda: self._items.athrow(error))
+        return _share_async(self._what, lambda: self._items.athrow(error))
 
     def __getattr__(self, name: str) -> Any:
         # Closing is not shared, since the garbage collector does it at no agreed time.

@@ -162,7 +162,7 @@ def _launcher_process(variable: str) -> list[int]:
     return [pid] if pid else []
 
 
-def host(name: str) -> None:
+def start_server(name: str) -> None:
     """Serve for as long as this process lives."""
     listener, server = socket.socket(socket.AF_UNIX), Server()
     try:
@@ -195,7 +195,14 @@ def host(name: str) -> None:
     threading.Thread(target=accept, name="dist_rankzero store", daemon=True).start()
 
 
-def connect(name: str, rank: int) -> Client | None:
+def connect_to_agent(host: str, port: int) -> Client:
+    """The launcher's TCPStore."""
+    server = socket.create_connection((host, port))
+    server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Client(server)
+
+
+def connect_to_rank_zero(name: str, rank: int) -> Client | None:
     """The store, or None if this program's rank 0 does not serve yet."""
     with ExitStack() as stack, suppress(ConnectionError):
         server = stack.enter_context(socket.socket(socket.AF_UNIX))

@@ -12,7 +12,7 @@ import pickle
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import dist_world
 from dist_world import DistributedError, WorldError
@@ -26,6 +26,7 @@ from ._waiting import Message, RankLocation, WaitTimeout, in_thread
 _TIMEOUT_AFTER_FAILURE = 10.0
 
 Journal = list[tuple[str, bytes]]  # each nested section's call site and outcome, in order
+Carrier = Message | _lightning.Notes
 
 _T = TypeVar("_T")
 
@@ -45,16 +46,16 @@ class Section:
     """This rank's part in one section: it either leads and then reports, or follows."""
 
     def __init__(
-        self, what: str, site: str, ranks: Participants, timeout: float | None = None
+        self, what: str, site: str, local: bool = False, timeout: float | None = None
     ) -> None:
-        self.leads = ranks.leads
+        self._ranks = _find_participants(what, local, timeout)
+        self.leads, self._message = self._ranks.leads, self._ranks.message
         self._what = what
         self._site = f"{what} at {site}"
-        self._ranks = ranks
         self._timeout = timeout
         self._outer = _Journals() if dist_world.is_standalone() else _journals()
         self._journal: Journal = []
-        self._message = ranks.message
+        self._has_readers = self._message is not None or bool(self._outer.writing)
 
     @contextmanager
     def block(self) -> Iterator[None]:
@@ -72,7 +73,7 @@ class Section:
 
     def encode(self, value: object) -> bytes | BaseException:
         """The leader's result for `succeed`, or the reason why its followers cannot have it."""
-        if self._message is None and not self._outer.writing:
+        if not self._has_readers:
             return b""
         if self._ranks.before_launch and not _lightning.is_worth_keeping(value):
             return DistributedError(
@@ -100,7 +101,7 @@ class Section:
 
     def fail(self, error: BaseException) -> None:
         """Give the leader's exception to its followers."""
-        if self._message is None and not self._outer.writing:
+        if not self._has_readers:
             return
         self._journal.clear()  # they will skip the block
         timeout = self._timeout
@@ -113,7 +114,7 @@ class Section:
 
     def follow(self) -> bytes | None:
         """The leader's outcome, or None if it ran the enclosing block without coming here."""
-        outcome = self._replay() if self._message is None else self._receive()
+        outcome = self._replay() if self._message is None else self._receive(self._message)
         if outcome is not None:
             self._record(outcome)
         return outcome
@@ -128,10 +129,9 @@ class Section:
         for journal in self._outer.writing:
             journal.append((self._site, outcome))
 
-    def _receive(self) -> bytes:
-        assert self._message is not None
+    def _receive(self, message: Carrier) -> bytes:
         leader, rank = self._ranks.leader, _outcome.this_rank()
-        data = self._message.receive(self._timeout)
+        data = message.receive(self._timeout)
         if data is None:
             raise WaitTimeout(
                 f"{rank} timed out after {self._timeout:g} s, waiting for {leader} to "
@@ -162,11 +162,6 @@ class Section:
         return None
 
 
-class Carrier(Protocol):
-    def send(self, data: bytes, timeout: float | None) -> None: ...
-    def receive(self, timeout: float | None) -> bytes | None: ...
-
-
 class Participants(NamedTuple):
     """This rank's part in a section.
 
@@ -185,7 +180,8 @@ class Participants(NamedTuple):
     before_launch: bool = False
 
 
-def find_participants(what: str, local: bool = False, timeout: float | None = None) -> Participants:
+def _find_participants(what: str, local: bool, timeout: float | None) -> Participants:
+    """Who leads, who follows, and what carries the leader's message to them."""
     if not dist_world.is_initialized() and not dist_world.is_standalone():
         found = _around_a_launch(what, local)
         if found is not None:

@@ -18,7 +18,7 @@ from ._waiting import Store, StoreState
 _TLS_SETTINGS = ("PSK", "PSK_FILE", "CERT")
 
 _of_groups: weakref.WeakKeyDictionary[object, StoreState] = weakref.WeakKeyDictionary()
-_without_group: dict[tuple[object, int], StoreState] = {}
+_without_group: dict[tuple[str, int], StoreState] = {}  # by address and rank
 
 
 def store_state(what: str) -> StoreState:
@@ -76,42 +76,34 @@ def _before_the_group(what: str) -> StoreState:
     from . import _own_store  # slow to import, and rarely needed
 
     world = dist_world.get_world_info()
-    address: object = world.master_addr, world.master_port
+    rank, host, port = world.rank, world.master_addr, world.master_port
     has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    connect: Callable[[], Store | None]
-    if has_agent and world.launcher == "torchrun" and world.master_addr and world.master_port:
-        name, socket_name = "the launcher's store", None
-        connect = _agent_connector(world.master_addr.strip("[]"), world.master_port)
-    elif socket_name := _own_store.socket_name(world):
-        address = socket_name
-        name, connect = "rank 0's store", partial(_own_store.connect, socket_name, world.rank)
+    if has_agent and world.launcher == "torchrun" and host and port:
+        key = f"{host}:{port}", rank
+        if key not in _without_group:
+            connect = _agent_connector(host.strip("[]"), port)
+            _without_group[key] = StoreState("the launcher's store", rank, connect, reused=True)
+    elif name := _own_store.socket_name(world):
+        key = name, rank
+        if key not in _without_group:
+            if rank == 0:
+                _own_store.start_server(name)
+            to_rank_zero = partial(_own_store.connect_to_rank_zero, name, rank)
+            _without_group[key] = StoreState("rank 0's store", rank, to_rank_zero, reused=False)
     else:
         raise unreachable(what, "its launcher has no store and may have used several hosts")
-    if (address, world.rank) not in _without_group:
-        if socket_name and world.rank == 0:
-            _own_store.host(socket_name)
-        state = StoreState(name, world.rank, connect, reused=not socket_name)
-        _without_group[address, world.rank] = state
-    return _without_group[address, world.rank]
+    return _without_group[key]
 
 
 def _agent_connector(host: str, port: int) -> Callable[[], Store]:
     """torch's own client, if the program has imported torch or the store needs TLS."""
+    from . import _own_store
+
     needs_tls = any(os.environ.get(f"TORCH_TCPSTORE_TLS_{name}") for name in _TLS_SETTINGS)
     if not (needs_tls or hasattr(sys.modules.get("torch.distributed"), "TCPStore")):
-        return partial(_connect_to_agent, host, port)
+        return partial(_own_store.connect_to_agent, host, port)
     dist = importlib.import_module("torch.distributed")
     return lambda: dist.PrefixStore("dist_rankzero", dist.TCPStore(host, port))
-
-
-def _connect_to_agent(host: str, port: int) -> Store:
-    import socket
-
-    from ._own_store import Client
-
-    server = socket.create_connection((host, port))
-    server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return Client(server)
 
 
 def unreachable(what: str, reason: str) -> DistributedError:

@@ -57,58 +57,6 @@ async def in_thread(wait: Callable[[], _T]) -> _T:
         pool.shutdown(wait=False)
 
 
-class Waiter:
-    """Makes the calls of one wait, one at a time under the store's ``lock``."""
-
-    def __init__(self, store_name: str, lock: threading.Lock, timeout: float | None) -> None:
-        self._store_name = store_name
-        self._lock = lock
-        self._timeout = math.inf if timeout is None else timeout
-        self._start = time.monotonic()
-
-    def ask(self, question: Callable[[], _T]) -> _T:
-        """The result of a call to the store."""
-
-        def locked() -> _T:
-            with self._lock:
-                return question()
-
-        deadline = max(self._start + self._timeout, time.monotonic() + _SLOWEST_ANSWER)
-        call = BackgroundCall(locked)
-        while not call.wait(_LONGEST_PAUSE):
-            _pause(0)
-            if time.monotonic() >= deadline:
-                raise WaitTimeout(
-                    f"The wait timed out after {self._timeout:g} s, because {self._store_name} is "
-                    "silent. Check that the process that hosts it is not stopped or out of reach."
-                )
-        try:
-            return call.result()
-        except DistributedError:
-            raise
-        except (RuntimeError, OSError) as error:
-            raise following(
-                "another rank",
-                f"{self._store_name.capitalize()} does not answer ({error}). The process that "
-                "hosts it, usually rank 0, has probably died: look for the cause in its output.",
-            ) from error
-
-    def until(self, ready: Callable[[], bool]) -> bool:
-        """Poll the store. False if the time runs out."""
-        while not self.ask(ready):
-            waited = time.monotonic() - self._start
-            if waited >= self._timeout:
-                return False
-            _pause(min(max(waited / 10, 1e-4), _LONGEST_PAUSE))
-        return True
-
-
-def _pause(seconds: float) -> None:
-    time.sleep(seconds)
-    if hasattr(_thread, "cancelled") and _thread.cancelled.is_set():
-        raise CancelledError
-
-
 class Store(Protocol):
     """The part of ``torch.distributed.Store`` that messages need."""
 
@@ -145,18 +93,27 @@ class StoreState:
     def __init__(
         self, name: str, rank: int, connect: Callable[[], Store | None], *, reused: bool
     ) -> None:
+        self.name = name
         self.rank = rank
         self.reused = reused
         self.pid = os.getpid()
-        self.lock = threading.Lock()
-        self.waiter = partial(Waiter, name, self.lock)
         self.sent: Counter[str] = Counter()
         self.places: dict[int, RankLocation] = {}
         self.tokens: dict[int, str] = {}
         self._connect: Callable[[], Store | None] | None = connect
+        self._lock = threading.Lock()
         self._ticket = 0
         self._offering = False
         self._placed: set[int] = set()
+
+    def start_call(self, function: Callable[[], _T]) -> BackgroundCall[_T]:
+        """Use the store on a thread that can be left behind, one call at a time."""
+
+        def locked() -> _T:
+            with self._lock:
+                return function()
+
+        return BackgroundCall(locked)
 
     def reaches(self, sender: int) -> bool:
         """Try to connect, and to learn the sender's token. The sender offers it by this call."""
@@ -206,15 +163,61 @@ class StoreState:
 
         if first in self._placed and ranks <= self.places.keys():
             return True
-        return self.waiter(timeout).until(complete)
+        return _Waiter(self, timeout).until(complete)
 
 
 def _offer(reference: weakref.ref[StoreState]) -> None:
     with suppress(DistributedError):
         while threading.main_thread().is_alive() and (state := reference()):
-            state.waiter(0).ask(partial(state.reaches, state.rank))
+            _Waiter(state, 0).ask(partial(state.reaches, state.rank))
             del state  # or a destroyed group's store would live on
             time.sleep(0.2)
+
+
+class _Waiter:
+    """Makes the store calls of one wait, which share its timeout."""
+
+    def __init__(self, state: StoreState, timeout: float | None) -> None:
+        self._state = state
+        self._timeout = math.inf if timeout is None else timeout
+        self._start = time.monotonic()
+
+    def ask(self, question: Callable[[], _T]) -> _T:
+        """The result of a call to the store."""
+        deadline = max(self._start + self._timeout, time.monotonic() + _SLOWEST_ANSWER)
+        call = self._state.start_call(question)
+        while not call.wait(_LONGEST_PAUSE):
+            _pause(0)
+            if time.monotonic() >= deadline:
+                raise WaitTimeout(
+                    f"The wait timed out after {self._timeout:g} s, because {self._state.name} is "
+                    "silent. Check that the process that hosts it is not stopped or out of reach."
+                )
+        try:
+            return call.result()
+        except DistributedError:
+            raise
+        except (RuntimeError, OSError) as error:
+            raise following(
+                "another rank",
+                f"{self._state.name.capitalize()} does not answer ({error}). The process that "
+                "hosts it, usually rank 0, has probably died: look for the cause in its output.",
+            ) from error
+
+    def until(self, ready: Callable[[], bool]) -> bool:
+        """Poll the store. False if the time runs out."""
+        while not self.ask(ready):
+            waited = time.monotonic() - self._start
+            if waited >= self._timeout:
+                return False
+            _pause(min(max(waited / 10, 1e-4), _LONGEST_PAUSE))
+        return True
+
+
+def _pause(seconds: float) -> None:
+    time.sleep(seconds)
+    if hasattr(_thread, "cancelled") and _thread.cancelled.is_set():
+        raise CancelledError
 
 
 class Message:
@@ -242,7 +245,7 @@ class Message:
 
         The sender waits because it may host the store, which would go when its script ends.
         """
-        state, waiter = self._state, self._state.waiter(timeout)
+        state, waiter = self._state, _Waiter(self._state, timeout)
         starts = range(0, len(data), _CHUNK)
 
         def taken() -> bool:
@@ -260,11 +263,11 @@ class Message:
                     state.keep_offering()
                 waiter.ask(self._leave)
         finally:
-            self._leave_in_haste()
+            self._leave_without_hanging()
 
     def receive(self, timeout: float | None) -> bytes | None:
         """The data, or ``None`` if it was not posted in time."""
-        state, waiter = self._state, self._state.waiter(timeout)
+        state, waiter = self._state, _Waiter(self._state, timeout)
 
         def posted() -> bool:
             return state.reaches(self._sender) and state.store.check([self._key])
@@ -280,7 +283,7 @@ class Message:
                 waiter.ask(self._leave)
             return data
         finally:
-            self._leave_in_haste()
+            self._leave_without_hanging()
 
     def _leave(self) -> None:
         if self._left:
@@ -300,12 +303,7 @@ class Message:
                     store.delete_key(f"{key}/{index}")
                     index += 1
 
-    def _leave_in_haste(self) -> None:
+    def _leave_without_hanging(self) -> None:
         """After Ctrl-C or an error, when the store may be the cause."""
-
-        def leave() -> None:
-            with self._state.lock:
-                self._leave()
-
         if not self._left:
-            BackgroundCall(leave).wait(_PARTING_WAIT)
+            self._state.start_call(self._leave).wait(_PARTING_WAIT)
