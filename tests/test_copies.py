@@ -21,7 +21,7 @@ from dist_launch._join import rendezvous
 from dist_launch._spawn import pickling
 from dist_launch._watch import report
 from dist_rankzero import _outcome
-from dist_rankzero._waiting import Message, StoreState
+from dist_rankzero._waiting import StoreMessage, StoreState
 
 
 @pytest.mark.parametrize("module", [_errors, report])
@@ -101,7 +101,8 @@ def through_the_rendezvous(store, rank, text, timeout):
 
 
 def through_a_message(store, rank, text, timeout):
-    message = Message(StoreState("the store", rank, lambda: store, reused=True), 0, frozenset({1}))
+    state = StoreState("the store", rank, lambda: store, reused=True)
+    message = StoreMessage(state, 0, frozenset({1}))
     return message.receive(timeout) if rank else message.send(text, timeout) or text
 
 

@@ -51,7 +51,7 @@ def _mark(ranks: range, without: frozenset[int] = frozenset()) -> Mark:
     return _marks[ranks, without]
 
 
-def checked(given: Iterable[int] | int, example: str = "@on_rank(0, 2)") -> frozenset[int]:
+def checked_ranks(given: Iterable[int] | int, example: str = "@on_rank(0, 2)") -> frozenset[int]:
     """One rank or several as a set, once `dist_world.only_ranks` has accepted them."""
     ranks = tuple(given) if isinstance(given, Iterable) else (given,)
     try:
@@ -198,7 +198,7 @@ def on_rank(*ranks: int, default: object = None) -> Any:
         rank 0: 'skipped'
         rank 1: 'ran'
     """
-    return restrict(including(checked(ranks)), default=default)
+    return restrict(including(checked_ranks(ranks)), default=default)
 
 
 @overload
@@ -220,4 +220,4 @@ def not_on_rank(*ranks: int, default: object = None) -> Any:
         rank 0: 'ran'
         rank 1: 'skipped'
     """
-    return restrict(excluding(checked(ranks)), default=default)
+    return restrict(excluding(checked_ranks(ranks)), default=default)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import dist_world
 
-from ._outcome import decode, following
+from ._outcome import decode, secondary_error
 from ._sections import Section
 from ._wrappers import Function, asend, decorate, kind_of, wrapper_of_kind
 
@@ -141,7 +141,7 @@ async def _share_async(what: str, run: Callable[[], Any]) -> Any:
 
 def _received(what: str, outcome: bytes | None) -> Any:
     if outcome is None:
-        raise following(
+        raise secondary_error(
             "disagreement",
             f"Rank 0 left the enclosing rank_zero_first block without reaching {what} at "
             f"{_call_site()}. Make the call on every rank, or move it out of the block.",

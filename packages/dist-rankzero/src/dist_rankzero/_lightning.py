@@ -1,7 +1,7 @@
 """Sections under Lightning's own launcher, where the other ranks do not exist yet.
 
 The process that the user started runs the script up to the launch, and then starts the others,
-which run it again from the top. So it notes its messages in a memory file, which goes with the
+which run it again from the top. So it keeps its messages in a memory file, which goes with the
 process, and its children read them from there in the same order.
 """
 
@@ -64,12 +64,12 @@ def has_launched_this() -> bool:
 
 
 def _file_name(pid: int) -> str:
-    """It names the script too, since a child that runs another has no use for the notes."""
+    """It names the script too, since a child that runs another has no use for the messages."""
     script = os.path.realpath(getattr(sys.modules.get("__main__"), "__file__", None) or "/")
     return f"dist_rankzero-{pid}-{zlib.crc32(os.fsencode(script)):08x}"
 
 
-class Notes:
+class MessageFile:
     """The messages of one launching process, as it writes them or as a child reads them."""
 
     def __init__(self, fd: int) -> None:
@@ -103,20 +103,20 @@ class Notes:
 
 
 @functools.cache
-def own_notes(pid: int) -> Notes | None:
+def own_file(pid: int) -> MessageFile | None:
     """By ``pid``, so that a forked child does not write into its parent's."""
     with suppress(OSError):
         if sys.platform == "linux":
-            return Notes(os.memfd_create(_file_name(pid)))
+            return MessageFile(os.memfd_create(_file_name(pid)))
     return None
 
 
 @functools.cache
-def notes_of(parent: int) -> Notes | None:
+def file_of(parent: int) -> MessageFile | None:
     folder, wanted = f"/proc/{parent}/fd", f"/memfd:{_file_name(parent)} (deleted)"
     with suppress(OSError):
         for fd in os.listdir(folder):
             with suppress(FileNotFoundError):  # closed meanwhile
                 if os.readlink(f"{folder}/{fd}") == wanted:
-                    return Notes(os.open(f"{folder}/{fd}", os.O_RDONLY))
+                    return MessageFile(os.open(f"{folder}/{fd}", os.O_RDONLY))
     return None

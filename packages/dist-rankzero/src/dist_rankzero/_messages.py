@@ -9,7 +9,7 @@ from typing import Any
 
 import dist_world
 
-from ._decorators import checked, is_among
+from ._decorators import checked_ranks, is_among
 
 
 class RankFilter(logging.Filter):
@@ -40,7 +40,7 @@ class RankFilter(logging.Filter):
         self, ranks: Iterable[int] = (0,), all_ranks_level: int | str = logging.WARNING
     ) -> None:
         super().__init__()
-        self._ranks = checked(ranks, "RankFilter(ranks=(0, 2))")
+        self._ranks = checked_ranks(ranks, "RankFilter(ranks=(0, 2))")
         level = all_ranks_level
         if isinstance(level, str):  # dictConfig passes a filter's arguments on as they are
             level = logging.getLevelName(level.upper())

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import dist_world
 
-from ._decorators import checked, is_among
+from ._decorators import checked_ranks, is_among
 
 
 def mute_other_ranks(keep: Iterable[int] = (0,)) -> ExitStack:
@@ -33,7 +33,7 @@ def mute_other_ranks(keep: Iterable[int] = (0,)) -> ExitStack:
         rank 0: ['starting']
         rank 1: []
     """
-    ranks = checked(keep, "mute_other_ranks(keep=(0, 2))")
+    ranks = checked_ranks(keep, "mute_other_ranks(keep=(0, 2))")
     block = ExitStack()
     if sys.stdout is not None:  # as under pythonw, where print does nothing
         stream = sys.stdout if isinstance(sys.stdout, _Muted) else _Muted(sys.stdout, [])

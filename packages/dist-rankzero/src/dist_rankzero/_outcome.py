@@ -65,7 +65,7 @@ def decode(data: bytes) -> Any:
             ". Use only classes that every rank can import."
         ) from error
     if origin is not None:
-        raise value from following("another rank", origin)
+        raise value from secondary_error("another rank", origin)
     return value
 
 
@@ -149,7 +149,10 @@ def _loads(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location=on_own_device, weights_only=False)
 
 
-def following(origin: Literal["another rank", "disagreement"], message: str) -> DistributedError:
+def secondary_error(
+    origin: Literal["another rank", "disagreement"], message: str
+) -> DistributedError:
+    """An error that follows from another, which dist-launch then looks for."""
     error = DistributedError(message)
     vars(error)["_origin"] = origin  # dist-launch reads this
     return error

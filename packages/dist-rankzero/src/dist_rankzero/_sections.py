@@ -18,15 +18,15 @@ import dist_world
 from dist_world import DistributedError, WorldError
 
 from . import _lightning, _outcome
-from ._outcome import following
+from ._outcome import secondary_error
 from ._store_choice import store_state, unreachable
-from ._waiting import Message, RankLocation, WaitTimeout, in_thread
+from ._waiting import RankLocation, StoreMessage, WaitTimeout, on_own_thread
 
 # A leader that has failed must get to report it, even if a follower is stuck and never arrives.
 _TIMEOUT_AFTER_FAILURE = 10.0
 
 Journal = list[tuple[str, bytes]]  # each nested section's call site and outcome, in order
-Carrier = Message | _lightning.Notes
+Carrier = StoreMessage | _lightning.MessageFile  # of a leader's message to its followers
 
 _T = TypeVar("_T")
 
@@ -55,6 +55,7 @@ class Section:
         self._timeout = timeout
         self._outer = _Journals() if dist_world.is_standalone() else _journals()
         self._journal: Journal = []
+        # The outcome may be read now, or later from an enclosing block's journal.
         self._has_readers = self._message is not None or bool(self._outer.writing)
 
     @contextmanager
@@ -97,7 +98,7 @@ class Section:
 
     async def without_blocking(self, step: Callable[..., _T], *args: object) -> _T:
         """`succeed`, `fail` or `follow` for a task."""
-        return step(*args) if self._message is None else await in_thread(lambda: step(*args))
+        return step(*args) if self._message is None else await on_own_thread(lambda: step(*args))
 
     def fail(self, error: BaseException) -> None:
         """Give the leader's exception to its followers."""
@@ -140,7 +141,7 @@ class Section:
         report: tuple[str, str, bytes, Journal] = pickle.loads(data)
         what, site, outcome, self._journal = report
         if what != self._what:
-            raise following(
+            raise secondary_error(
                 "disagreement",
                 f"{rank} reached {self._site}, but {leader} reached {site}. "
                 "Make the same calls in the same order on every rank.",
@@ -196,7 +197,7 @@ def _find_participants(what: str, local: bool, timeout: float | None) -> Partici
     leader, followers = min(members & leaders, default=None), members - leaders
     message = None
     if leader is not None and followers:
-        message = Message(store_state(what), leader, followers)
+        message = StoreMessage(store_state(what), leader, followers)
     peers = leaders if rank in leaders else present - leaders
     return Participants(leader == rank, f"rank {leader}", peers, message, size == 1)
 
@@ -210,13 +211,13 @@ def _around_a_launch(what: str, local: bool) -> Participants | None:
     if size == 1 or _lightning.will_launch():
         if not first and not (local and os.environ.get("NODE_RANK")):
             raise unreachable(what, "rank 0 is on another node")
-        own = _lightning.own_notes(os.getpid()) if everyone and _lightning.may_launch() else None
+        own = _lightning.own_file(os.getpid()) if everyone and _lightning.may_launch() else None
         message = None if own is None or own.full else own
         return Participants(True, leader, frozenset({0} if first else ()), message, True)
-    notes = _lightning.notes_of(os.getppid()) if _lightning.has_launched_this() else None
-    if notes is not None and (rank is not None or local):
+    parents_file = _lightning.file_of(os.getppid()) if _lightning.has_launched_this() else None
+    if parents_file is not None and (rank is not None or local):
         peers = frozenset(range(1, size) if size and rank else ())
-        return Participants(False, leader, peers, notes if everyone else None)
+        return Participants(False, leader, peers, parents_file if everyone else None)
     if rank is None or (size is None and _lightning.is_imported()):
         raise unreachable(what, "its launcher does not give this process's rank and size")
     return None
@@ -245,18 +246,18 @@ def _by_node(
         node = f"node {world.node_rank}"
     elif world.launcher == "torchrun":  # which numbers a node's ranks consecutively
         node = f"from rank {world.rank - local_rank}"
-    state, place = store_state(what), RankLocation(local_rank, node, socket.gethostname())
-    if not state.exchange_places(place, present, timeout):
-        missing = present - state.places.keys()
+    state, location = store_state(what), RankLocation(local_rank, node, socket.gethostname())
+    if not state.exchange_locations(location, present, timeout):
+        missing = present - state.locations.keys() if state.locations else {min(present)}
         raise WaitTimeout(
-            f"Ranks {sorted(missing if state.places else {min(present)})} did not reach {what} "
+            f"Ranks {sorted(missing)} did not reach {what} "
             f"within {timeout:g} s. Enter it on every rank, or raise the timeout."
         )
-    places = {rank: state.places[rank] for rank in present}
-    numbered = all(place.node for place in places.values())
-    nodes = {rank: place.node if numbered else place.host for rank, place in places.items()}
+    locations = {rank: state.locations[rank] for rank in present}
+    numbered = all(each.node for each in locations.values())
+    nodes = {rank: each.node if numbered else each.host for rank, each in locations.items()}
     members = frozenset(rank for rank in present if nodes[rank] == nodes[world.rank])
-    leaders = frozenset(rank for rank in present if places[rank].local_rank == 0)
+    leaders = frozenset(rank for rank in present if locations[rank].local_rank == 0)
     if len(members & leaders) > 1:
         raise WorldError(
             f"Ranks {sorted(members & leaders)} each have local rank 0 on the same node "

@@ -21,7 +21,7 @@ from typing import NamedTuple, Protocol, TypeVar, cast
 from dist_world import DistributedError
 from dist_world.lowlevel import BackgroundCall
 
-from ._outcome import following
+from ._outcome import secondary_error
 
 _T = TypeVar("_T")
 
@@ -37,7 +37,7 @@ class WaitTimeout(DistributedError, TimeoutError):
     """A rank waited for others for longer than ``timeout``."""
 
 
-async def in_thread(wait: Callable[[], _T]) -> _T:
+async def on_own_thread(wait: Callable[[], _T]) -> _T:
     """Not `asyncio.to_thread`, whose few threads could all be waiting for one that is queued."""
     import asyncio  # slow to import, and loaded already if this runs
 
@@ -98,13 +98,13 @@ class StoreState:
         self.reused = reused
         self.pid = os.getpid()
         self.sent: Counter[str] = Counter()
-        self.places: dict[int, RankLocation] = {}
+        self.locations: dict[int, RankLocation] = {}
         self.tokens: dict[int, str] = {}
         self._connect: Callable[[], Store | None] | None = connect
         self._lock = threading.Lock()
         self._ticket = 0
         self._offering = False
-        self._placed: set[int] = set()
+        self._announced: set[int] = set()
 
     def start_call(self, function: Callable[[], _T]) -> BackgroundCall[_T]:
         """Use the store on a thread that can be left behind, one call at a time."""
@@ -115,7 +115,7 @@ class StoreState:
 
         return BackgroundCall(locked)
 
-    def reaches(self, sender: int) -> bool:
+    def try_to_reach(self, sender: int) -> bool:
         """Try to connect, and to learn the sender's token. The sender offers it by this call."""
         if self._connect is not None:
             store = self._connect()
@@ -143,25 +143,25 @@ class StoreState:
             # Not a daemon: one that returns from torch during shutdown aborts the process.
             threading.Thread(target=_offer, args=(weakref.ref(self),), daemon=False).start()
 
-    def exchange_places(
-        self, place: RankLocation, ranks: frozenset[int], timeout: float | None
+    def exchange_locations(
+        self, location: RankLocation, ranks: frozenset[int], timeout: float | None
     ) -> bool:
-        """Fill ``places`` for each of ``ranks``. They stay known."""
+        """Fill ``locations`` for each of ``ranks``. They stay known."""
         first = min(ranks) if self.reused else 0
 
         def complete() -> bool:
-            if not self.reaches(first):
+            if not self.try_to_reach(first):
                 return False
             key = f"{self.tokens[first]}nodes"
-            if first not in self._placed:
-                self.store.append(key, "\t".join(map(str, (self.rank, *place))).encode() + b"\n")
-                self._placed.add(first)
+            if first not in self._announced:
+                self.store.append(key, "\t".join(map(str, (self.rank, *location))).encode() + b"\n")
+                self._announced.add(first)
             for line in self.store.get(key).decode().splitlines():
                 rank, local_rank, node, host = line.split("\t")
-                self.places[int(rank)] = RankLocation(int(local_rank), node, host)
-            return ranks <= self.places.keys()
+                self.locations[int(rank)] = RankLocation(int(local_rank), node, host)
+            return ranks <= self.locations.keys()
 
-        if first in self._placed and ranks <= self.places.keys():
+        if first in self._announced and ranks <= self.locations.keys():
             return True
         return _Waiter(self, timeout).until(complete)
 
@@ -169,7 +169,7 @@ class StoreState:
 def _offer(reference: weakref.ref[StoreState]) -> None:
     with suppress(DistributedError):
         while threading.main_thread().is_alive() and (state := reference()):
-            _Waiter(state, 0).ask(partial(state.reaches, state.rank))
+            _Waiter(state, 0).ask(partial(state.try_to_reach, state.rank))
             del state  # or a destroyed group's store would live on
             time.sleep(0.2)
 
@@ -198,7 +198,7 @@ class _Waiter:
         except DistributedError:
             raise
         except (RuntimeError, OSError) as error:
-            raise following(
+            raise secondary_error(
                 "another rank",
                 f"{self._state.name.capitalize()} does not answer ({error}). The process that "
                 "hosts it, usually rank 0, has probably died: look for the cause in its output.",
@@ -220,7 +220,7 @@ def _pause(seconds: float) -> None:
         raise CancelledError
 
 
-class Message:
+class StoreMessage:
     """The next message from ``sender`` to ``receivers``. Each of them makes one, in the same order.
 
     Each then leaves exactly once, whether it succeeded or gave up, and the last to leave deletes
@@ -249,11 +249,11 @@ class Message:
         starts = range(0, len(data), _CHUNK)
 
         def taken() -> bool:
-            state.reaches(self._sender)
+            state.try_to_reach(self._sender)
             return state.store.add(f"{self._key}/left", 0) >= self._receivers
 
         try:
-            waiter.ask(partial(state.reaches, self._sender))
+            waiter.ask(partial(state.try_to_reach, self._sender))
             post, key = state.store.set, self._key
             for index, start in enumerate(starts):
                 waiter.ask(partial(post, f"{key}/{index}", data[start : start + _CHUNK]))
@@ -270,7 +270,7 @@ class Message:
         state, waiter = self._state, _Waiter(self._state, timeout)
 
         def posted() -> bool:
-            return state.reaches(self._sender) and state.store.check([self._key])
+            return state.try_to_reach(self._sender) and state.store.check([self._key])
 
         try:
             data = None

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 import dist_world
 
-from ._decorators import Mark, Selector, checked, excluding, including, restrict, unmarked
+from ._decorators import Mark, Selector, checked_ranks, excluding, including, restrict, unmarked
 from ._messages import rank_zero_logger
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ log = logging.getLogger("dist_rankzero")
 
 def _ranks(given: tuple[int, ...]) -> frozenset[int]:
     """No process has a negative rank, such as an option's default of -1."""
-    return checked(tuple(rank for rank in given if not _is_negative(rank)))
+    return checked_ranks(tuple(rank for rank in given if not _is_negative(rank)))
 
 
 def _is_negative(rank: object) -> bool:
