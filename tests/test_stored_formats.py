@@ -21,6 +21,22 @@ def test_samplers_and_the_world(stored):
     assert stored["world"] == dist_world.WorldInfo(1, 3)
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        "dist_world._errors.DistributedError",
+        "dist_world._errors.WorldError",
+        "dist_world._sharding.Shard",
+        "dist_world._sharding.WorkerInfo",
+        "dist_rankzero._messages.RankFilter",
+        "dist_rankzero._waiting.WaitTimeout",
+    ],
+)
+def test_other_classes_are_where_their_pickles_look(path):
+    module, _, name = path.rpartition(".")
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+
+
 def test_meters_go_on(stored):
     for (meter, means), later in zip(stored["meters"], [12 / 7, 10 / 4], strict=True):
         assert meter.compute() == pytest.approx(means)
