@@ -6,14 +6,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import dist_world
 
 from ._outcome import decode, secondary_error
 from ._sections import Section
-from ._wrappers import Function, asend, decorate, kind_of, wrapper_of_kind
+from ._wrappers import Function, Kind, asend, decorate, kind_of, wrapper_of_kind
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -101,15 +100,17 @@ def _broadcasting(fn: Function) -> Function:
     what = f"rank_zero_broadcast of {getattr(fn, '__qualname__', type(fn).__name__)}"
     kind, marked = kind_of(fn), _on_rank_zero(fn)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        run = partial(marked, *args, **kwargs)
-        if kind == "function":
-            return _share(what, run)
-        if kind == "coroutine":
-            return _share_async(what, run)
-        return _Steps(what, run())
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return _share(what, lambda: marked(*args, **kwargs))
 
-    return wrapper_of_kind(kind, lambda: call, None)
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await _share_async(what, lambda: marked(*args, **kwargs))
+
+    def steps(*args: Any, **kwargs: Any) -> _Steps:
+        return _Steps(what, marked(*args, **kwargs))
+
+    wrappers: dict[Kind, Function] = {"function": function, "coroutine": coroutine}
+    return wrappers.get(kind) or wrapper_of_kind(kind, lambda: steps, None)
 
 
 def _share(what: str, run: Callable[[], Any]) -> Any:

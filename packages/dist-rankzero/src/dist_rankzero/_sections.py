@@ -250,8 +250,8 @@ def _by_node(
     if not state.exchange_locations(location, present, timeout):
         missing = present - state.locations.keys() if state.locations else {min(present)}
         raise WaitTimeout(
-            f"Ranks {sorted(missing)} did not reach {what} "
-            f"within {timeout:g} s. Enter it on every rank, or raise the timeout."
+            f"Ranks {sorted(missing)} did not reach {what} within {timeout:g} s. "
+            "Enter it on every rank, or raise the timeout."
         )
     locations = {rank: state.locations[rank] for rank in present}
     numbered = all(each.node for each in locations.values())

@@ -95,7 +95,7 @@ def wrapper_of_kind(kind: Kind, select: Callable[[], Function | None], default: 
     return wrappers[kind]
 
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # what the decorators do to a function's type
     _P = ParamSpec("_P")
     _T = TypeVar("_T")
     _Y = TypeVar("_Y")
