@@ -33,8 +33,8 @@ from dist_collectives.operations import (
     weight_for,
 )
 
-from ._dtensors import dtensor_type, plain
 from ._internals import is_flat_shard, multiply_each_, norm_of_each
+from ._nestings import dtensor_type, without_dtensors
 
 _NAME = "clip_grad_norm_"
 _EPSILON = 1e-6  # as in torch
@@ -142,7 +142,7 @@ def _clip(given: Any, max_norm: Any, norm_type: Any, split: Any, scope: Scope) -
 
 
 def _number(name: str, value: Any) -> float:
-    value = plain(name, value)
+    value = without_dtensors(name, value)
     try:
         if (number := float(value)) >= 0:
             return number

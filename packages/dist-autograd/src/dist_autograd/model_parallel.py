@@ -41,8 +41,8 @@ from dist_collectives.operations import (
 )
 
 from ._collectives.conjugates import Map
-from ._dtensors import plain
 from ._graph.node import Tag, apply, run_together
+from ._nestings import without_dtensors
 
 __all__ = ["all_gather", "all_reduce", "replicate", "reshard", "split"]
 
@@ -225,7 +225,7 @@ def _call(name: str, scope: Scope, x: T, body: Callable[[Any], Any]) -> T:
                 )
         if pin(scope.group).group is None:
             run(AllReduce(), None, scope)  # it raises if a launcher's ranks have made no group
-        return body(plain("x", x))
+        return body(without_dtensors("x", x))
 
     result: T = run_together(f"model_parallel.{name}", scope, checked)
     return result
@@ -233,7 +233,7 @@ def _call(name: str, scope: Scope, x: T, body: Callable[[Any], Any]) -> T:
 
 def _dims(x: Any, name: str, dim: Any) -> list[int]:
     """For each tensor, `dim` counted from the front."""
-    dim = plain(name, dim)
+    dim = without_dtensors(name, dim)
     if isinstance(dim, bool) or not hasattr(dim, "__index__"):
         raise ArgumentError(f"{name}={dim!r} is a {type(dim).__name__}. Pass an integer.")
     tensors = flatten(x)

@@ -12,10 +12,10 @@ from torch.nn.parameter import is_lazy
 from dist_collectives import ArgumentError
 from dist_collectives.operations import AllGather, Group, Scope, Term, Timeout
 
-from ._dtensors import plain
 from ._graph.node import apply, run_together
 from ._internals import compiled_module
 from ._layer_identity import LayerIdentity
+from ._nestings import without_dtensors
 
 __all__ = ["SyncBatchNorm", "convert_sync_batchnorm", "revert_sync_batchnorm", "unwrap"]
 
@@ -105,7 +105,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def _with_running_statistics(self, x: Tensor, mean: Tensor) -> Tensor:
         """Mixed precision narrows the parameters and not the statistics, which torch refuses."""
-        self._check_input_dim(x := plain("input", x))
+        self._check_input_dim(x := without_dtensors("input", x))
         weight, bias = (p if p is None else p.to(mean.dtype) for p in (self.weight, self.bias))
         return nn.functional.batch_norm(x, mean, self.running_var, weight, bias, eps=self.eps)
 
@@ -121,7 +121,7 @@ class SyncBatchNorm(_BatchNorm):
             )
 
     def _normalise(self, x: Tensor, scope: Scope) -> Tensor:
-        self._check_input_dim(x := plain("input", x))
+        self._check_input_dim(x := without_dtensors("input", x))
         dims, per_channel = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
         wide, count = torch.promote_types(x.dtype, torch.float32), x.numel() // (x.shape[1] or 1)
         # Sums around a point near the mean lose no digits. The result does not depend on which

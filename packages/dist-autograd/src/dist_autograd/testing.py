@@ -15,7 +15,7 @@ from dist_collectives.operations import AllGather, Group, Scope, Term, run, toge
 from ._checker.batch import Batches
 from ._checker.runs import Runner
 from ._checker.verdict import SHARDED, is_sharded, report_on
-from ._dtensors import plain
+from ._nestings import without_dtensors
 
 __all__ = ["assert_same_as_one_process"]
 
@@ -94,7 +94,7 @@ def _agree(
 
 
 def _by_field(name: str, option: object, number: Callable[[Any], complex]) -> Term:
-    option = plain(name, option)
+    option = without_dtensors(name, option)
     values = option if isinstance(option, Mapping) else {"all": option}
     with contextlib.suppress(TypeError, ValueError):
         if not any(isinstance(value, str) for value in values.values()):

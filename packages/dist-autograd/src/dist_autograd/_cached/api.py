@@ -20,9 +20,8 @@ from dist_collectives.operations import (
 )
 
 from .._autocast import no_autocast
-from .._dtensors import plain
 from .._graph.attach import attach
-from .._graph.step import tensors_in
+from .._nestings import tensors_in, without_dtensors
 from .encoding import NAME, Encoding, before_a_meeting
 from .modules import modules_of
 from .wrappers import DDP, ddp_among, ddp_reducing_once, fsdp2_reducing_once, require_supported
@@ -159,7 +158,7 @@ def _backward_of_loss(
 
 
 def _checked_loss(loss: object) -> Tensor:
-    loss = plain("The loss", loss)
+    loss = without_dtensors("The loss", loss)
     if not (isinstance(loss, Tensor) and loss.numel() == 1):
         found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise ArgumentError(f"loss_fn returned {found}. Return a tensor with one element.")

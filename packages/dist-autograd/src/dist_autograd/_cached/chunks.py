@@ -12,9 +12,7 @@ from torch import Tensor
 from dist_collectives import ArgumentError
 from dist_collectives.operations import flatten, leaf_paths, unflatten
 
-from .._dtensors import plain
-from .._fields import Path, map_fields
-from .._graph.step import tensors_in
+from .._nestings import Path, has_dims, map_fields, tensors_in, without_dtensors
 
 
 class Rows:
@@ -36,9 +34,11 @@ class Rows:
         self._gradients: dict[Tensor, Tensor] = {}
 
     def _add(self, path: Path, field: Any) -> None:
-        is_list = _is_list_of_rows(field)
-        own = [field] if is_list else [plain("An input", leaf) for leaf in _leaves(field)]
-        self._counts[path] = None if is_list else len(own)
+        if _is_list_of_rows(field):
+            own, self._counts[path] = [field], None
+        else:
+            own = [without_dtensors("An input", leaf) for leaf in _leaves(field)]
+            self._counts[path] = len(own)
         self.leaves += own
 
     def chunk(self, span: slice) -> Any:
@@ -77,18 +77,14 @@ class Rows:
         return ((leaf, torch.zeros_like(leaf)) for leaf in wanted)
 
 
-def _is_array(x: Any) -> bool:
-    return getattr(x, "ndim", 0) > 0
-
-
 def _has_rows(leaf: Any) -> bool:
-    return _is_array(leaf) or type(leaf) in (list, tuple)
+    return has_dims(leaf) or type(leaf) in (list, tuple)
 
 
 def _is_list_of_rows(x: Any) -> bool:
     """A tuple of numbers is taken for a setting, such as a size. A loader makes tuples of text."""
     if type(x) is list:
-        return not any(isinstance(leaf, Tensor) or _is_array(leaf) for leaf in flatten(x))
+        return not any(isinstance(leaf, Tensor) or has_dims(leaf) for leaf in flatten(x))
     return type(x) is tuple and bool(x) and all(isinstance(item, str) for item in x)
 
 
@@ -100,7 +96,7 @@ def _leaves(x: Any) -> list[Any]:
     own = flatten(x)
     for path, leaf in zip(leaf_paths(x, type(x).__name__), own, strict=True):
         is_in_list = path.endswith("]") and path[-2].isdigit()
-        if is_in_list and not _is_array(leaf):
+        if is_in_list and not has_dims(leaf):
             raise ArgumentError(
                 f"{path} is in a list, which cannot be cut inside a {type(x).__name__}. "
                 "Put the inputs in a plain dict, or make the list a tensor."

@@ -12,9 +12,8 @@ from dist_collectives.operations import Broadcast, Scope, pin, together
 from dist_world import DistributedError
 
 from .._autocast import no_autocast
-from .._dtensors import plain
 from .._graph.node import apply
-from .._graph.step import tensors_in
+from .._nestings import tensors_in, without_dtensors
 from .._snapshots import Buffers, RandomState
 from . import modules
 from .chunks import Outputs, Rows, require_repeat
@@ -60,7 +59,7 @@ class Encoding:
             raise ArgumentError(
                 f"encoder is a {type(encoder).__name__}. Pass a module, a function or a list."
             )
-        chunk_size = plain("chunk_size", chunk_size)
+        chunk_size = without_dtensors("chunk_size", chunk_size)
         if not hasattr(chunk_size, "__index__") or operator.index(chunk_size) < 1:
             raise ArgumentError(f"chunk_size={chunk_size!r} is invalid. Pass a positive integer.")
         self._encoder, self._scope = encoder, scope
@@ -117,7 +116,7 @@ class Encoding:
                 afterwards.restore()
 
     def _encode(self, span: slice) -> Any:
-        return plain("output", self._encoder(self.rows.chunk(span)))
+        return without_dtensors("output", self._encoder(self.rows.chunk(span)))
 
     def _note_run(self, module: nn.Module) -> None:
         """A module that was not found has yet to run, so its state can still be saved."""

@@ -21,7 +21,7 @@ from dist_collectives.operations import AllReduce, Pinned, Scope, eager, run
 
 from .. import _internals
 from .._autocast import no_autocast
-from .._graph.step import tensors_in
+from .._nestings import tensors_in
 
 DDP = DistributedDataParallel
 

@@ -12,8 +12,7 @@ import dist_collectives
 from dist_collectives import ArgumentError
 from dist_collectives.operations import Group, flatten, leaf_paths, pin, unflatten
 
-from .._dtensors import plain
-from .._fields import Path, map_fields
+from .._nestings import Path, has_dims, map_fields, without_dtensors
 
 _IGNORED_LABEL = -100  # cross_entropy's ignore_index
 _TEXT = (str, bytes, bytearray)
@@ -55,7 +54,7 @@ class Batches:
         self._lists: set[Path] = set()
         self._own: dict[Path, Any] = {}
         _map(batch, self._find_list, self._own.setdefault)
-        self._own = {path: plain(_spell(path), x) for path, x in self._own.items()}
+        self._own = {path: without_dtensors(_spell(path), x) for path, x in self._own.items()}
         for name, option in (("dim", dim), ("pad", pad)):
             for key in option if isinstance(option, Mapping) else ():
                 if not any(key in path for path in self._own):
@@ -64,7 +63,7 @@ class Batches:
         rows = {
             path: self._join(path, values, _option(dim, path) or 0, _option(pad, path))
             for path, values in parts.items()
-            if path in self._lists or _has_dims(values[0])
+            if path in self._lists or has_dims(values[0])
         }
         varying = [path for path, values in parts.items() if not _all_equal(values)]
         # The best witness of the number of rows is a tensor that differs between the ranks.
@@ -122,7 +121,7 @@ class Batches:
 
     def _find_list(self, path: Path, items: Sequence[Any]) -> bool:
         """Whether a list or tuple is one field, and not a container of fields."""
-        has_arrays = any(map(_has_dims, flatten(items)))
+        has_arrays = any(map(has_dims, flatten(items)))
         # A tuple of lists is a batch of columns, and a list of lists is a column.
         is_nested = any(isinstance(item, (list, tuple, dict)) for item in items)
         is_container = has_arrays or (is_nested and isinstance(items, tuple))
@@ -183,10 +182,6 @@ def _map(x: Any, is_field: Callable[[Path, Any], bool], change: Callable[[Path, 
         return unflatten(node, [change((*path, *key), leaf) for key, leaf in leaves])
 
     return map_fields(x, opens, change_leaves)
-
-
-def _has_dims(x: Any) -> bool:
-    return hasattr(x, "ndim") and x.ndim > 0
 
 
 def _option(option: Any, path: Path) -> Any:

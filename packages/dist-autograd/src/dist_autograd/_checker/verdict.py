@@ -6,8 +6,8 @@ import math
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._dtensors import dtensor_type
 from .._internals import ddp_left_out, is_under_fsdp
+from .._nestings import dtensor_type
 from .comparison import Comparison
 from .diagnosis import Diagnosis
 from .runs import Run, Runner, distance, norm

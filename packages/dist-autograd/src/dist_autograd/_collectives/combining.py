@@ -19,8 +19,8 @@ from dist_collectives.operations import (
     op_name,
 )
 
-from .._dtensors import plain
 from .._graph.node import Tag, apply, call, linear
+from .._nestings import without_dtensors
 from . import composites
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ def all_gather(
 
 
 def _all_gather(scope: Scope, operation: AllGather, x: Any, grad: Any) -> Any:
-    x = plain("x", x)
+    x = without_dtensors("x", x)
     if _choice("all_gather", "grad", grad, ("sum", "local")) == "local":
         return composites.local_gather(operation, x, scope)
     return apply(operation, x, scope).result
@@ -164,7 +164,7 @@ def reduce_scatter(
 
 def _reduce_scatter(scope: Scope, x: Any, op: Any, dim: int, sizes: Sequence[int] | None) -> Any:
     op = _choice("reduce_scatter", "op", op, ("sum", "mean"))
-    return apply(ReduceScatter(op=op, dim=dim, sizes=sizes), plain("x", x), scope).result
+    return apply(ReduceScatter(op=op, dim=dim, sizes=sizes), without_dtensors("x", x), scope).result
 
 
 def all_reduce(
@@ -206,7 +206,7 @@ def all_reduce(
 def _all_reduce(scope: Scope, x: Any, op: Any, weight: Any, grad: Any) -> Any:
     op = _choice("all_reduce", "op", op, _REDUCTIONS)
     grad = _choice("all_reduce", "grad", grad, ("sum", "local"))
-    x, weight = plain("x", x), plain("weight", weight)
+    x, weight = without_dtensors("x", x), without_dtensors("weight", weight)
     if weight is None:
         return composites.reduction(AllReduce(op=op), x, scope, grad)
     return composites.weighted_mean(x, op, weight, scope, grad)
@@ -252,4 +252,4 @@ def reduce(
 
 def _reduce(scope: Scope, x: Any, op: Any, dst: int | None, group_dst: int | None) -> Any:
     operation = Reduce(_choice("reduce", "op", op, _REDUCTIONS), dst, group_dst)
-    return composites.reduction(operation, plain("x", x), scope, "sum")
+    return composites.reduction(operation, without_dtensors("x", x), scope, "sum")

@@ -20,11 +20,11 @@ from dist_collectives.operations import (
     weight_for,
 )
 
-from .._dtensors import plain
 from .._graph.derivatives import may_have_derivative
 from .._graph.node import SAME_LEAVES, Tag, apply, call
-from .._graph.step import no_result, tensors_in, with_tensors
+from .._graph.step import no_result
 from .._internals import transforms_active
+from .._nestings import tensors_in, with_tensors, without_dtensors
 
 _LOCAL = (Term("grad", "local", "Pass the same grad= on every rank."),)
 _DERIVATIVES = (Term("derivatives", None, SAME_LEAVES["requires_grad"]),)
@@ -166,7 +166,7 @@ def global_mean(
 
 
 def _mean(scope: Scope, total: Any, count: Any) -> Tensor:
-    total, count = plain("total", total), plain("count", count)
+    total, count = without_dtensors("total", total), without_dtensors("count", count)
     if isinstance(total, (int, float)):
         like = [count] if isinstance(count, Tensor) else []
         total = torch.full_like(weight_for(0, "mean", like), total)

@@ -18,7 +18,8 @@ from dist_collectives.operations import AllGather, AllReduce, Axis, Operation, S
 
 from .._graph.derivatives import may_have_derivative
 from .._graph.node import SAME_LEAVES, add_node
-from .._graph.step import Derive, Step, tensors_in, with_tensors
+from .._graph.step import Derive, Step
+from .._nestings import tensors_in, with_tensors
 
 Name = Literal["replicate", "all_reduce", "split", "all_gather"]
 _PARTNERS: dict[Name, Name] = {

@@ -10,7 +10,7 @@ from torch.autograd import Function
 from dist_collectives import ArgumentError
 from dist_collectives.operations import flatten
 
-from .._dtensors import plain
+from .._nestings import without_dtensors
 from .derivatives import may_have_derivative
 
 
@@ -36,8 +36,8 @@ def attach(loss: Tensor, *tensors: Tensor | Sequence[Any] | Mapping[Any, Any] | 
         raise ArgumentError(
             f"loss is a {type(loss).__name__}. Pass a tensor, such as torch.zeros(())."
         )
-    result: Tensor = plain("loss", loss).clone()
-    for leaf in flatten(plain("tensors", tensors)):
+    result: Tensor = without_dtensors("loss", loss).clone()
+    for leaf in flatten(without_dtensors("tensors", tensors)):
         if isinstance(leaf, (Iterator, Set, ValuesView, torch.nn.Module)):
             raise ArgumentError(
                 f"attach would ignore a {type(leaf).__name__}. Pass a list or a dict of tensors."

@@ -31,11 +31,11 @@ from dist_collectives.operations import (
     trace,
 )
 
-from .._dtensors import plain
 from .._internals import in_forward_mode, transforms_active
+from .._nestings import with_tensors, without_dtensors
 from .backward import Backward
 from .derivatives import levels
-from .step import Step, UserStep, with_tensors
+from .step import Step, UserStep
 
 SAME_LEAVES = {
     "requires_grad": "Make the same leaves require gradients on every rank, even on one without "
@@ -56,7 +56,8 @@ def call(name: str, scope: Scope, body: Callable[..., Any], *args: Any) -> Any:
 
 def linear(scope: Scope, operation: Operation, x: Any) -> Any:
     """The body of a call that is one operation and no more."""
-    return apply(operation, plain("chunks" if operation.takes_chunks else "x", x), scope).result
+    x = without_dtensors("chunks" if operation.takes_chunks else "x", x)
+    return apply(operation, x, scope).result
 
 
 def apply(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()) -> Outcome:

@@ -28,22 +28,12 @@ from dist_collectives.operations import (
     unflatten,
 )
 
+from .._nestings import tensors_in, with_tensors
+
 _SAME_VMAP = (
     "Map over the same leaves and the same length on every rank. "
     "A Jacobian has no meaning where the ranks' shapes differ."
 )
-
-
-def tensors_in(x: Any) -> list[Tensor]:
-    return [x] if isinstance(x, Tensor) else [t for t in flatten(x) if isinstance(t, Tensor)]
-
-
-def with_tensors(x: Any, tensors: Sequence[Tensor]) -> Any:
-    """`x`, with `tensors` in place of `tensors_in(x)`."""
-    if isinstance(x, Tensor):
-        return tensors[0]
-    rest = iter(tensors)
-    return unflatten(x, [next(rest) if isinstance(leaf, Tensor) else leaf for leaf in flatten(x)])
 
 
 def no_result(x: Any, axes: Sequence[Axis] = ()) -> Any:

@@ -10,10 +10,10 @@ from torch import Tensor
 from dist_collectives import ArgumentError
 from dist_collectives.operations import Scope, Term, pin, together
 
-from .._dtensors import plain
 from .._graph.derivatives import has_tangent, is_recording
 from .._graph.node import SAME_LEAVES
 from .._internals import transforms_active
+from .._nestings import without_dtensors
 from .contrastive import Contrastive, Loss, Scalar, Settings
 from .kernels import Ids
 
@@ -51,8 +51,8 @@ def _evaluate(
     scope: Scope,
     scalars: dict[str, Any],
 ) -> Tensor:
-    batch = Batch(*map(plain, (*loss.sides, *Batch._fields[2:]), batch))
-    scalars = {name: plain(name, scalar) for name, scalar in scalars.items()}
+    batch = Batch(*map(without_dtensors, (*loss.sides, *Batch._fields[2:]), batch))
+    scalars = {name: without_dtensors(name, scalar) for name, scalar in scalars.items()}
     features = _checked_features(loss, batch)
     if transforms_active() or any(map(has_tangent, [*features, *scalars.values()])):
         raise ArgumentError(
