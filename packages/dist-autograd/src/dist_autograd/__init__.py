@@ -23,7 +23,7 @@ from dist_collectives import (
 from ._collectives.combining import all_gather, all_reduce, gather, reduce, reduce_scatter
 from ._collectives.composites import global_mean
 from ._collectives.moving import all_to_all, broadcast, ring_shift, scatter
-from ._graph.attach import attach
+from ._graph.backward import attach
 
 if _typing.TYPE_CHECKING:
     from . import losses, model_parallel, nn, testing

@@ -20,7 +20,7 @@ from dist_collectives.operations import (
 )
 
 from .._autocast import no_autocast
-from .._graph.attach import attach
+from .._graph.backward import attach
 from .._nestings import tensors_in, without_dtensors
 from .encoding import NAME, Encoding, before_a_meeting
 from .modules import modules_of

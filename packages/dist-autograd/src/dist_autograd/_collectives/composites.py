@@ -20,9 +20,8 @@ from dist_collectives.operations import (
     weight_for,
 )
 
-from .._graph.derivatives import may_have_derivative
-from .._graph.node import SAME_LEAVES, Tag, apply, call
-from .._graph.step import no_result
+from .._graph.node import Tag, apply, call
+from .._graph.step import SAME_LEAVES, may_have_derivative, no_result
 from .._internals import transforms_active
 from .._nestings import tensors_in, with_tensors, without_dtensors
 

@@ -16,9 +16,8 @@ from torch import Tensor
 from dist_collectives import ArgumentError
 from dist_collectives.operations import AllGather, AllReduce, Axis, Operation, Scope, Term, run
 
-from .._graph.derivatives import may_have_derivative
-from .._graph.node import SAME_LEAVES, add_node
-from .._graph.step import Derive, Step
+from .._graph.node import add_node
+from .._graph.step import SAME_LEAVES, Derive, Step, may_have_derivative
 from .._nestings import tensors_in, with_tensors
 
 Name = Literal["replicate", "all_reduce", "split", "all_gather"]
@@ -54,8 +53,12 @@ class Map(Step):
         )
         self._name, self._x, self._axes, self._position = name, x, axes, (0, 0)
         self._is_local = name in ("replicate", "split")
-        self._active = [i for i, tensor in enumerate(tensors_in(x)) if may_have_derivative(tensor)]
-        active = Term("requires_grad", tuple(self._active), SAME_LEAVES["requires_grad"], True)
+        self.active_columns = [
+            i for i, tensor in enumerate(tensors_in(x)) if may_have_derivative(tensor)
+        ]
+        active = Term(
+            "requires_grad", tuple(self.active_columns), SAME_LEAVES["requires_grad"], True
+        )
         self.terms += _TERM, active, *terms
 
     def apply(self) -> Any:
@@ -64,7 +67,7 @@ class Map(Step):
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         key = self.group.group
         if self._is_local:
-            if key is not None and self._active:
+            if key is not None and self.active_columns:
                 number, since = _positions.get(key, (0, 0))
                 self._position = _positions[key] = number, since + 1
             if self._name == "replicate":
@@ -77,11 +80,8 @@ class Map(Step):
             _positions[key] = self._position
         return tensors_in(outcome.result)
 
-    def active(self, count: int, is_input: bool) -> Sequence[int]:
-        return self._active
-
     def derivative(self) -> tuple[str, int | str, Derive]:
-        name, axes = self._name, [self._axes[i] for i in self._active] if self._axes else ()
+        name, axes = self._name, [self._axes[i] for i in self.active_columns] if self._axes else ()
         terms = []
         if self._is_local:  # so its backward has to compare what it was given
             terms = [] if self.scope.tag is None else [Term("forward_tag", self.scope.tag)]

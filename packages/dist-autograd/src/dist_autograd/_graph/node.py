@@ -9,7 +9,6 @@ empty anchor, which the nodes of its derivatives take as an input. So a higher d
 all on every rank, even on a rank whose gradients or tangents happen to be constants.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,16 +16,13 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from dist_collectives import ArgumentError
 from dist_collectives.operations import (
     Operation,
     Outcome,
     Scope,
-    Template,
     Term,
     can_trace,
     eager,
-    flatten,
     together,
     trace,
 )
@@ -34,16 +30,9 @@ from dist_collectives.operations import (
 from .._internals import in_forward_mode, transforms_active
 from .._nestings import with_tensors, without_dtensors
 from .backward import Backward
-from .derivatives import levels
-from .step import Step, UserStep
+from .step import Forms, Step, UserStep
 
-SAME_LEAVES = {
-    "requires_grad": "Make the same leaves require gradients on every rank, even on one without "
-    "rows.",
-    "tangents": "Give the same leaves a tangent on every rank, even on one that only receives.",
-}
 Tag = str | int | None
-_Forms = list[Template | None]  # of each input or output of a node, if it has a derivative
 run_together = eager(together)
 
 
@@ -69,40 +58,15 @@ def apply(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term] = ()
 
 @eager
 def _apply_eagerly(operation: Operation, x: Any, scope: Scope, terms: Sequence[Term]) -> Outcome:
-    step, transformed = UserStep(operation, scope, x), transforms_active()
-    step.terms += terms
-    columns = step.columns(len(step.tensors), is_input=True)
-    for kind, tensors in levels(step.tensors):
-        followed = {columns[index] for index in tensors}
-        step.active_columns = {*step.active_columns, *followed}
-        # Plain backward follows the source. Anything else needs an input on every rank.
-        if transformed or not (step.has_source and kind == "requires_grad"):
-            step.name_columns(kind, followed, SAME_LEAVES[kind])
-    if operation.takes_chunks and (step.active_columns or transformed):
-        _require_one_form(x)
-    anchor = None
-    if step.has_source:
-        source: Any = operation
-        step.operation = dataclasses.replace(source, recording=sorted(step.active_columns))
-        if not torch.is_grad_enabled():
-            step.terms.append(Term("no_grad", None, "Use the same grad mode on every rank."))
-        elif not transformed:  # autograd makes no node without an input that requires gradients
-            anchor = torch.empty(0, requires_grad=True)
-    if not (step.active_columns or transformed or anchor is not None):
+    step, anchor = UserStep(operation, scope, x, terms), None
+    if step.has_source and torch.is_grad_enabled() and not step.is_transformed:
+        # Autograd makes no node without an input that requires gradients.
+        anchor = torch.empty(0, requires_grad=True)
+    if not (step.active_columns or step.is_transformed or anchor is not None):
         step.run(step.tensors)
         return step.outcome
     results = add_node(step, anchor, step.tensors)[:-1]
     return Outcome(with_tensors(step.outcome.result, results), *step.outcome[1:])
-
-
-def _require_one_form(chunks: Any) -> None:
-    if isinstance(chunks, (list, tuple)):
-        forms = {tuple([getattr(leaf, "dtype", None) for leaf in flatten(c)]) for c in chunks}
-        if len(forms) > 1:
-            raise ArgumentError(
-                "chunks differ in nesting or dtype. Give them all one form, "
-                "with tensors of length 0 where there is nothing to send."
-            )
 
 
 def add_node(step: Step, anchor: Tensor | None, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -115,7 +79,7 @@ def add_node(step: Step, anchor: Tensor | None, tensors: Sequence[Tensor]) -> tu
 class _Derivative:
     """A finished step's linear map, from its active inputs to its active outputs."""
 
-    def __init__(self, step: Step, inputs: _Forms, outputs: _Forms) -> None:
+    def __init__(self, step: Step, inputs: Forms, outputs: Forms) -> None:
         self.inputs, self.outputs = inputs, outputs
         name, number, self._derive = step.derivative()
         self.calls = Backward(name, number, step.group, step.scope)
@@ -136,27 +100,19 @@ class _Derivative:
     def _run(
         self, is_backward: bool, scope: Scope, anchor: Tensor | None, given: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
-        forms, due = (self.outputs, self.inputs) if is_backward else (self.inputs, self.outputs)
+        ins, outs = (self.outputs, self.inputs) if is_backward else (self.inputs, self.outputs)
         tensors = []
-        for like, tensor in zip(forms, given, strict=False):  # the anchor may follow
+        for like, tensor in zip(ins, given, strict=False):  # the anchor may follow
             if like and tensor is None:
                 tensors.append(torch.zeros(tuple(like.shape), dtype=like.dtype, device=like.device))
             elif like and tensor is not None:
                 tensors.append(tensor.to_dense() if tensor.is_sparse else tensor)
-        step = self._derive(is_backward, scope, tensors, list(filter(None, due)))
+        step = self._derive(is_backward, scope, tensors, list(filter(None, outs)))
         if anchor is None:
             results = iter(step.run(tensors))
         else:
             results = iter(add_node(step, anchor if step.is_anchored else None, tensors))
-        return [next(results) if like else None for like in due]
-
-
-def _forms(step: Step, tensors: Sequence[Tensor], is_input: bool) -> _Forms:
-    forms: _Forms = [None] * len(tensors)
-    for index in step.active(len(tensors), is_input):
-        tensor = tensors[index]
-        forms[index] = Template(tensor.shape, tensor.dtype, tensor.device)
-    return forms
+        return [next(results) if like else None for like in outs]
 
 
 class _Node(Function):
@@ -171,7 +127,7 @@ class _Node(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         step, results, anchor = inputs[0], output[:-1], output[-1]
-        given, made = _forms(step, inputs[2:], True), _forms(step, results, False)
+        given, made = step.active_forms(inputs[2:], True), step.active_forms(results, False)
         if not all(made):
             pairs = zip(results, made, strict=True)
             ctx.mark_non_differentiable(*[result for result, like in pairs if not like])
@@ -203,11 +159,11 @@ class _Node(Function):
         for index, (tensor, dim) in enumerate(zip(tensors, dims, strict=True)):
             if dim is not None:
                 tensors[index] = tensor.movedim(dim, -1)
-            elif mapped is None or columns[index] in mapped:
+            elif columns[index] in mapped:
                 tensors[index] = tensor.unsqueeze(-1).expand(*tensor.shape, length)
         *results, anchor = add_node(step, anchor, tensors)
         out_dims = [
-            result.ndim - 1 if mapped is None or column in mapped else None
+            result.ndim - 1 if column in mapped else None
             for result, column in zip(results, step.columns(len(results), False), strict=True)
         ]
         return (*results, anchor.expand(length, 0)), (*out_dims, 0)

@@ -10,8 +10,7 @@ from torch import Tensor
 from dist_collectives import ArgumentError
 from dist_collectives.operations import Scope, Term, pin, together
 
-from .._graph.derivatives import has_tangent, is_recording
-from .._graph.node import SAME_LEAVES
+from .._graph.step import SAME_LEAVES, has_tangent, is_recording
 from .._internals import transforms_active
 from .._nestings import without_dtensors
 from .contrastive import Contrastive, Loss, Scalar, Settings
