@@ -20,9 +20,18 @@ from dist_collectives import (
     batch_span,
 )
 
-from ._collectives.combining import all_gather, all_reduce, gather, reduce, reduce_scatter
 from ._collectives.composites import global_mean
-from ._collectives.moving import all_to_all, broadcast, ring_shift, scatter
+from ._collectives.functions import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    ring_shift,
+    scatter,
+)
 from ._graph.backward import attach
 
 if _typing.TYPE_CHECKING:

@@ -28,7 +28,7 @@ import dist_world
 from dist_collectives.compat import gather_all_tensors, sync_ddp
 from dist_collectives.operations import Group, eager
 
-from ._collectives import combining, moving
+from ._collectives import functions
 from ._internals import transforms_active
 
 __all__ = [
@@ -78,7 +78,7 @@ class GatherLayer(_Layer):
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
         if not dist_world.is_initialized():
             return grads[0]
-        return torch.stack(moving.all_to_all(grads)).sum(0)
+        return torch.stack(functions.all_to_all(grads)).sum(0)
 
 
 class AllGatherGrad(_Layer):
@@ -182,7 +182,7 @@ def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
     own = _recording_like_the_others(tensor, group)
     own = own if own.ndim else own[None]
     rows_and_length: Any = (own, len(own))
-    rows, lengths = combining.all_gather(rows_and_length, group=group)
+    rows, lengths = functions.all_gather(rows_and_length, group=group)
     parts = rows.split(lengths)
     if not tensor.ndim:
         parts = [part.reshape(()) if len(part) == 1 else part for part in parts]
@@ -211,7 +211,7 @@ def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Group = None) -> T
     if op == ReduceOp.PRODUCT:
         return _stacked(tensor, group).prod(0, dtype=tensor.dtype)
     own = _as_scalar(_recording_like_the_others(tensor, group))
-    result = combining.all_reduce(own, op, group=group)
+    result = functions.all_reduce(own, op, group=group)
     if _is_dense(tensor) and not tensor.is_contiguous():
         return _copy_laid_out_like(tensor, result)
     return result.reshape(tensor.shape) if _is_one_element(tensor) else result
@@ -221,7 +221,7 @@ def _stacked(x: Tensor, group: Group) -> Tensor:
     if not dist_world.is_initialized():
         return x[None].clone()
     own = _as_scalar(_recording_like_the_others(x, group))
-    rows = combining.all_gather(own, stack=True, group=group)
+    rows = functions.all_gather(own, stack=True, group=group)
     if _is_dense(x) and not x.is_contiguous():
         return torch.stack([_copy_laid_out_like(x, row) for row in rows])
     return rows.reshape(-1, *x.shape).clone() if _is_one_element(x) else rows
@@ -229,7 +229,7 @@ def _stacked(x: Tensor, group: Group) -> Tensor:
 
 def _own_row_of_sum(rows: Tensor, group: Group) -> Tensor:
     if dist_world.is_initialized():
-        rows = combining.reduce_scatter(rows, group=group)
+        rows = functions.reduce_scatter(rows, group=group)
     return rows[0]
 
 

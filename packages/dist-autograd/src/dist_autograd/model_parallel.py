@@ -16,8 +16,9 @@ each copy of a parameter then gets the gradient that one process would give it.
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,13 +41,25 @@ from dist_collectives.operations import (
     unflatten,
 )
 
-from ._collectives.conjugates import Map
-from ._graph.node import Tag, apply, run_together
-from ._nestings import without_dtensors
+from ._graph.node import Tag, add_node, apply, run_together
+from ._graph.step import SAME_LEAVES, Derive, Step, may_have_derivative
+from ._nestings import tensors_in, with_tensors, without_dtensors
 
 __all__ = ["all_gather", "all_reduce", "replicate", "reshard", "split"]
 
 T = TypeVar("T")
+_Name = Literal["replicate", "all_reduce", "split", "all_gather"]
+# Each map's backward is its partner.
+_PARTNERS: dict[_Name, _Name] = {
+    "replicate": "all_reduce",
+    "all_reduce": "replicate",
+    "split": "all_gather",
+    "all_gather": "split",
+}
+_TERM = Term("model_parallel", None, "Use dist_autograd.model_parallel on every rank, or on none.")
+# For each group, its latest call from here and how many maps without a call have followed that.
+# Ranks that run the same code agree on this, which keeps two backwards from being confused.
+_positions: "weakref.WeakKeyDictionary[object, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
 def replicate(
@@ -69,7 +82,7 @@ def replicate(
         rank 1: tensor(7.)
     """
     scope = Scope(group, timeout, check, tag)
-    return _call("replicate", scope, x, lambda x: Map("replicate", scope, x).apply())
+    return _call("replicate", scope, x, lambda x: _Map("replicate", scope, x).apply())
 
 
 def all_reduce(
@@ -92,7 +105,7 @@ def all_reduce(
         rank 1: tensor(6.)
     """
     scope = Scope(group, timeout, check, tag)
-    return _call("all_reduce", scope, x, lambda x: Map("all_reduce", scope, x).apply())
+    return _call("all_reduce", scope, x, lambda x: _Map("all_reduce", scope, x).apply())
 
 
 def split(
@@ -123,7 +136,7 @@ def split(
     """
     scope = Scope(group, timeout, check, tag)
     return _call(
-        "split", scope, x, lambda x: Map("split", scope, x, _cuts(x, dim, sizes, scope)).apply()
+        "split", scope, x, lambda x: _Map("split", scope, x, _cuts(x, dim, sizes, scope)).apply()
     )
 
 
@@ -157,7 +170,7 @@ def all_gather(
 
     def gather(x: Any) -> Any:
         _dims(x, "dim", dim)
-        return Map("all_gather", scope, x, gather=AllGather(dim=dim, sizes=sizes)).apply()
+        return _Map("all_gather", scope, x, gather=AllGather(dim=dim, sizes=sizes)).apply()
 
     return _call("all_gather", scope, x, gather)
 
@@ -251,3 +264,71 @@ def _cuts(x: Any, dim: int, sizes: Any, scope: Scope) -> Sequence[Axis]:
     _dims(x, "dim", dim)
     group, shapes = pin(scope.group), [tensor.shape for tensor in flatten(x)]
     return ReduceScatter(dim=dim, sizes=sizes).batched(shapes, group.rank, group.size).axes or ()
+
+
+class _Map(Step):
+    """One use of a map on the tensors of `x`. A gather's `axes` are known once it has run.
+
+    A replicated tensor stands for one tensor, so each copy gets that tensor's whole gradient.
+    """
+
+    is_anchored = False  # the ranks share one loss, so their gradients are constants alike
+
+    def __init__(
+        self,
+        name: _Name,
+        scope: Scope,
+        x: Any,
+        axes: Sequence[Axis] = (),
+        gather: AllGather | None = None,
+        terms: Sequence[Term] = (),
+    ) -> None:
+        is_gather = name == "all_gather"
+        super().__init__(gather or AllGather(axes=axes) if is_gather else AllReduce("sum"), scope)
+        self._name, self._x, self._axes, self._position = name, x, axes, (0, 0)
+        self._is_local = name in ("replicate", "split")
+        followed = [i for i, tensor in enumerate(tensors_in(x)) if may_have_derivative(tensor)]
+        self.active_columns = followed
+        active = Term("requires_grad", tuple(followed), SAME_LEAVES["requires_grad"], True)
+        self.terms += _TERM, active, *terms
+
+    def apply(self) -> Any:
+        return with_tensors(self._x, add_node(self, None, tensors_in(self._x))[:-1])
+
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        key = self.group.group
+        if self._is_local:
+            if key is not None and self.active_columns:
+                number, since = _positions.get(key, (0, 0))
+                self._position = _positions[key] = number, since + 1
+            if self._name == "replicate":
+                return [tensor.clone() for tensor in tensors]
+            pairs = zip(tensors, self._axes, strict=True)
+            return [_part(tensor, axis, self.group.rank) for tensor, axis in pairs]
+        outcome = run(self.operation, with_tensors(self._x, tensors), self.scope, self.terms)
+        self._axes, self._position = outcome.axes, (outcome.number, 0)
+        if key is not None:
+            _positions[key] = self._position
+        return tensors_in(outcome.result)
+
+    def derivative(self) -> tuple[str, int | str, Derive]:
+        name, axes = self._name, [self._axes[i] for i in self.active_columns] if self._axes else ()
+        terms = []
+        if self._is_local:  # so its backward has to compare what it was given
+            terms = [] if self.scope.tag is None else [Term("forward_tag", self.scope.tag)]
+            terms += [Term("sizes", tuple(axis.sizes)) for axis in self._axes]
+
+        def derive(is_backward: bool, scope: Scope, tensors: Sequence[Tensor], _: object) -> Step:
+            return _Map(_PARTNERS[name] if is_backward else name, scope, tensors, axes, terms=terms)
+
+        return f"model_parallel.{name}", "{}.{}".format(*self._position), derive
+
+    def batch(self, length: int, columns: Collection[int]) -> NoReturn:
+        raise ArgumentError(
+            f"model_parallel.{self._name} does not work under vmap. Give x a batch dim instead."
+        )
+
+
+def _part(tensor: Tensor, axis: Axis, rank: int) -> Tensor:
+    part = tensor.narrow(axis.dim, sum(axis.sizes[:rank]), axis.sizes[rank])
+    return part.clone(memory_format=torch.contiguous_format)

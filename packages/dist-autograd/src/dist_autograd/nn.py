@@ -1,6 +1,8 @@
 """Batch normalisation over all ranks' rows, and the module inside torch's wrappers."""
 
 import inspect
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -9,12 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from dist_collectives import ArgumentError
+from dist_collectives import ArgumentError, MismatchError
 from dist_collectives.operations import AllGather, Group, Scope, Term, Timeout
 
 from ._graph.node import apply, run_together
 from ._internals import compiled_module
-from ._layer_identity import LayerIdentity
 from ._nestings import without_dtensors
 
 __all__ = ["SyncBatchNorm", "convert_sync_batchnorm", "revert_sync_batchnorm", "unwrap"]
@@ -22,6 +23,9 @@ __all__ = ["SyncBatchNorm", "convert_sync_batchnorm", "revert_sync_batchnorm", "
 M = TypeVar("M", bound=nn.Module)
 
 _SAME_SETTINGS = "Give the layer the same eps and momentum on every rank."
+_UNPAIRED = -1
+_layer_numbers = itertools.count()
+_latest_layer = -1
 
 
 class _Peers(NamedTuple):
@@ -30,6 +34,37 @@ class _Peers(NamedTuple):
 
     def __deepcopy__(self, memo: object) -> "_Peers":
         return self  # a group cannot be copied, and a copy of the model has the same peers
+
+
+class _LayerIdentity:
+    """Tells whether the ranks run the same layer, when layers have no name and look alike.
+
+    Layers that have run together take one name. Before that, only their order can tell.
+    The order counts only if all ranks have made as many layers. A rank may have made more for a
+    model of its own, and then the layers that meet first are taken to belong together.
+    """
+
+    def __init__(self) -> None:
+        global _latest_layer
+        self._number = _latest_layer = next(_layer_numbers)
+        self._name = _UNPAIRED
+
+    def facts(self) -> tuple[int, int, int]:
+        return self._name, self._number, _latest_layer
+
+    def compare(self, names: Sequence[int], numbers: Sequence[int], made: Sequence[int]) -> None:
+        """With every rank's `facts`, so that all decide alike."""
+        if len(names) == 1:
+            return
+        is_paired = _UNPAIRED not in names
+        marks = names if is_paired else numbers
+        if len(set(marks)) > 1 and (is_paired or len(set(made)) == 1):
+            raise MismatchError(
+                f"The ranks run different SyncBatchNorm layers: by rank, those that were made as "
+                f"number {list(marks[:16])}. Make every rank run the same layers in the same "
+                "order, and draw any choice among layers with one seed on all ranks."
+            )
+        self._name = marks[0]
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -79,7 +114,7 @@ class SyncBatchNorm(_BatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if not bias:
             self.register_parameter("bias", None)
-        self._peers, self._identity = _Peers(group, timeout), LayerIdentity()
+        self._peers, self._identity = _Peers(group, timeout), _LayerIdentity()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -87,7 +122,7 @@ class SyncBatchNorm(_BatchNorm):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_identity": LayerIdentity()})  # type: ignore[no-untyped-call]
+        super().__setstate__({**state, "_identity": _LayerIdentity()})  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
         """Start afresh, as after construction."""
@@ -223,7 +258,7 @@ def convert_sync_batchnorm(module: M, group: Group = None, *, timeout: Timeout =
         vars(layer)["_peers"] = _Peers(
             had.group if group is None else group, had.timeout if timeout is None else timeout
         )
-        vars(layer)["_identity"] = LayerIdentity()
+        vars(layer)["_identity"] = _LayerIdentity()
         if not isinstance(layer, SyncBatchNorm):
             vars(layer)["_plain"] = next((k for k in _PLAIN if isinstance(layer, k)), _BatchNormNd)
             layer.__class__ = SyncBatchNorm

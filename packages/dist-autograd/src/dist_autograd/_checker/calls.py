@@ -15,7 +15,7 @@ from dist_collectives import ArgumentError, all_gather_object
 from dist_collectives.operations import Group, pin
 
 from .._autocast import no_autocast
-from .._collectives.combining import all_gather
+from .._collectives.functions import all_gather
 from .state import Generators
 
 NEEDS_REFERENCE = (
