@@ -15,21 +15,11 @@ from dist_collectives.operations import AllGather, AllReduce, Pinned, Scope, Ter
 
 from .._autocast import no_autocast
 from .._graph.backward import Backward
-from .kernels import Ids, Kernel, Tile, backpropagate, is_one_tile, reduce_in_place, tiles
+from .kernels import Ids, Kernel, Matrix, Tile, backpropagate, is_one_tile, reduce_in_place, tiles
 
 _SHORTEST_ROW = 1e-12  # as in torch.nn.functional.normalize
 
 Scalar = Tensor | float
-
-
-class Matrix(NamedTuple):
-    """This rank's part of a loss's matrix, from which its kernel is made."""
-
-    rows: Tensor
-    start: int  # the first of this rank's own columns
-    columns: int
-    bias: Scalar
-    ids: Ids | None
 
 
 class Loss(NamedTuple):

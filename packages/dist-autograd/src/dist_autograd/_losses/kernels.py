@@ -8,7 +8,7 @@ All arithmetic and every sum is in the dtype of `rows`, which is float32 or bett
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -110,11 +110,22 @@ class Ids(NamedTuple):
     is_given: Tensor
 
 
-class Kernel(ABC):
-    """One evaluation of a loss. The positive pairs lie on `positives`, one in each row."""
+class Matrix(NamedTuple):
+    """This rank's part of a loss's matrix, from which its kernel is made."""
 
-    def __init__(self, rows: Tensor, positives: Sequence[Diagonal]) -> None:
-        self._dtype, self._positives = rows.dtype, positives
+    rows: Tensor
+    start: int  # the first of this rank's own columns
+    columns: int
+    bias: Tensor | float
+    ids: Ids | None
+
+
+class Kernel(ABC):
+    """One evaluation of a loss. The positive pairs lie on `_positives`, one in each row."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self._dtype = matrix.rows.dtype
+        self._positives = [Diagonal(0, matrix.start, len(matrix.rows))]
 
     def prepare(self, tile: Tile) -> Tile:
         """The logits, from a tile of products that it may overwrite. Nothing else changes them."""
@@ -134,21 +145,15 @@ class Kernel(ABC):
 
 
 class RowSoftmax(Kernel):
-    """Cross-entropy of each row, leaving out the entries on `excluded`."""
+    """Cross-entropy of each row."""
 
-    def __init__(
-        self, rows: Tensor, positives: Sequence[Diagonal], excluded: Sequence[Diagonal] = ()
-    ) -> None:
-        super().__init__(rows, positives)
-        self._excluded = excluded
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__(matrix)
+        rows = matrix.rows
+        self._own_columns = slice(matrix.start, matrix.start + len(rows))
         self._row_sums = rows.new_empty(len(rows))  # in log space
         self._positive_logits = rows.new_empty(len(rows))
         self._positive_gradients = rows.new_empty(0)
-
-    def prepare(self, tile: Tile) -> Tile:
-        for _, entries in tile.along(self._excluded):
-            entries.fill_(_left_out(entries))
-        return tile
 
     def add(self, logits: Tile) -> None:
         for rows, entries in logits.along(self._positives):
@@ -172,17 +177,34 @@ class RowSoftmax(Kernel):
         return result
 
 
-class RowSoftmaxWithIds(RowSoftmax):
-    """Each row leaves out the other columns that have the id of its positive."""
+class PartnerSoftmax(RowSoftmax):
+    """The rows are those of `a`, then those of `b`. Each picks its partner, and not itself."""
 
-    def __init__(self, rows: Tensor, positive: Diagonal, ids: Ids) -> None:
-        super().__init__(rows, [positive])
-        self._ids = ids
-        self._row_ids = ids.values[positive.column : positive.column + positive.length, None]
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__(matrix)
+        start, n = matrix.start, len(matrix.rows) // 2
+        self._positives = [Diagonal(0, start + n, n), Diagonal(n, start, n)]
+        self._itself = Diagonal(0, start, 2 * n)
 
     def prepare(self, tile: Tile) -> Tile:
-        repeats = self._row_ids[tile.rows] == self._ids.values[tile.columns]
-        repeats &= self._ids.is_given[tile.columns]
+        for _, entries in tile.along([self._itself]):
+            entries.fill_(_left_out(entries))
+        return tile
+
+
+class RowSoftmaxWithIds(RowSoftmax):
+    """Each row leaves out the other columns that have the id of its positive, if there are ids."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__(matrix)
+        self._ids = matrix.ids
+
+    def prepare(self, tile: Tile) -> Tile:
+        if self._ids is None:
+            return tile
+        ids, is_given = self._ids
+        repeats = ids[self._own_columns][tile.rows, None] == ids[tile.columns]
+        repeats &= is_given[tile.columns]
         for _, entries in tile._replace(values=repeats).along(self._positives):
             entries.fill_(False)
         tile.values.masked_fill_(repeats, _left_out(tile.values))
@@ -192,11 +214,10 @@ class RowSoftmaxWithIds(RowSoftmax):
 class TwoWaySoftmax(RowSoftmax):
     """Cross-entropy of each row and of each column, with each logit computed once for both."""
 
-    def __init__(self, rows: Tensor, columns: int, positive: Diagonal) -> None:
-        super().__init__(rows, [positive])
-        self._own_columns = slice(positive.column, positive.column + positive.length)
-        self._column_sums = rows.new_empty(columns)
-        if not len(rows):
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__(matrix)
+        self._column_sums = matrix.rows.new_empty(matrix.columns)
+        if not len(matrix.rows):
             self._column_sums.fill_(-(2.0**62))  # the log of nothing, within int64
 
     def add(self, logits: Tile) -> None:
@@ -226,10 +247,10 @@ class TwoWaySoftmax(RowSoftmax):
 class Sigmoid(Kernel):
     """Binary cross-entropy of every pair."""
 
-    def __init__(self, rows: Tensor, positive: Diagonal, bias: Tensor | float) -> None:
-        super().__init__(rows, [positive])
-        self._bias = bias
-        self._row_sums = rows.new_zeros(len(rows))
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__(matrix)
+        self._bias = matrix.bias
+        self._row_sums = matrix.rows.new_zeros(len(matrix.rows))
 
     def prepare(self, tile: Tile) -> Tile:
         logits = tile._replace(values=tile.values.to(self._dtype).add_(self._bias))
