@@ -32,6 +32,10 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def may_have_compiled() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
     """What `torch.compile` was given, if it returned `module`. This does not import Dynamo."""
     return dict(module.named_children()).get("_orig_mod")

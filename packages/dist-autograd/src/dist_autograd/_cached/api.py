@@ -19,7 +19,7 @@ from dist_collectives.operations import (
     together,
 )
 
-from .._autocast import no_autocast
+from .._forward_state import no_autocast
 from .._graph.backward import attach
 from .._nestings import tensors_in, without_dtensors
 from .encoding import NAME, Encoding, before_a_meeting

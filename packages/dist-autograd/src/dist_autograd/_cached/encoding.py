@@ -11,10 +11,9 @@ from dist_collectives import ArgumentError
 from dist_collectives.operations import Broadcast, Scope, pin, together
 from dist_world import DistributedError
 
-from .._autocast import no_autocast
+from .._forward_state import Buffers, RandomState, no_autocast
 from .._graph.node import apply
 from .._nestings import tensors_in, without_dtensors
-from .._snapshots import Buffers, RandomState
 from . import modules
 from .chunks import Outputs, Rows, require_repeat
 from .wrappers import ddp_among

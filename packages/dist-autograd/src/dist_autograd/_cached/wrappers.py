@@ -20,7 +20,7 @@ from dist_collectives import ArgumentError
 from dist_collectives.operations import AllReduce, Pinned, Scope, eager, run
 
 from .. import _internals
-from .._autocast import no_autocast
+from .._forward_state import no_autocast
 from .._nestings import tensors_in
 
 DDP = DistributedDataParallel

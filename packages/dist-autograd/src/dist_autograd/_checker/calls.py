@@ -14,9 +14,8 @@ from torch.overrides import TorchFunctionMode
 from dist_collectives import ArgumentError, all_gather_object
 from dist_collectives.operations import Group, pin
 
-from .._autocast import no_autocast
 from .._collectives.functions import all_gather
-from .state import Generators
+from .._forward_state import RandomState, no_autocast
 
 NEEDS_REFERENCE = (
     "The loss uses torch.distributed even when it runs as one process, which has no group. "
@@ -71,7 +70,7 @@ class Seen:
 class Watch(TorchFunctionMode):
     """Fills in `seen`. A run that is `alone` may not reach other ranks."""
 
-    def __init__(self, generators: Generators, repairs: Sequence[Repair], alone: bool) -> None:
+    def __init__(self, generators: RandomState, repairs: Sequence[Repair], alone: bool) -> None:
         super().__init__()
         self.seen = Seen()
         self._generators, self._repairs, self._alone = generators, repairs, alone

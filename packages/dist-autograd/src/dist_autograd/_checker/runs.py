@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,10 +17,10 @@ import dist_world
 from dist_collectives import ArgumentError, MismatchError
 from dist_collectives.operations import Group, pin
 
-from .._autocast import no_autocast
+from .._forward_state import ModelState, RandomState, is_equal, no_autocast, overwrite
+from .._internals import may_have_compiled
 from .batch import Batches
 from .calls import NEEDS_REFERENCE, Call, Repair, Seen, Watch, without_autocast
-from .state import Generators, Snapshot, is_equal, overwrite
 
 LossFn = Callable[[Any, Any], Tensor]
 Vectors = dict[str, Tensor]
@@ -66,9 +65,9 @@ class Runner:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._devices = {tensor.device for tensor in self._state().values()}
         self.without_autocast = False  # for all later runs
-        self._snapshot = Snapshot(model)
+        self._model_state = ModelState(model)
         self._failure: Exception | None = None  # the last one that all ranks know of
-        self._generators = Generators(self._devices, self._snapshot.generators)
+        self._generators = RandomState(self._devices, self._model_state.generators)
         state = {name: tensor.detach() for name, tensor in self._state().items()}
         self.start = dist_collectives.broadcast(None if self.rank else state, group=group)
 
@@ -209,7 +208,7 @@ class Runner:
         """Lend the model the first rank's state, as DDP would, and undo whatever a run changes."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._generators.restore)
-            stack.callback(self._snapshot.restore)
+            stack.callback(self._model_state.restore)
             # An autocast around the checker keeps its casts of the parameters.
             stack.callback(torch.clear_autocast_cache)
             torch.clear_autocast_cache()
@@ -223,7 +222,7 @@ class Runner:
                     for flag in ("require_forward_param_sync", "static_graph"):
                         stack.callback(setattr, module, flag, getattr(module, flag))
                         setattr(module, flag, False)
-            if "torch._dynamo" in sys.modules:  # compiled code would hide its calls from the watch
+            if may_have_compiled():  # compiled code would hide its calls from the watch
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if alone:
                 stack.enter_context(_as_one_process())

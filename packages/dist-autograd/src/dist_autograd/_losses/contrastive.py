@@ -13,7 +13,7 @@ from torch.autograd import Function
 from dist_collectives import ArgumentError
 from dist_collectives.operations import AllGather, AllReduce, Pinned, Scope, Term, run, together
 
-from .._autocast import no_autocast
+from .._forward_state import no_autocast
 from .._graph.backward import Backward
 from .kernels import Ids, Kernel, Matrix, Tile, backpropagate, is_one_tile, reduce_in_place, tiles
 
