@@ -11,7 +11,7 @@ import math
 import zlib
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,9 @@ from dist_collectives.operations import (
 
 from ._internals import is_flat_shard, multiply_each_, norm_of_each
 from ._nestings import dtensor_type, without_dtensors
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
 
 _NAME = "clip_grad_norm_"
 _EPSILON = 1e-6  # as in torch
@@ -230,14 +233,17 @@ def _by_layout(
     return found
 
 
+def _is_cut(placement: "Placement") -> bool:
+    """Whether the ranks along its mesh dim hold different pieces."""
+    return not (placement.is_replicate() or placement.is_partial())
+
+
 def _count_pieces(layout: _Layout, members: Ranks) -> int:
     """How many ranks of the group hold different pieces of such a gradient."""
     spans, count = list(layout.splits), Fraction(1)
     if layout.mesh is not None and (coordinate := layout.mesh.get_coordinate()) is not None:
         pairs = zip(layout.placements, coordinate, strict=True)
-        cuts = [
-            at if each.is_replicate() or each.is_partial() else slice(None) for each, at in pairs
-        ]
+        cuts = [slice(None) if _is_cut(each) else at for each, at in pairs]
         distinct = frozenset(layout.mesh.mesh[tuple(cuts)].flatten().tolist())
         on_mesh = frozenset(layout.mesh.mesh.flatten().tolist())
         # A group that holds the whole mesh splits the meshes, each of which keeps its copies.
@@ -273,7 +279,7 @@ def _count_holders(pieces: Mapping[_Layout, int]) -> Tensor:
     counters = [0] * _COUNTERS
     for (mesh, placements, _), count in pieces.items():
         pairs = zip(placements, (mesh and mesh.get_coordinate()) or (), strict=False)
-        piece = [(each, at) for each, at in pairs if not (each.is_replicate() or each.is_partial())]
+        piece = [(each, at) for each, at in pairs if _is_cut(each)]
         if count > 1:
             counters[zlib.crc32(repr((count, piece)).encode()) % _COUNTERS] += count
     return torch.tensor(counters, device="cpu")
