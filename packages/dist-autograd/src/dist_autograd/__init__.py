@@ -36,16 +36,16 @@ from ._graph.backward import attach
 
 if _typing.TYPE_CHECKING:
     from . import losses, model_parallel, nn, testing
-    from ._cached.api import cached_backward
+    from ._cached.passes import cached_backward
     from ._clipping import clip_grad_norm_
 else:
 
     def __getattr__(name):
         # These load on first use, so a program that needs only the collectives reads no more.
-        if home := {"cached_backward": "._cached.api", "clip_grad_norm_": "._clipping"}.get(name):
-            return globals().setdefault(
-                name, getattr(_importlib.import_module(home, __name__), name)
-            )
+        homes = {"cached_backward": "._cached.passes", "clip_grad_norm_": "._clipping"}
+        if name in homes:
+            home = _importlib.import_module(homes[name], __name__)
+            return globals().setdefault(name, getattr(home, name))
         if name in __all__:
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -34,16 +34,16 @@ def modules_of(encoders: Iterable[object], given: Any) -> list[list[nn.Module]]:
     Watching them run would be too late for DDP, and a rank without rows does not run them.
     """
     if given is None:
-        return [with_children(_nearby(encoder)) for encoder in encoders]
+        return [_with_children(_nearby(encoder)) for encoder in encoders]
     is_many = isinstance(given, Iterable) and not isinstance(given, (nn.Module, str, set, dict))
     roots = list(given) if is_many else [given]
     for root in roots:
         if not isinstance(root, nn.Module):
             raise ArgumentError(f"modules has a {type(root).__name__}. Pass a list of modules.")
-    return [with_children([encoder, *roots]) for encoder in encoders]
+    return [_with_children([encoder, *roots]) for encoder in encoders]
 
 
-def with_children(roots: Iterable[object]) -> list[nn.Module]:
+def _with_children(roots: Iterable[object]) -> list[nn.Module]:
     found = (module for root in roots if isinstance(root, nn.Module) for module in root.modules())
     return list(dict.fromkeys(found))
 
@@ -158,25 +158,21 @@ def that_communicate(modules: Sequence[nn.Module]) -> list[str]:
 
 def warn_of_batch_norm(modules: Sequence[nn.Module]) -> None:
     if any(map(_uses_batch_statistics, modules)):
-        _warn_once()
-
-
-@functools.cache
-def _warn_once() -> None:
-    logging.getLogger("dist_autograd").warning(
-        "cached_backward: batch norm normalises each chunk separately, and updates its running "
-        "statistics once for each. For gradients that do not depend on chunk_size, put it in "
-        "eval mode or use LayerNorm or GroupNorm."
-    )
+        _warn_once(
+            "batch norm normalises each chunk separately, and updates its running statistics once "
+            "for each. For gradients that do not depend on chunk_size, put it in eval mode or use "
+            "LayerNorm or GroupNorm."
+        )
 
 
 def has_state(module: nn.Module) -> bool:
     return any(True for _ in (*module.parameters(), *module.buffers()))
 
 
-@functools.cache
 def warn_of_a_miss(kind: str) -> None:
-    logging.getLogger("dist_autograd").warning(
-        "cached_backward: the encoder runs a %s that it was not known to run. Name it in modules=.",
-        kind,
-    )
+    _warn_once(f"the encoder runs a {kind} that it was not known to run. Name it in modules=.")
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    logging.getLogger("dist_autograd").warning(f"cached_backward: {text}")

@@ -62,14 +62,15 @@ def ddp_reducing_once(wrappers: Sequence[DDP], scope: Scope) -> Iterator[None]:
     """Inside, the wrappers do not communicate. Then they reduce, unless under `no_sync`."""
     with contextlib.ExitStack() as stack:
         for wrapper in wrappers:
+            stack.enter_context(wrapper.no_sync())
             if _internals.ddp_has_yet_to_record_its_graph(wrapper):
                 # With static_graph, it counts backwards until its first reduction, even under
                 # no_sync, and expects as many in every step. So let it count a single one.
-                with _synchronising(wrapper, True):
-                    _reduce(wrapper, _used_anywhere(wrapper, scope))
+                wrapper.require_backward_grad_sync = True
+                _reduce(wrapper, _used_anywhere(wrapper, scope))
+                wrapper.require_backward_grad_sync = False
                 _unused[wrapper] = set()
                 wrapper.register_forward_hook(_complete_plain_step)
-            stack.enter_context(_synchronising(wrapper, False))
             _internals.ddp_forward_without_module(wrapper, None)
         yield
     for wrapper in wrappers:
@@ -106,15 +107,6 @@ def _complete_plain_step(wrapper: DDP, _: object, output: object) -> None:
         _internals.after_backward(end)
 
     torch.autograd.graph.register_multi_grad_hook(outputs, begin, mode="any")
-
-
-@contextlib.contextmanager
-def _synchronising(wrapper: DDP, on: bool) -> Iterator[None]:
-    before, wrapper.require_backward_grad_sync = wrapper.require_backward_grad_sync, on
-    try:
-        yield
-    finally:
-        wrapper.require_backward_grad_sync = before
 
 
 def _used_anywhere(wrapper: DDP, scope: Scope) -> list[bool]:
