@@ -48,6 +48,7 @@ from ._nestings import tensors_in, with_tensors, without_dtensors
 __all__ = ["all_gather", "all_reduce", "replicate", "reshard", "split"]
 
 T = TypeVar("T")
+
 _Name = Literal["replicate", "all_reduce", "split", "all_gather"]
 # Each map's backward is its partner.
 _PARTNERS: dict[_Name, _Name] = {
@@ -283,12 +284,14 @@ class _Map(Step):
         gather: AllGather | None = None,
         terms: Sequence[Term] = (),
     ) -> None:
-        is_gather = name == "all_gather"
-        super().__init__(gather or AllGather(axes=axes) if is_gather else AllReduce("sum"), scope)
+        if name == "all_gather":
+            super().__init__(gather or AllGather(axes=axes), scope)
+        else:
+            super().__init__(AllReduce(op="sum"), scope)
         self._name, self._x, self._axes, self._position = name, x, axes, (0, 0)
         self._is_local = name in ("replicate", "split")
         followed = [i for i, tensor in enumerate(tensors_in(x)) if may_have_derivative(tensor)]
-        self.active_columns = followed
+        self.active_columns = dict.fromkeys(followed)  # a set that keeps their order
         active = Term("requires_grad", tuple(followed), SAME_LEAVES["requires_grad"], True)
         self.terms += _TERM, active, *terms
 

@@ -39,9 +39,9 @@ class _Peers(NamedTuple):
 class _LayerIdentity:
     """Tells whether the ranks run the same layer, when layers have no name and look alike.
 
-    Layers that have run together take one name. Before that, only their order can tell.
-    The order counts only if all ranks have made as many layers. A rank may have made more for a
-    model of its own, and then the layers that meet first are taken to belong together.
+    Layers that have run together take one name. Before that, only their order can tell. The order
+    counts only if all ranks have made as many layers. A rank may have made more for a model of its
+    own, and then the layers that meet first are taken to belong together.
     """
 
     def __init__(self) -> None:

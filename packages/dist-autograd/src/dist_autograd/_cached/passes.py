@@ -124,7 +124,10 @@ def cached_backward(
 
 
 class Encoding:
-    """One encoder's passes: `agree`, `encode`, `output` and, after the loss's own, `backward`."""
+    """One encoder's two passes over its chunks.
+
+    Its steps are `agree`, `encode`, `output` and, once the loss has had its own, `backward`.
+    """
 
     def __init__(
         self, encoder: Any, found: list[nn.Module], inputs: Any, chunk_size: Any, scope: Scope

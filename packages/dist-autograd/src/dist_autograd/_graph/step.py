@@ -1,8 +1,8 @@
 """One call as autograd sees it: flat lists of tensors in and out, and which have derivatives.
 
 The tensors at one position of the nesting form a column, which has one tensor per chunk if the
-operation takes or gives chunks. A column is active, which is to have a derivative, as a whole or
-not at all. Every rank must run the same derivatives, so the ranks compare their active columns.
+operation takes or gives chunks. A column has a derivative as a whole or not at all, and is then
+active. Every rank must run the same derivatives, so the ranks compare their active columns.
 """
 
 import dataclasses
