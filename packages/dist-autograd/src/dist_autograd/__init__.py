@@ -20,23 +20,32 @@ from dist_collectives import (
     batch_span,
 )
 
-from ._collectives.combining import all_gather, all_reduce, gather, reduce, reduce_scatter
 from ._collectives.composites import global_mean
-from ._collectives.moving import all_to_all, broadcast, ring_shift, scatter
-from ._graph.attach import attach
+from ._collectives.functions import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    ring_shift,
+    scatter,
+)
+from ._graph.backward import attach
 
 if _typing.TYPE_CHECKING:
     from . import losses, model_parallel, nn, testing
-    from ._cached.api import cached_backward
+    from ._cached.passes import cached_backward
     from ._clipping import clip_grad_norm_
 else:
 
     def __getattr__(name):
         # These load on first use, so a program that needs only the collectives reads no more.
-        if home := {"cached_backward": "._cached.api", "clip_grad_norm_": "._clipping"}.get(name):
-            return globals().setdefault(
-                name, getattr(_importlib.import_module(home, __name__), name)
-            )
+        homes = {"cached_backward": "._cached.passes", "clip_grad_norm_": "._clipping"}
+        if name in homes:
+            home = _importlib.import_module(homes[name], __name__)
+            return globals().setdefault(name, getattr(home, name))
         if name in __all__:
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
