@@ -189,7 +189,7 @@ assert dist_autograd.losses.clip_loss and dist_autograd.cached_backward
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (sorted(done.stdout.split()), done.returncode) == (
-        ["_collectives", "_dtensors", "_graph", "_internals"],
+        ["_collectives", "_graph", "_internals", "_nestings"],
         0,
     ), done.stderr
 
