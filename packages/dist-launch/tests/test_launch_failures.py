@@ -33,7 +33,7 @@ import dist_launch
 import dist_world
 from clocks import once_inside
 from dist_launch import LaunchError, LaunchTimeout, RankDied, RankFailed, spawn
-from dist_launch._run.signals import DUMP_STACK
+from dist_launch._run.messages import DUMP_STACK
 from full_run import FULL
 from leaving import destroy_all_groups
 

@@ -84,11 +84,11 @@ def test_an_interrupt_ends_a_rank_that_is_stopped(tmp_path, clock):
 def test_a_handler_that_python_does_not_know_of_is_left_alone():
     code = """
 import faulthandler, signal
-from dist_launch._run.signals import unclaimed
+from dist_launch._run.caller import unhandled_signals
 faulthandler.register(signal.SIGUSR1)
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
 signal.signal(signal.SIGQUIT, print)
-assert unclaimed() == {signal.SIGTERM, signal.SIGUSR2}, unclaimed()
+assert unhandled_signals() == {signal.SIGTERM, signal.SIGUSR2}, unhandled_signals()
 """
     with started([sys.executable, "-c", code]) as process:
         finish(process)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from .._run.signals import USER_SIGNALS
+from .._run.messages import USER_SIGNALS
 
 
 def _forward(number: int, _: object) -> None:

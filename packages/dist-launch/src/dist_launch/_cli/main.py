@@ -11,9 +11,8 @@ from urllib.parse import urlsplit
 from .._errors import LaunchError
 from .._join import accelerators
 from .._run import caller
-from .._run.messages import Failure, Nodes, Plan
+from .._run.messages import STOP_SIGNALS, USER_SIGNALS, Failure, Nodes, Plan
 from .._run.platform import cpu_count
-from .._run.signals import STOP_SIGNALS, USER_SIGNALS, Forwarder
 from . import script
 from .options import build_parser, parse
 
@@ -30,7 +29,7 @@ def main() -> int:
             _exec_torchrun(options)
         plan, signals = _plan(options), _signals(options.signals_to_handle)
         method = "forkserver" if options.start_method == "fork" else options.start_method
-        outcome = caller.launch(plan, method, Forwarder(signals))
+        outcome = caller.launch(plan, method, caller.Forwarder(signals))
     except ValueError as error:
         parser.error(str(error))
     except LaunchError as error:
@@ -76,7 +75,6 @@ def _plan(options: argparse.Namespace) -> Plan:
         nodes,
         caller.inherited_environment(nodes),
         {name: value for name, value in names.items() if value},
-        os.getcwd(),
         # Without this command's own directory, in whose place the program's will go.
         sys.path[0 if getattr(sys.flags, "safe_path", False) else 1 :],
         argv,

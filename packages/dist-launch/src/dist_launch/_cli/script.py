@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 
-from .._run.rank import own_frames_dropped
+from .._run.failures import own_frames_dropped
 
 
 def run_script() -> bytes:

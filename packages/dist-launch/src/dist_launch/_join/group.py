@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from dist_world import WorldInfo, detect, get_world_info, timeout_seconds
 
-from .._errors import LaunchError, being_handled, translate_timeouts, uncaught
+from .._errors import LaunchError, being_handled, is_lost_peer, translate_timeouts, uncaught
 from .._job import Job
-from .._torch_errors import is_lost_peer
 from .._watch.report import name_ranks
 from .._watch.watcher import ensure_watching
 from . import accelerators, devices, network, rendezvous, teardown, variables

@@ -15,8 +15,8 @@ from dist_world import timeout_seconds
 from .._errors import LaunchError, RankDied, RankFailed
 from .._join import devices
 from .._run import caller
+from .._run.failures import is_own_module
 from .._run.messages import Nodes
-from .._run.rank import is_own_module
 from .._spawn import pickling
 from .._spawn.api import run_on_ranks
 from . import assertions, coverage, fixtures, rank

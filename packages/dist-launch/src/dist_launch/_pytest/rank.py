@@ -13,8 +13,8 @@ from typing import Any
 import pytest
 
 from .._join.group import join
-from .._run.imports import LocationFinder
-from .._run.rank import SecondaryError, own_frames_dropped
+from .._run.failures import SecondaryError, own_frames_dropped
+from .._spawn.pickling import LocationFinder
 from .assertions import keeping_operands, rewritten
 from .coverage import Measurement
 from .fixtures import Deferred, set_up

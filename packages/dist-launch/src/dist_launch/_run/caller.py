@@ -2,16 +2,19 @@
 
 import io
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
 from numbers import Integral
+from pathlib import Path
 from typing import Literal
 
 import psutil
@@ -21,9 +24,18 @@ from dist_world import launcher_variables
 from .._errors import LaunchError
 from .._join.network import INTERFACE_VARIABLES
 from .forkserver import fork_supervisor
-from .messages import Channel, Failure, Logged, Nodes, Output, Plan, Signal
+from .messages import (
+    STOP_SIGNALS,
+    USER_SIGNALS,
+    Channel,
+    Failure,
+    Logged,
+    Nodes,
+    Output,
+    Plan,
+    Signal,
+)
 from .platform import flush, is_alive, python_command
-from .signals import Forwarder
 from .supervisor import run_supervisor
 
 StartMethod = Literal["forkserver", "spawn"]
@@ -99,6 +111,49 @@ def _forks(start_method: str | None) -> bool:
     return method == "forkserver" and sys.platform == "linux" and hasattr(os, "fork")
 
 
+def unhandled_signals() -> set[int]:
+    """The signals to pass on that would kill this process, if this thread can catch them."""
+    if threading.current_thread() is not threading.main_thread():
+        return set()
+    caught = 0
+    with suppress(OSError):  # Python knows nothing of the handlers of faulthandler or of C code
+        for mask in re.findall(rb"\nSigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes()):
+            caught = int(mask, 16)
+    return {
+        number
+        for number in (*STOP_SIGNALS, *USER_SIGNALS)
+        if signal.getsignal(number) == signal.SIG_DFL and not caught >> (number - 1) & 1
+    }
+
+
+class Forwarder:
+    """Sends these signals to the ranks. ``stopped_by`` is the first that told them to stop."""
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self.numbers = set(numbers)
+        self.stopped_by: int | None = None
+
+    @contextmanager
+    def to(self, supervisor: Channel) -> Iterator[None]:
+        pid = os.getpid()
+
+        def forward(number: int, _: object) -> None:
+            if os.getpid() != pid:  # a fork that another thread has made
+                signal.signal(number, previous[number])
+                signal.raise_signal(number)
+                return
+            if number in STOP_SIGNALS:
+                self.stopped_by = self.stopped_by or number
+            supervisor.send(Signal(number))
+
+        previous = {number: signal.signal(number, forward) for number in self.numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
 def launch(
     plan: Plan,
     start_method: str | None,
@@ -120,7 +175,7 @@ def launch(
             interpreter = _start_supervisor(theirs.fileno(), fork, plan.rank_env)
         if isinstance(pid := supervisor.receive(), int):
             process = psutil.Process(pid)
-            supervisor.send(os.getpid(), plan, payload)
+            supervisor.send(plan, payload)
             with forwarder.to(supervisor):
                 try:
                     outcome = _receive_outcome(supervisor, on_record)

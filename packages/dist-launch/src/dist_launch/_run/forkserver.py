@@ -22,7 +22,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from .._join import accelerators
-from .messages import NO_SIGPIPE
+from .messages import send_descriptors
 from .platform import flush, python_command
 from .supervisor import run_supervisor
 
@@ -57,7 +57,7 @@ class _Server:
         """Ask for a supervisor. False if the server has gone."""
         message = " ".join(preload).encode().ljust(_REQUEST_SIZE)
         with suppress(ConnectionError):
-            socket.send_fds(self.socket, [message], fds, NO_SIGPIPE)
+            send_descriptors(self.socket, message, fds)
             return bool(self.socket.recv(1))
         return False
 

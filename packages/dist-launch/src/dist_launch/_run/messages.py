@@ -1,17 +1,18 @@
-"""What the processes of a launch tell each other, and the channel that they tell it on.
+"""What the processes of a launch tell each other, by signals and on a channel.
 
 The caller sends a `Plan` and a payload to the supervisor, which starts the ranks and passes both
-on, with a `Start`. A rank answers with a `Returned` or a `Failure`, and the supervisor with all
-results or one `Failure`.
+on, with each rank's variables added. A rank answers with a `Returned` or a `Failure`, and the
+supervisor with all results or one `Failure`.
 """
 
 import os
 import pickle
+import signal
 import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -20,9 +21,20 @@ from typing import Literal
 from .. import _clock
 from .._errors import LaunchError, LaunchTimeout, RankDied, RankFailed
 
-NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+_NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 _HEADER = struct.Struct("!Q?")  # the length, and whether the bytes are the message itself
-_DESCRIPTOR = struct.Struct("i")
+
+
+def _existing(*names: str) -> tuple[int, ...]:
+    """Windows lacks most, and must get as far as being told that it is not supported."""
+    return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
+
+
+STOP_SIGNALS = _existing("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+USER_SIGNALS = _existing("SIGUSR1", "SIGUSR2")
+# Signals that programs have no use for, where there are any.
+DUMP_STACK = (*_existing("SIGRTMAX", "SIGUSR2"), 0)[0]
+ASK_HANDLING = (*_existing("SIGURG"), 0)[0]
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,6 @@ class Plan:
     nodes: Nodes
     env: dict[str, str]
     overrides: dict[str, str]  # these win over the variables that a launch sets itself
-    cwd: str
     path: list[str]
     argv: list[str]
     relayed: tuple[int, ...] = ()  # the descriptors whose output the caller wants as `Output`
@@ -56,16 +67,13 @@ class Plan:
     forwards_sigterm: bool = True  # if not, the caller's death may be how the ranks are told
     program: bool = False  # a rank is done when it exits, not when its task returns
     descriptors: tuple[int, ...] = ()  # open files for the ranks; the channel passes them on
+    cwd: str = field(default_factory=os.getcwd)
+    caller_pid: int = field(default_factory=os.getpid)
     clock: _clock.Clock = field(default_factory=lambda: _clock.current)
 
     @property
     def rank_env(self) -> dict[str, str]:
         return {**self.env, **self.overrides}
-
-
-@dataclass(frozen=True)
-class Start:
-    variables: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,12 @@ class Failure:
         return LaunchError(self.message)
 
 
+def send_descriptors(sock: socket.socket, data: bytes, fds: Sequence[int]) -> None:
+    """Like ``socket.send_fds``, which ignores its flags and so may raise SIGPIPE."""
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds)
+    sock.sendmsg([data], [rights], _NO_SIGPIPE)
+
+
 class Channel:
     """Pickles of any size over one end of a socket pair.
 
@@ -155,15 +169,14 @@ class Channel:
                 self._unsent.extend(map(memoryview, parts))
                 self._flush()
                 for fd in message.descriptors if isinstance(message, Plan) else ():
-                    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(fd)
-                    self.socket.sendmsg([b"!"], [rights], NO_SIGPIPE)
+                    send_descriptors(self.socket, b"!", [fd])
 
     def _flush(self) -> None:
         """A signal handler's message waits for the end of the one that it has interrupted."""
         while self._unsent and not self._sending:
             try:
                 self._sending = True
-                self.socket.sendall(self._unsent.popleft(), NO_SIGPIPE)
+                self.socket.sendall(self._unsent.popleft(), _NO_SIGPIPE)
             except ConnectionError:
                 self._unsent.clear()
                 raise

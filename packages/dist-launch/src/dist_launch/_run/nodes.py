@@ -9,9 +9,8 @@ import time
 import uuid
 from contextlib import suppress
 
-from .._errors import LaunchError, LaunchTimeout
+from .._errors import LaunchError, LaunchTimeout, is_torch_timeout
 from .._join import network, rendezvous
-from .._torch_errors import is_torch_timeout
 from .messages import Failure, Nodes, Secondary
 
 HEARTBEAT_TIMEOUT = 60.0  # after this long without a heartbeat, a node counts as lost

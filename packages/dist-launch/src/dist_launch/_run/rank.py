@@ -1,45 +1,37 @@
 """A rank's process: it runs the plan's task, and reports how that ended."""
 
+import _thread
 import atexit
+import faulthandler
 import os
 import random
 import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from contextlib import suppress
+from importlib import machinery
 from multiprocessing.connection import wait
-from types import TracebackType
+from types import FrameType
 
 from .. import _clock
-from .._errors import being_handled, is_failure, uncaught
+from .._errors import uncaught
 from .._join.accelerators import count_gpus
 from .._join.teardown import finish_queued_work, leak_groups
-from . import platform, secondary_errors
-from .imports import refresh_imports
-from .messages import Channel, Failure, Handling, Plan, Returned, Secondary, Start
-from .own_stacks import serve_stacks
-from .signals import ASK_HANDLING
+from . import failures, platform
+from .failures import PickledError
+from .messages import ASK_HANDLING, DUMP_STACK, Channel, Failure, Handling, Plan, Returned
+
+_MOST_FRAMES = 100
 
 # This process's copies of `Plan.descriptors`.
 descriptors: list[int] = []
 # What the caller sent for the task, which empties it once it has no more use for it.
 payload = bytearray()
 supervisor: Channel
-
-
-class PickledError(BaseException):
-    """Carries a task's exception, with pickles of it for the caller."""
-
-    def __init__(self, error: BaseException, pickles: tuple[bytes, ...]) -> None:
-        self.error = error
-        self.pickles = pickles
-
-
-class SecondaryError(BaseException):
-    """Is reported only if no other rank has a real failure."""
 
 
 def run_rank(channel_fd: int, request_fd: int, stack_fd: int) -> None:
@@ -51,20 +43,20 @@ def run_rank(channel_fd: int, request_fd: int, stack_fd: int) -> None:
     supervisor = Channel(socket.socket(fileno=channel_fd))
     # A DataLoader worker must not keep the channel open once its rank has died.
     os.register_at_fork(after_in_child=supervisor.socket.close)
-    serve_stacks(request_fd, stack_fd)
+    _serve_stacks(request_fd, stack_fd)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    plan, start, data = supervisor.receive(), supervisor.receive(), supervisor.receive()
-    if not (isinstance(plan, Plan) and isinstance(start, Start) and isinstance(data, bytearray)):
+    plan, data = supervisor.receive(), supervisor.receive()
+    if not (isinstance(plan, Plan) and isinstance(data, bytearray)):
         os._exit(1)  # the launch was cancelled
-    pid, rank, payload = os.getpid(), int(start.variables["RANK"]), data
+    pid, rank, payload = os.getpid(), int(plan.env["RANK"]), data
     signal.signal(ASK_HANDLING, lambda *_: _tell_handling(pid, rank))
     if plan.program:
         atexit.register(_finish_program, pid)  # first, so that it runs after the program's own
 
     outcome: Returned | Failure
     try:
-        _apply_plan(plan, start)
+        _apply_plan(plan)
         outcome = Returned(plan.task(), _slow_imports())
     except BaseException as error:
         if os.getpid() != pid or (plan.program and isinstance(error, SystemExit)):
@@ -73,7 +65,7 @@ def run_rank(channel_fd: int, request_fd: int, stack_fd: int) -> None:
             (error.error, error.pickles) if isinstance(error, PickledError) else (error, ())
         )
         sys.last_value = cause  # as the interpreter does, so that exit handlers know
-        outcome = _describe(cause, pickles, rank)
+        outcome = failures.describe(cause, pickles, rank)
     failed = isinstance(outcome, Failure)
     if os.getpid() != pid or (plan.program and not failed):
         sys.exit()
@@ -99,25 +91,20 @@ def _finish_program(pid: int) -> None:
 
 def _tell_handling(pid: int, rank: int) -> None:
     """A signal handler sees the exception that the code which it has interrupted is handling."""
-    error, text = being_handled(), ""
-    if isinstance(error, PickledError):
-        error = error.error
-    if error is not None and is_failure(error) and _judge(error, rank) <= Secondary.AFTER_OWN_ERROR:
-        text = _format(error)
     if os.getpid() == pid:
-        supervisor.send(Handling(text))
+        supervisor.send(Handling(failures.own_error_being_handled(rank)))
 
 
-def _apply_plan(plan: Plan, start: Start) -> None:
+def _apply_plan(plan: Plan) -> None:
     """Become what a process started just now by the caller would be."""
     os.environ.clear()
-    os.environ.update({**plan.env, **start.variables, **plan.overrides})
+    os.environ.update(plan.rank_env)
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if threads := platform.threads_per_rank(plan.nodes.nprocs):
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     time.tzset()
     tempfile.tempdir = None
-    refresh_imports(plan.path)
+    _refresh_imports(plan.path)
     sys.argv[:] = plan.argv
     descriptors[:] = plan.descriptors
     _clock.current = plan.clock
@@ -130,6 +117,29 @@ def _apply_plan(plan: Plan, start: Start) -> None:
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     random.seed()
+
+
+def _refresh_imports(path: list[str]) -> None:
+    """Take the caller's ``sys.path``, and forget what is cached about its directories."""
+    sys.path[:] = path
+    hook = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_SourceLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+    sys.path_hooks.insert(len(sys.path_hooks) - 1, hook)  # just ahead of Python's own
+    sys.path_importer_cache.clear()
+
+
+class _SourceLoader(machinery.SourceFileLoader):
+    """Python dates bytecode to the second, and two launches with an edit between fit in one."""
+
+    def get_data(self, path: str) -> bytes:
+        if path.endswith(".pyc"):
+            compiled, edited = os.stat(path).st_mtime, os.stat(self.path).st_mtime
+            if int(edited) <= compiled < edited:
+                raise FileNotFoundError(path)
+        return super().get_data(path)
 
 
 def _open_standard_streams() -> None:
@@ -153,41 +163,30 @@ def _slow_imports() -> tuple[str, ...]:
     return (SLOW_IMPORT,) if SLOW_IMPORT in sys.modules and not count_gpus() else ()
 
 
-def _describe(error: BaseException, pickles: tuple[bytes, ...], rank: int) -> Failure:
-    text, secondary = _format(error), _judge(error, rank)
-    if isinstance(error, SystemExit):
-        code = error.code or 0
-        message = f"Rank {rank} called sys.exit({code!r}) instead of returning.\n\n{text}"
-        return Failure(
-            "died", message.rstrip(), rank, code if isinstance(code, int) else 1, secondary
-        )
-    return Failure(
-        "raised",
-        f"Rank {rank} raised:\n\n{text}".rstrip(),
-        rank,
-        -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
-        secondary=secondary,
-        pickles=pickles,
-    )
+def _serve_stacks(request_fd: int, stack_fd: int) -> None:
+    """Write to `stack_fd` for each byte on `request_fd`, and at a crash.
+
+    A thread does that, with the GIL. faulthandler needs no GIL, but crashes the process if it reads
+    a thread that is running. So it is only the fallback, and gives only the main thread.
+    """
+
+    def serve() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        with suppress(OSError):
+            while os.read(request_fd, 1):
+                stacks = map(_format_stack, *zip(*sys._current_frames().items(), strict=True))
+                os.write(stack_fd, "".join(stacks).encode(errors="backslashreplace"))
+
+    faulthandler.enable(stack_fd)
+    faulthandler.register(DUMP_STACK, stack_fd, all_threads=False)
+    _thread.start_new_thread(serve, ())  # the program's `threading` does not list it
 
 
-def _format(error: BaseException) -> str:
-    return "".join(traceback.format_exception(type(error), error, own_frames_dropped(error)))
-
-
-def _judge(error: BaseException, rank: int) -> Secondary:
-    return (
-        Secondary.YES if isinstance(error, SecondaryError) else secondary_errors.judge(error, rank)
-    )
-
-
-def own_frames_dropped(error: BaseException) -> TracebackType | None:
-    """The traceback from where the user's code begins."""
-    frames = error.__traceback__
-    while frames and is_own_module(frames.tb_frame.f_globals.get("__name__")):
-        frames = frames.tb_next
-    return frames
-
-
-def is_own_module(name: object) -> bool:
-    return str(name).startswith(__name__.partition(".")[0] + ".")
+def _format_stack(ident: int, innermost: FrameType) -> str:
+    """A thread's stack in faulthandler's form, or nothing if this package started the thread."""
+    frames = list(traceback.walk_stack(innermost))
+    starts = (f.f_globals for f, _ in reversed(frames) if f.f_globals is not vars(threading))
+    if failures.is_own_module(next(starts, {}).get("__name__")):
+        return ""
+    lines = [f'  File "{f.f_code.co_filename}", line {n} in {f.f_code.co_name}' for f, n in frames]
+    return "\n".join([f"Thread {ident:#x} (most recent call first):", *lines[:_MOST_FRAMES], "\n"])

@@ -16,10 +16,9 @@ from multiprocessing.connection import wait
 from threading import Event, Thread
 
 from .._watch.report import name_ranks
-from .messages import Channel, Failure, Output, Plan, Returned, Start
+from .messages import DUMP_STACK, STOP_SIGNALS, Channel, Failure, Output, Plan, Returned
 from .platform import python_command, skip_inherited_destructors
 from .rank import run_rank
-from .signals import DUMP_STACK, STOP_SIGNALS
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _CHUNK = 1 << 16
@@ -65,13 +64,11 @@ class RankProcess:
         for fd in (*fds, *sinks.values()):
             os.close(fd)
 
-    def start(
-        self, plan: Plan, start: Start, payload: object, caller: Channel, finished: Event
-    ) -> list[Thread]:
+    def start(self, plan: Plan, payload: object, caller: Channel, finished: Event) -> list[Thread]:
         """Send the rank its plan. Returns the threads that relay its output to the caller."""
-        self.number = int(start.variables["RANK"])
+        self.number = int(plan.env["RANK"])
         # In a thread, since a large payload blocks until it is read.
-        Thread(target=self.channel.send, args=(plan, start, payload), daemon=True).start()
+        Thread(target=self.channel.send, args=(plan, payload), daemon=True).start()
         prefix = f"[rank {self.number}] " if plan.prefix else ""
         relays = [
             Thread(target=_relay, args=(source, fd, prefix, caller, finished))

@@ -24,6 +24,9 @@ import psutil
 from .._errors import LaunchError
 from . import platform
 from .messages import (
+    ASK_HANDLING,
+    STOP_SIGNALS,
+    USER_SIGNALS,
     Channel,
     Failure,
     Handling,
@@ -33,12 +36,10 @@ from .messages import (
     Returned,
     Secondary,
     Signal,
-    Start,
 )
 from .nodes import NodeLink
 from .platform import OwnTime
 from .rank_process import RankProcess, dump_stacks, merge_stacks
-from .signals import ASK_HANDLING, STOP_SIGNALS, USER_SIGNALS
 
 _POLL_INTERVAL = 0.05
 _DEATH_WAIT = 0.05  # for a death to show that came before a report
@@ -58,8 +59,7 @@ def run_supervisor(channel_fd: int, *stdio: int, fork: bool = False) -> None:
         os.dup2(fd, target)
         os.close(fd)
     caller.send(os.getpid())
-    caller_pid, plan = caller.receive(), caller.receive()
-    if not isinstance(caller_pid, int) or not isinstance(plan, Plan):
+    if not isinstance(plan := caller.receive(), Plan):
         os._exit(0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     platform.adopt_orphans()
@@ -75,7 +75,7 @@ def run_supervisor(channel_fd: int, *stdio: int, fork: bool = False) -> None:
         for _ in range(plan.nodes.nprocs):
             ranks.append(RankProcess(plan, fork, ranks, caller))
         folder = tempfile.mkdtemp(prefix="dist-launch-errors-")
-        supervisor = _Supervisor(plan, caller, caller_pid, ranks, folder)
+        supervisor = _Supervisor(plan, caller, ranks, folder)
         outcome = supervisor.run()  # it stays, since a late signal still writes to its socket
     except Exception as error:
         if os.getpid() != supervisor_pid:
@@ -90,12 +90,10 @@ def run_supervisor(channel_fd: int, *stdio: int, fork: bool = False) -> None:
 
 
 class _Supervisor:
-    def __init__(
-        self, plan: Plan, caller: Channel, caller_pid: int, ranks: list[RankProcess], folder: str
-    ) -> None:
+    def __init__(self, plan: Plan, caller: Channel, ranks: list[RankProcess], folder: str) -> None:
         self.plan, self.caller, self.ranks, self.folder = plan, caller, ranks, folder
         self.now = plan.clock.now
-        self.caller_process = psutil.Process(caller_pid)
+        self.caller_process = psutil.Process(plan.caller_pid)
         self.failures: list[Failure] = []
         self.caller_gone = False
         # A caller that forwards no SIGTERM may die of one, and the ranks then need their time.
@@ -142,8 +140,9 @@ class _Supervisor:
             return self.failures[0]
         for rank, variables in zip(self.ranks, self.link.variables or (), strict=True):
             error_file = os.path.join(self.folder, f"{variables['RANK']}.json")
-            start = Start({**variables, "TORCHELASTIC_ERROR_FILE": error_file})
-            self.relays += rank.start(self.plan, start, self.payload, self.caller, self.finished)
+            env = {**self.plan.env, **variables, "TORCHELASTIC_ERROR_FILE": error_file}
+            plan = replace(self.plan, env=env)
+            self.relays += rank.start(plan, self.payload, self.caller, self.finished)
         self.payload = None
 
         # Once a signal has been forwarded, a rank that has ended must not cut short another's save.

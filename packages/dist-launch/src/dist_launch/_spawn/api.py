@@ -16,8 +16,9 @@ from dist_world import timeout_seconds
 
 from .._errors import LaunchError
 from .._join import accelerators, devices, group
-from .._run import caller, rank, signals
+from .._run import caller, rank
 from .._run.caller import StartMethod
+from .._run.failures import PickledError
 from .._run.messages import Failure, Nodes, Plan
 from .._run.platform import flush, python_command, release_memory
 from . import logs, pickling
@@ -169,7 +170,6 @@ def run_on_ranks(
         nodes,
         caller.inherited_environment(nodes),
         dict(overrides or {}),
-        os.getcwd(),
         list(sys.path),
         list(sys.argv),
         relayed=caller.relayed_streams(),
@@ -177,7 +177,7 @@ def run_on_ranks(
         shutdown_timeout=shutdown_timeout,
         descriptors=descriptors,
     )
-    forwarder, outcome = signals.Forwarder(signals.unclaimed()), None
+    forwarder, outcome = caller.Forwarder(caller.unhandled_signals()), None
     try:
         outcome = caller.launch(plan, start_method, forwarder, data, log_receiver or id)
     finally:
@@ -251,4 +251,4 @@ def _call(before: Callable[[], object], log_setup: logs.Setup | None) -> bytes:
     except BaseException as error:
         if os.getpid() != pid:
             raise  # a fork of the user's, on its way out
-        raise rank.PickledError(error, pickling.pack_exception(error, definitions)) from None
+        raise PickledError(error, pickling.pack_exception(error, definitions)) from None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dis
+import functools
+import importlib
 import io
 import linecache
 import logging
@@ -10,22 +12,24 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from importlib import machinery
+from importlib.util import spec_from_file_location
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 
 from .._errors import LaunchError
 from .._join import accelerators
-from .._run.imports import LocationFinder
-from . import names
 
 if TYPE_CHECKING:
     import torch
 
 _READS_IN_A_CLASS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _Definition = type | types.FunctionType
+_Name = tuple[str, ...]  # a module, and attributes from there
 # Gives what ``__reduce__`` would, or None to leave the object to the usual rules.
 Reducer = Callable[[Any], tuple[Any, ...] | None]
 
@@ -65,6 +69,22 @@ def unpack(data: bytes) -> tuple[Any, list[_Definition]]:
         if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
             setattr(sys.modules["__main__"], definition.__qualname__, definition)
     return obj, definitions
+
+
+@dataclass(eq=False)
+class LocationFinder:
+    """For ``sys.meta_path``: imports modules from given files; "" is a package without one."""
+
+    locations: Mapping[str, str]
+    loader: type[machinery.SourceFileLoader] | None = None
+
+    def find_spec(self, name: str, *_: object) -> machinery.ModuleSpec | None:
+        if (path := self.locations.get(name)) is None:
+            return None
+        if not path:
+            return machinery.ModuleSpec(name, None, is_package=True)
+        loader = self.loader(name, path) if self.loader else None
+        return spec_from_file_location(name, path, loader=loader)
 
 
 def pack_reply(obj: object, definitions: Sequence[_Definition]) -> bytes:
@@ -179,9 +199,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if isinstance(obj, type) and id(obj) in self._known:
             return _callers_own, (self._known[id(obj)],)
-        if name := names.name_of(obj):
+        if name := _name_of(obj):
             self._locate(name[0])
-            return names.resolve, name
+            return _resolve_name, name
         if isinstance(obj, types.ModuleType):
             self._locate(obj.__name__)
         elif isinstance(obj, _Definition):
@@ -227,6 +247,40 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         storage = untyped(obj)
         content = self._storages.setdefault(id(storage), StorageBytes(storage, self._to_cpu))
         return typed, (content, torch.uint8 if obj is storage else obj.dtype)
+
+
+def _resolve_name(module: str, *attributes: str) -> object:
+    return functools.reduce(getattr, attributes, importlib.import_module(module))
+
+
+def _name_of(obj: object) -> _Name | None:
+    """For what cannot or must not be copied, such as torch's settings and operators."""
+    for name in _possible_names(obj):
+        with suppress(Exception):
+            if name[0] in sys.modules and name[0] != "__main__" and _resolve_name(*name) is obj:
+                return name
+    return None
+
+
+def _possible_names(obj: Any) -> Iterator[_Name]:
+    kind = type(obj)
+    home = str(kind.__module__)
+    if issubclass(kind, types.ModuleType):
+        if kind is not types.ModuleType:  # cloudpickle takes only plain modules
+            yield (obj.__name__,)
+            yield tuple(obj.__name__.split("."))  # torch.ops.aten cannot be imported
+            yield from ((name,) for name, module in sys.modules.copy().items() if module is obj)
+    elif issubclass(kind, type):
+        if home.startswith("pybind11"):  # renamed in part, as SDPBackend is
+            yield obj.__module__, obj.__name__
+    elif home == "torch._ops":
+        yield "torch", "ops", *str(obj).split(".")
+    elif home.startswith("torch.backends"):
+        for name, module in sys.modules.copy().items():
+            if name.startswith("torch.backends"):
+                # Such a module is a wrapper, with members of its class's and of the real module's.
+                for holder in (module, type(module), getattr(module, "m", module)):
+                    yield from ((name, key) for key, value in vars(holder).items() if value is obj)
 
 
 def _value_of(dtensor: Any) -> Any:

@@ -31,7 +31,14 @@ _WAITING = (
     "torch.nn.parallel.distributed",
 )
 _PASSING_ON = ("torch._ops", "torch.futures", "torch.overrides", "torch.utils._device")
-_OURS = ("torch", "dist_world", "dist_rankzero", "dist_collectives", "dist_autograd", "dist_launch")
+LIBRARIES = (
+    "torch",
+    "dist_world",
+    "dist_rankzero",
+    "dist_collectives",
+    "dist_autograd",
+    "dist_launch",
+)
 _WRAPPERS = ("wrapper", "inner", "decorate_context")
 
 
@@ -63,8 +70,8 @@ def _is_standard(frame: FrameType) -> bool:
     return _module(frame).partition(".")[0] in sys.stdlib_module_names
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return _module(frame).partition(".")[0] in _OURS
+def _is_library(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] in LIBRARIES
 
 
 def _is_installed(frame: FrameType) -> bool:
@@ -147,7 +154,7 @@ def _short(path: str) -> str:
 
 def site(lines: Iterable[tuple[str, int]]) -> str:
     """The user's line among these files and numbers, which come innermost first."""
-    ours = [getattr(sys.modules.get(name), "__path__", ()) for name in _OURS]
+    ours = [getattr(sys.modules.get(name), "__path__", ()) for name in LIBRARIES]
     skipped = ("<", *(os.path.join(folder, "") for folders in ours for folder in folders))
     standard = os.path.join(sysconfig.get_path("stdlib"), "")
     foreign = [line for line in lines if not line[0].startswith(skipped)]
@@ -162,13 +169,13 @@ def describe(frames: list[FrameType]) -> Stack:
         i for i, frame in enumerate(frames) if _module(frame).startswith("dist_launch._run")
     ]
     frames = frames[: launcher[0]] if launcher and launcher[0] else frames
-    foreign = [frame for frame in frames if not (_is_standard(frame) or _is_ours(frame))]
+    foreign = [frame for frame in frames if not (_is_standard(frame) or _is_library(frame))]
     own = [frame for frame in foreign if not _is_installed(frame)] or foreign
     below = frames[: frames.index(foreign[0])] if foreign else frames
     named = [
         frame
         for frame in below
-        if _is_ours(frame) and frame.f_code.co_name[0] not in "_<"
+        if _is_library(frame) and frame.f_code.co_name[0] not in "_<"
         if frame.f_code.co_name not in _WRAPPERS
     ]
     inner = next((frame for frame in frames if not _is_standard(frame)), frames[0])
