@@ -21,8 +21,9 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from ._join import accelerators, rendezvous
+from ._join import devices, rendezvous
 from ._join.network import INTERFACE_VARIABLES, LOOPBACK, listen
+from ._join.variables import assign
 from ._run.caller import SHUTDOWN_TIMEOUT
 from ._run.messages import Nodes
 from ._spawn import script, sharing
@@ -67,7 +68,7 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
     if from_env and args.world_size == -1:
         args.world_size = _variable("WORLD_SIZE", "--world-size")
     args.distributed = bool(args.world_size > 1 or args.multiprocessing_distributed)
-    n = accelerators.count_gpus() or getattr(args, "nprocs", None) or 1
+    n = devices.count_gpus() or getattr(args, "nprocs", None) or 1
     if not args.multiprocessing_distributed:
         main_worker(args.gpu, n, config, args)
         return
@@ -120,18 +121,10 @@ def _prepare(
     place = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
     place.update(LOCAL_RANK=gpu, GROUP_RANK=node_rank, GROUP_WORLD_SIZE=nnodes)
     variables = {**place, **variables}
-    _export(variables)
+    assign(variables)
     if main:
         script.run_again(main)
-        _export(variables)  # the top level may have set the node's
-
-
-def _export(variables: _Variables) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = str(value)
+        assign(variables)  # the top level may have set the node's
 
 
 def _work(

@@ -22,8 +22,7 @@ from dist_world.compat import default_worker_name_format, get_world_info, set_wo
 
 from . import _torch_private
 from ._errors import LaunchError, is_failure, translate_timeouts, uncaught
-from ._join import group, rendezvous
-from ._join.init_method import InitMethod
+from ._join import rendezvous, variables
 from ._join.teardown import run_with_timeout
 
 __all__ = ["auto_init_rpc", "barrier", "get_worker_id"]
@@ -227,14 +226,14 @@ def _start(backend: object, options: Any) -> None:
 
 def _meet(world: dist_world.WorldInfo) -> None:
     """Find the job's store, and offer it to ``init_rpc`` under our scheme."""
-    ip, poller = group.master_ip(world), rendezvous.Poller(group.JOIN_TIMEOUT)
+    ip, poller = rendezvous.master_ip(world), rendezvous.Poller(rendezvous.JOIN_TIMEOUT)
     if dist.is_initialized():
         store, size = _torch_private.default_store(), world.world_size
         meeting, ips = rendezvous.exchange(store, "worker", world.rank, size, ip, poller)
     else:
-        meeting, ips = rendezvous.meet(world, "worker", ip, poller, InitMethod())
+        meeting, ips = rendezvous.meet(world, "worker", ip, poller, rendezvous.InitMethod())
     if any(ips) or rendezvous.on_one_host(world):
-        group.choose_interface(ip, ips)
+        os.environ.update(variables.for_interfaces(ip, ips))
 
     def offer(url: str, **_: object) -> Iterator[tuple[object, int, int]]:
         yield _meeting[-1]

@@ -9,7 +9,7 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from .._errors import LaunchError
-from .._join import accelerators
+from .._join import devices
 from .._run import caller
 from .._run.messages import STOP_SIGNALS, USER_SIGNALS, Failure, Nodes, Plan
 from .._run.platform import cpu_count
@@ -92,9 +92,9 @@ def _count_ranks(text: str) -> int:
     if text == "cpu":
         return cpu_count()
     if text in ("auto", "gpu"):
-        gpus = accelerators.count_gpus()
-    elif text in accelerators.own_backends():
-        gpus = accelerators.count(text)
+        gpus = devices.count_gpus()
+    elif text in devices.own_backends():
+        gpus = devices.count_devices(text)
     else:
         raise ValueError(
             f"--nproc-per-node {text} is not a count. "

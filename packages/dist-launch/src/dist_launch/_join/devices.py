@@ -1,22 +1,123 @@
-"""Which device and which backend each rank gets."""
+"""The devices and backends that torch has here, and which of them each rank gets.
+
+"GPU" stands for any kind of accelerator.
+"""
 
 from __future__ import annotations
 
+import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from dist_world import WorldInfo
 
 from .._errors import LaunchError, LaunchTimeout
-from . import accelerators
 from .rendezvous import Poller
 
 if TYPE_CHECKING:
     import torch
 
+# Variables that hide devices from a process.
+MASKS = ("_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
 _FIRST_RANK_TIMEOUT = 10.0
+
+
+def device_module(kind: str) -> Any:
+    """Such as ``torch.cuda``, or None."""
+    import torch
+
+    return getattr(torch, kind, None) if kind != "cpu" else None
+
+
+def count_devices(kind: str) -> int:
+    """Unlike ``is_available``, this leaves CUDA usable in a fork."""
+    return int(getattr(device_module(kind), "device_count", int)())
+
+
+def own_backends() -> dict[str, str]:
+    """By device type, the backend that is made for it, whether or not this build has that."""
+    import torch.distributed as dist
+
+    known = dist.Backend.default_device_backend_map if dist.is_available() else {"cuda": "nccl"}
+    return {kind: name for kind, name in known.items() if name not in ("gloo", "fake")}
+
+
+def is_known_backend(backend: str) -> bool:
+    """Asking also registers a backend that torch loads on first use, such as "nccl-lazy"."""
+    import torch.distributed as dist
+
+    return backend in dist.Backend.backend_list or dist.is_backend_available(backend)
+
+
+def _kinds_of(backend: str) -> list[str]:
+    """The accelerators that a backend is made for: none if it also serves the CPU, as Gloo does."""
+    import torch.distributed as dist
+
+    kinds = [kind for kind, own in own_backends().items() if own == backend]
+    if not kinds and dist.is_available() and is_known_backend(backend):
+        kinds = dist.Backend.backend_capability.get(backend, [])
+    return [] if "cpu" in kinds else kinds
+
+
+def _usable_backend(kind: str) -> str | None:
+    import torch.distributed as dist
+
+    name = own_backends().get(kind)
+    return name if name and dist.is_available() and dist.is_backend_available(name) else None
+
+
+def _gloo_serves(kind: str) -> bool:
+    """Whether torch's own collectives, and so DDP, take such tensors on a Gloo group."""
+    import torch.distributed as dist
+
+    return not dist.is_available() or kind in dist.Backend.backend_capability["gloo"]
+
+
+def default_kind() -> str:
+    """The type of this machine's accelerator if torch has a backend for it, else "cpu"."""
+    served = (kind for kind in own_backends() if _usable_backend(kind) or _gloo_serves(kind))
+    return next((kind for kind in served if count_devices(kind)), "cpu")
+
+
+def count_gpus() -> int:
+    return count_devices(default_kind())
+
+
+def _identities(kind: str) -> list[str]:
+    """A name for each visible device, which is the same in every process of this host."""
+    devices = device_module(kind)
+    if not (count_devices(kind) and devices.is_available()):
+        return []
+    describe = getattr(devices, "get_device_properties", lambda index: None)
+    masks = sorted(item for item in os.environ.items() if item[0].endswith(MASKS))
+    return [str(getattr(describe(i), "uuid", (masks, i))) for i in range(count_devices(kind))]
+
+
+def select(kind: str, index: int) -> None:
+    """Make it the current device. MPS has only one, and no such function."""
+    import torch
+
+    if hasattr(device_module(kind), "set_device"):
+        device_module(kind).set_device(torch.device(kind, index))
+
+
+def any_initialised() -> bool:
+    """Whether this process has used an accelerator, which its forks then cannot."""
+    return any(getattr(device_module(kind), "is_initialized", bool)() for kind in own_backends())
+
+
+def in_use() -> list[tuple[Any, int]]:
+    """The module and index of each device on which this process has memory."""
+    modules = [device_module(kind) for kind in own_backends()]
+    return [
+        (each, index)
+        for each in modules
+        if getattr(each, "is_initialized", bool)() and hasattr(each, "memory_reserved")
+        for index in range(each.device_count())
+        if each.memory_reserved(index)
+    ]
 
 
 class RankInfo(TypedDict):
@@ -54,7 +155,7 @@ def _kinds_named(backend: str, *, gloo_too: bool) -> list[str]:
     kinds = []
     for kind, _, name in (part.rpartition(":") for part in backend.split(",")):
         if not kind:
-            kinds += accelerators.kinds_of(name)
+            kinds += _kinds_of(name)
         elif kind != "cpu" and (gloo_too or name != "gloo"):
             kinds.append(kind)
     return kinds
@@ -62,7 +163,7 @@ def _kinds_named(backend: str, *, gloo_too: bool) -> list[str]:
 
 def needs_own_devices(backend: str) -> bool:
     """Whether it includes NCCL, or another accelerator's equivalent."""
-    return any(accelerators.kinds_of(part.rpartition(":")[2]) for part in backend.split(","))
+    return any(_kinds_of(part.rpartition(":")[2]) for part in backend.split(","))
 
 
 def may_bind(backend: str) -> bool:
@@ -81,7 +182,7 @@ def describe_rank(
 ) -> RankInfo:
     named = _kinds_named(backend, gloo_too=True) if backend else []
     if device is None:
-        kind = next(iter(named), "cpu") if backend else accelerators.default_kind()
+        kind = next(iter(named), "cpu") if backend else default_kind()
     elif (kind := device.type) not in named and backend and needs_own_devices(backend):
         raise ValueError(
             f"backend={backend!r} does not go with device={str(device)!r}. Leave out one of them."
@@ -91,8 +192,8 @@ def describe_rank(
         local_rank=world.local_rank,
         master=master,
         kind=kind,
-        gpus=accelerators.identities(kind),
-        own_backend=accelerators.usable_backend(kind),
+        gpus=_identities(kind),
+        own_backend=_usable_backend(kind),
         demanded=device is not None and kind != "cpu",
         index=None if device is None else device.index,
     )
@@ -126,11 +227,11 @@ def choose(
         return backend or f"cpu:gloo,{kind}:{own_backend}", indices[rank]
     if backend and needs_own_devices(backend):
         raise LaunchError(
-            f"Cannot use {accelerators.own_backends().get(kind, backend).upper()}: {obstacle}. "
+            f"Cannot use {own_backends().get(kind, backend).upper()}: {obstacle}. "
             f"Start one rank per GPU on a {kind.upper()} build of torch, or leave out the backend "
             "to fall back on Gloo."
         )
-    keeps_device = infos[rank]["demanded"] or accelerators.gloo_serves(kind)
+    keeps_device = infos[rank]["demanded"] or _gloo_serves(kind)
     return backend or "gloo", indices[rank] if keeps_device else None
 
 
@@ -163,12 +264,12 @@ def of_live_group(backend: str, wanted: torch.device | None, world: WorldInfo) -
     bound: torch.device | None = getattr(dist.group.WORLD, "bound_device_id", None)
     if wanted is None:
         kinds = _kinds_named(backend, gloo_too=False) if needs_own_devices(backend) else []
-        kind = next(filter(accelerators.identities, kinds), "cpu")
+        kind = next(filter(_identities, kinds), "cpu")
     else:
         kind = wanted.type
     if kind == "cpu":
         return torch.device("cpu")
-    index, count = None if wanted is None else wanted.index, accelerators.count(kind)
+    index, count = None if wanted is None else wanted.index, count_devices(kind)
     if (index or 0) >= count:
         raise _missing("This rank", kind, index, count)
     if bound is not None and bound.type == kind:
@@ -181,13 +282,13 @@ def of_live_group(backend: str, wanted: torch.device | None, world: WorldInfo) -
     elif count > 1:
         index = _find_index(kind, count, world) if index is None else index
         _publish_device(kind, index)
-    accelerators.select(kind, index or 0)
+    select(kind, index or 0)
     return torch.device(kind, index or 0)
 
 
 def _find_index(kind: str, count: int, world: WorldInfo) -> int:
     """The current device if the program has chosen one, else that of the local rank."""
-    devices = accelerators.module(kind)
+    devices = device_module(kind)
     is_used = devices.is_initialized()
     if current := is_used and int(devices.current_device()):
         return current

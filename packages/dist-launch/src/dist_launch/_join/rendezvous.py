@@ -13,9 +13,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import psutil
 
@@ -23,34 +25,89 @@ from dist_world import WorldError, WorldInfo, detect
 from dist_world.lowlevel import job_ids
 
 from .._errors import LaunchError, LaunchTimeout
-from .init_method import InitMethod
 from .network import LOOPBACK, is_loopback, listen, resolve
 
 if TYPE_CHECKING:
     from torch.distributed import Store as Store  # type: ignore[attr-defined]
 
 DEFAULT_PORT = 29500
+JOIN_TIMEOUT = 1800.0  # as long as init_process_group waits
 _NOTE_AFTER = 30.0
+_GAVE_UP = (
+    "Gave up after {seconds:g} s of waiting for {awaited}. Check that every process was started "
+    "with the same master and size, or allow more time."
+)
+_URL_FIX = (
+    "Pass 'tcp://HOST:PORT', 'file:///PATH' or 'env://', if need be with '?rank=R&world_size=N'."
+)
 
 # A store lasts as long as its process, so that the ranks find it again for a second meeting.
 _stores: dict[tuple[int, WorldInfo, InitMethod], Store] = {}
 
 
+class InitMethod(NamedTuple):
+    """What torch's URL for where the ranks meet says. The rest comes from the launcher."""
+
+    master: tuple[str, int] | None = None
+    file: str | None = None
+    rank: int | None = None
+    world_size: int | None = None
+
+    def applied_to(self, world: WorldInfo) -> WorldInfo:
+        rank = world.rank if self.rank is None else self.rank
+        size = world.world_size if self.world_size is None else self.world_size
+        lacks_size = self.rank is not None and self.world_size is None and world.launcher is None
+        if lacks_size or (rank, size) != (world.rank, world.world_size):
+            if world.world_size > 1:
+                raise LaunchError(
+                    f"init_method makes this rank {rank} of {size}, but the launcher made it rank "
+                    f"{world.rank} of {world.world_size}. Leave rank and world_size out of the URL."
+                )
+            if self.rank is None or self.world_size is None:
+                raise ValueError(f"No launcher gives this process its rank and size. {_URL_FIX}")
+            world = WorldInfo(
+                rank, size, master_addr=world.master_addr, master_port=world.master_port
+            )
+        if self.master is None:
+            return world
+        return replace(world, master_addr=self.master[0], master_port=self.master[1])
+
+
+def parse_init_method(url: object) -> InitMethod:
+    if url is None:
+        return InitMethod()
+    if not isinstance(url, str):
+        raise TypeError(f"init_method={url!r} is not text. {_URL_FIX}")
+    try:
+        parts = urlsplit(url.strip())
+        query = {key.strip().lower(): int(value) for key, value in parse_qsl(parts.query, True)}
+        method = InitMethod(rank=query.pop("rank", None), world_size=query.pop("world_size", None))
+        query.pop("use_libuv", None)  # which server of torch's serves the store changes no result
+        has_path = parts.path not in ("", "/")
+        if parts.scheme == "env" and not (query or has_path or parts.netloc):
+            return method
+        if parts.scheme == "tcp" and parts.hostname and parts.port and not (query or has_path):
+            return method._replace(master=(parts.hostname, parts.port))
+        if parts.scheme == "file" and has_path and not (query or parts.netloc):
+            return method._replace(file=unquote(parts.path))
+    except ValueError:
+        pass
+    raise ValueError(f"init_method={url!r} is not a place to meet. {_URL_FIX}")
+
+
 class Poller:
     """Paces a polling loop. Polling, since Ctrl-C cannot interrupt a store's own waits."""
 
-    def __init__(self, seconds: float | None) -> None:
+    def __init__(self, seconds: float | None, message: str = _GAVE_UP) -> None:
         self._start = time.monotonic()
         self._limit = math.inf if seconds is None else seconds
+        self._message = message
         self._noted = False
 
     def sleep(self, awaited: Callable[[], str]) -> None:
         waited = time.monotonic() - self._start
         if waited > self._limit:
-            raise LaunchTimeout(
-                f"Gave up after {self._limit:g} s of waiting for {awaited()}. Check that every "
-                "process was started with the same master and size, or allow more time."
-            )
+            raise LaunchTimeout(self._message.format(seconds=self._limit, awaited=awaited()))
         if waited > _NOTE_AFTER and not self._noted:
             self._noted = True
             print(f"dist-launch: still waiting for {awaited()}", file=sys.stderr, flush=True)
@@ -142,6 +199,13 @@ def has_agent(world: WorldInfo) -> bool:
 
 def on_one_host(world: WorldInfo) -> bool:
     return world.num_nodes == 1 or world.local_world_size == world.world_size
+
+
+def master_ip(world: WorldInfo) -> str | None:
+    """The master's address as this host resolves it, unless the job has only this host."""
+    if world.master_addr is None or on_one_host(world):
+        return None
+    return resolve(world.master_addr)
 
 
 def meet(
@@ -237,7 +301,7 @@ def _open_by_address(world: WorldInfo, poller: Poller) -> Store:
         )
     # Below the ephemeral range, and different for two jobs that share a master.
     job = job_ids(world)
-    port = world.master_port or (20000 + int(_digest(job), 16) % 9000 if job else DEFAULT_PORT)
+    port = world.master_port or (20000 + int(digest(job), 16) % 9000 if job else DEFAULT_PORT)
     if world.rank != 0 or has_agent(world) or _is_serving(port):
         return connect_store(address, lambda: port, poller)
     return host_store_at(address, port)
@@ -257,7 +321,7 @@ def host_store_at(address: str, port: int) -> Store:
 
 def _job_name(world: WorldInfo) -> str:
     job = job_ids(world, on_this_host=True) or _launcher_pid(world)
-    return _digest(socket.gethostname(), world.world_size, job)
+    return digest(socket.gethostname(), world.world_size, job)
 
 
 def _launcher_pid(world: WorldInfo) -> tuple[int, ...]:
@@ -272,7 +336,7 @@ def _launcher_pid(world: WorldInfo) -> tuple[int, ...]:
     return ()
 
 
-def _digest(*facts: object) -> str:
+def digest(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .. import _clock
-from . import accelerators
+from . import devices
 
 TIMEOUT = 5.0
 _LONGEST_PAUSE = 0.25
@@ -39,9 +39,9 @@ def finish_queued_work(have_all_finished: Callable[[], bool]) -> None:
     from .._torch_private import has_queued_gloo_calls, longest_timeout
 
     started, limit = _clock.current.now(), longest_timeout()
-    devices, on_gloo, thread = accelerators.in_use(), has_queued_gloo_calls(), None
-    if devices:
-        thread = _start_or_call(lambda: [module.synchronize(index) for module, index in devices])
+    gpus, on_gloo, thread = devices.in_use(), has_queued_gloo_calls(), None
+    if gpus:
+        thread = _start_or_call(lambda: [module.synchronize(index) for module, index in gpus])
     elif on_gloo is None and not have_all_finished():
         gc.collect()  # only Gloo's destructor can tell, and a dead model may still hold the group
         thread = _start_or_call(lambda: _destroy(abort=False))

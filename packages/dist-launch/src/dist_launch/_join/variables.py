@@ -1,34 +1,52 @@
-"""The variables that `init` sets for the life of its group."""
+"""The environment variables that describe a rank, and those that `init` sets for its group."""
 
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from dist_world import WorldError, WorldInfo, detect
 
-from . import rendezvous
+from . import network, rendezvous
 from .devices import RankInfo
-from .init_method import InitMethod
+from .rendezvous import InitMethod
 
-Undo = dict[str, tuple[str | None, str]]  # each variable's value before, and the one that we set
-
-
-def export(variables: Mapping[str, str]) -> Undo:
-    undo = {name: (os.environ.get(name), value) for name, value in variables.items()}
-    os.environ.update(variables)
-    return undo
+_exported: dict[str, tuple[str | None, str]] = {}  # each one's value before, and the one we set
 
 
-def restore(undo: Undo) -> None:
-    """Put back those that the program has not changed since."""
-    while undo:
-        name, (before, ours) = undo.popitem()
-        if os.environ.get(name) != ours:
-            continue
-        if before is None:
-            del os.environ[name]
+def assign(variables: Mapping[str, int | str | None]) -> None:
+    """None removes a variable."""
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
         else:
-            os.environ[name] = before
+            os.environ[name] = str(value)
+
+
+def export(variables: Mapping[str, str]) -> None:
+    """Set these until `restore`."""
+    _exported.update({name: (os.environ.get(name), value) for name, value in variables.items()})
+    os.environ.update(variables)
+
+
+def restore() -> None:
+    """Put back those that the program has not changed since."""
+    while _exported:
+        name, (before, ours) = _exported.popitem()
+        if os.environ.get(name) == ours:
+            assign({name: before})
+
+
+def for_interfaces(own_ip: str | None, ips: list[str | None]) -> dict[str, str]:
+    """The interface variables that the user has not set.
+
+    They must stay set while the job runs, since every new group reads them again.
+    """
+    if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
+        wanted = {"TP_SOCKET_IFNAME": chosen.split(",")[0]}
+    else:
+        wanted = network.interface_variables(own_ip, ips)
+    return {name: value for name, value in wanted.items() if not os.environ.get(name)}
 
 
 def for_this_torch() -> dict[str, str]:
@@ -37,6 +55,23 @@ def for_this_torch() -> dict[str, str]:
 
     name = "TORCH_NCCL_USE_COMM_NONBLOCKING"
     return {name: "0"} if torch.__version__.startswith("2.7.0") and name not in os.environ else {}
+
+
+def for_world(world: WorldInfo) -> dict[str, str]:
+    """Whatever is known of it, under torchrun's names."""
+    facts = {
+        "RANK": world.rank,
+        "WORLD_SIZE": world.world_size,
+        "LOCAL_RANK": world.local_rank,
+        "LOCAL_WORLD_SIZE": world.local_world_size,
+        "GROUP_RANK": world.node_rank,
+        "GROUP_WORLD_SIZE": world.num_nodes,
+        "ROLE_RANK": world.rank,
+        "ROLE_WORLD_SIZE": world.world_size,
+        "MASTER_ADDR": world.master_addr,
+        "MASTER_PORT": world.master_port,
+    }
+    return {name: str(value) for name, value in facts.items() if value is not None}
 
 
 def as_torchrun(world: WorldInfo, infos: Sequence[RankInfo], method: InitMethod) -> dict[str, str]:
@@ -50,19 +85,11 @@ def as_torchrun(world: WorldInfo, infos: Sequence[RankInfo], method: InitMethod)
     if node_rank is None or num_nodes is None:
         node_rank, num_nodes = _count_nodes(world, infos)
     address, port = rendezvous.master_of(world, method)
-    facts = {
-        "RANK": world.rank,
-        "WORLD_SIZE": world.world_size,
-        "LOCAL_RANK": world.local_rank,
-        "LOCAL_WORLD_SIZE": world.local_world_size,
-        "GROUP_RANK": node_rank,
-        "GROUP_WORLD_SIZE": num_nodes,
-        "ROLE_RANK": world.rank,
-        "ROLE_WORLD_SIZE": world.world_size,
-        "MASTER_ADDR": address,
-        "MASTER_PORT": port,
-    }
-    variables = {name: str(value) for name, value in facts.items() if value is not None}
+    variables = for_world(
+        replace(
+            world, node_rank=node_rank, num_nodes=num_nodes, master_addr=address, master_port=port
+        )
+    )
     # Beside what a job script has exported, they could read as another launcher's.
     with suppress(WorldError):
         then = detect({**os.environ, **variables})

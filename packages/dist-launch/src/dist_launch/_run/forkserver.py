@@ -21,7 +21,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from .._join import accelerators
+from .._join import devices
 from .messages import send_descriptors
 from .platform import flush, python_command
 from .supervisor import run_supervisor
@@ -140,7 +140,7 @@ def run_fork_server(fd: int) -> None:
                 warnings.simplefilter("ignore")
                 importlib.import_module(name)
         # Only something like a sitecustomize module can have made forking unsafe.
-        forkable = threading.active_count() == 1 and not accelerators.any_initialised()
+        forkable = threading.active_count() == 1 and not devices.any_initialised()
         flush()
         gc.freeze()  # a collection in a fork would copy every page
         if os.fork() == 0:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import threading
 import time
 import uuid
 from contextlib import suppress
 
+from dist_world import WorldInfo
+
 from .._errors import LaunchError, LaunchTimeout, is_torch_timeout
-from .._join import network, rendezvous
+from .._join import network, rendezvous, variables
 from .messages import Failure, Nodes, Secondary
 
 HEARTBEAT_TIMEOUT = 60.0  # after this long without a heartbeat, a node counts as lost
@@ -106,27 +107,29 @@ class NodeLink:
 
     def _assign(self, sizes: list[int], name: str, interfaces: dict[str, str]) -> None:
         nodes = self._nodes
-        first = [0, *itertools.accumulate(sizes)][nodes.node_rank]
+        first = sum(sizes[: nodes.node_rank])
         shared = {
             **interfaces,
-            "WORLD_SIZE": sum(sizes),
-            "LOCAL_WORLD_SIZE": nodes.nprocs,
-            "GROUP_RANK": nodes.node_rank,
-            "GROUP_WORLD_SIZE": nodes.nnodes,
             "ROLE_NAME": "default",
-            "ROLE_WORLD_SIZE": sum(sizes),
-            "MASTER_ADDR": self._address,
-            "MASTER_PORT": self._port,
             "TORCHELASTIC_RUN_ID": name,
-            "TORCHELASTIC_RESTART_COUNT": 0,
-            "TORCHELASTIC_MAX_RESTARTS": 0,
-            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_RESTART_COUNT": "0",
+            "TORCHELASTIC_MAX_RESTARTS": "0",
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
         }
-        each = (
-            {**shared, "RANK": first + local, "ROLE_RANK": first + local, "LOCAL_RANK": local}
-            for local in range(nodes.nprocs)
-        )
-        self.variables = [{key: str(value) for key, value in own.items()} for own in each]
+        worlds = [
+            WorldInfo(
+                first + local_rank,
+                sum(sizes),
+                local_rank=local_rank,
+                local_world_size=nodes.nprocs,
+                node_rank=nodes.node_rank,
+                num_nodes=nodes.nnodes,
+                master_addr=self._address,
+                master_port=self._port,
+            )
+            for local_rank in range(nodes.nprocs)
+        ]
+        self.variables = [{**shared, **variables.for_world(world)} for world in worlds]
 
     def _watch(self, meeting: rendezvous.Store) -> None:
         nodes, beats = self._nodes, 0

@@ -19,7 +19,7 @@ from types import FrameType
 
 from .. import _clock
 from .._errors import uncaught
-from .._join.accelerators import count_gpus
+from .._join.devices import count_gpus
 from .._join.teardown import finish_queued_work, leak_groups
 from . import failures, platform
 from .failures import PickledError

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 from dist_world import timeout_seconds
 
 from .._errors import LaunchError
-from .._join import accelerators, devices, group
+from .._join import devices, group
 from .._run import caller, rank
 from .._run.caller import StartMethod
 from .._run.failures import PickledError
@@ -124,15 +124,15 @@ def _check_env(env: Mapping[str, str] | None) -> dict[str, str]:
 
 def _count_gpus(overrides: Mapping[str, str]) -> int:
     """How many GPUs a process sees that has these variables too."""
-    if not any(name.endswith(accelerators.MASKS) for name in overrides):
-        return accelerators.count_gpus()
+    if not any(name.endswith(devices.MASKS) for name in overrides):
+        return devices.count_gpus()
     command, env = python_command(_print_gpu_count), {**os.environ, **overrides}
     return int(subprocess.check_output(command, env=env).split()[-1])
 
 
 def _print_gpu_count() -> None:
     warnings.simplefilter("ignore")
-    print(accelerators.count_gpus())
+    print(devices.count_gpus())
 
 
 def run_on_ranks(

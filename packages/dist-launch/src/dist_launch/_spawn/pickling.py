@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cloudpickle
 
 from .._errors import LaunchError
-from .._join import accelerators
+from .._join import devices
 
 if TYPE_CHECKING:
     import torch
@@ -343,8 +343,8 @@ class StorageBytes:
 def _rebuild_storage(data: bytearray, kind: str) -> torch.UntypedStorage:
     import torch
 
-    is_ours = kind != "cpu" and kind == accelerators.default_kind()
-    device = kind if is_ours and accelerators.module(kind).is_available() else "cpu"  # no index
+    is_ours = kind != "cpu" and kind == devices.default_kind()
+    device = kind if is_ours and devices.device_module(kind).is_available() else "cpu"  # no index
     tensor = torch.empty(len(data), dtype=torch.uint8, device=device)
     if data:
         tensor.copy_(torch.frombuffer(data, dtype=torch.uint8))

@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Protocol
 import dist_world
 
 from .._errors import LaunchError, is_failure
-from .._join.group import JOIN_TIMEOUT
-from .agreement import Agreement
+from .._join.rendezvous import JOIN_TIMEOUT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
+
+    from .agreement import Agreement
 
 _LONGEST = 365 * 86400.0  # more overflows the clocks of locks and sockets
 
@@ -105,7 +106,7 @@ class _Block:
     ) -> None:
         self._signals, self._group, self._seconds = signals, group, seconds
         self._pid: int | None = None  # of the process that entered the block
-        self._handlers: Handlers | None = None
+        self._handlers: _Handlers | None = None
         self._agreement: Agreement | None = None
         self._asked = self._stopped = False
 
@@ -129,10 +130,12 @@ class _Block:
         members = _members(self._group)
         self._pid = os.getpid()
         # First, so that every rank handles the signals once any rank is inside the block.
-        self._handlers = Handlers(self._signals)
+        self._handlers = _Handlers(self._signals)
         atexit.register(self._leave, failed=True)  # a thread inside torch can abort the exit
         try:
             if members:
+                from .agreement import Agreement  # which imports torch
+
                 index = dist_world.get_rank(self._group)
                 self._agreement = Agreement(members, index, self._is_wanted, self._seconds)
         except BaseException:
@@ -155,7 +158,7 @@ class _Block:
             self._handlers = self._agreement = self._group = None
 
     def _is_wanted(self) -> bool:
-        return self._asked or not self._signals.isdisjoint(received)
+        return self._asked or not self._signals.isdisjoint(_received)
 
     def _check_entered(self) -> None:
         if self._pid != os.getpid():
@@ -197,16 +200,16 @@ def _members(group: ProcessGroup | DeviceMesh | None) -> list[int]:
 
 
 # The signals that no block has stopped for yet. A handler may take no lock, so it only adds here.
-received: set[int] = set()
-_installed: list[Handlers] = []
+_received: set[int] = set()
+_installed: list[_Handlers] = []
 
 
 def _note(number: int, frame: FrameType | None) -> None:
-    received.add(number)
+    _received.add(number)
 
 
-class Handlers:
-    """Notes these signals in `received`, until `restore`."""
+class _Handlers:
+    """Notes these signals in `_received`, until `restore`."""
 
     def __init__(self, numbers: Collection[int]) -> None:
         _watch_forks()
@@ -220,7 +223,7 @@ class Handlers:
             # None is a handler that was not set from Python, and cannot be set again.
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if stopped:
-            received.difference_update(self.previous.keys() - _handled())
+            _received.difference_update(self.previous.keys() - _handled())
 
 
 def _handled() -> set[int]:
@@ -241,7 +244,7 @@ def _after_fork() -> None:
         threading.Thread(target=_obey_only_the_rank, args=(numbers,), daemon=True).start()
     while _installed:
         _installed[-1].restore(stopped=False)
-    received.clear()
+    _received.clear()
 
 
 def _is_loader_worker(frame: FrameType | None) -> bool:
