@@ -21,8 +21,7 @@ from launch_helpers import (
     write,
 )
 
-from dist_launch._cli.main import main
-from dist_launch._cli.options import build_parser, parse
+from dist_launch._cli.main import build_parser, main, parse
 
 REPORT = """
     import atexit, ctypes, json, os, sys

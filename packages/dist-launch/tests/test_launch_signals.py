@@ -81,6 +81,20 @@ def test_an_interrupt_ends_a_rank_that_is_stopped(tmp_path, clock):
     assert len(list(tmp_path.glob("saved.*"))) == 2
 
 
+def test_a_lost_fork_server_sends_its_caller_no_sigpipe():
+    code = """
+import signal, socket
+from dist_launch._run.forkserver import _Server
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+server = object.__new__(_Server)
+server.socket, theirs = socket.socketpair()
+theirs.close()
+assert not server.request([0], [])
+"""
+    with started([sys.executable, "-c", code]) as process:
+        finish(process)
+
+
 def test_a_handler_that_python_does_not_know_of_is_left_alone():
     code = """
 import faulthandler, signal

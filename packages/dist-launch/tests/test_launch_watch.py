@@ -36,8 +36,8 @@ import dist_collectives
 import dist_launch
 import dist_rankzero
 from clocks import once_inside
-from dist_launch._watch import records, report, stacks
-from dist_launch._watch.stacks import Line, Stack
+from dist_launch._watch import position, report
+from dist_launch._watch.position import Line, Stack
 from leaving import destroy_all_groups
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
@@ -65,7 +65,7 @@ class Scene:
         thread = threading.get_ident()
 
         def note():
-            wait_until(lambda: stacks.classify(stacks.frames_of(thread))[0] != "other")
+            wait_until(lambda: position.classify(position.frames_of(thread))[0] != "other")
             self.in_place()
 
         threading.Thread(target=note, daemon=True).start()
@@ -74,7 +74,7 @@ class Scene:
         """This rank's place is a call of torch's that stays incomplete."""
 
         def note():
-            wait_until(lambda: (records.read() or records.History()).pending)
+            wait_until(lambda: (position.read_history() or position.History()).pending)
             self.in_place()
 
         threading.Thread(target=note, daemon=True).start()
@@ -475,7 +475,7 @@ def test_the_stores_host_is_stopped(tmp_path):
     source = """
         import os, signal, sys, torch, dist_launch
 
-        dist_launch._watch.store._PATIENCE = 1
+        dist_launch._watch.watcher._STORE_TIMEOUT = 1
         sys.stderr = open(f"log{os.environ['RANK']}", "w")
         with dist_launch.init() as job:
             torch.distributed.barrier()
@@ -554,7 +554,7 @@ def test_a_bad_setting(monkeypatch, text):
 def answer(line, waits=False, issued=0):
     lines = [Line("train.py", line + depth, "step", "x = " + "y" * 200) for depth in range(30)]
     inside = Line("torch/utils/data/dataloader.py", 1, "_get_data", "")
-    return report.Answer(
+    return position.Answer(
         Stack("torch.distributed.barrier", lines, inside), 61, waits, {"0": issued}
     )
 

@@ -86,8 +86,8 @@ def being_handled() -> BaseException | None:
     return uncaught() if error is None else error
 
 
-# Most of torch's errors are plain RuntimeErrors, so the rest of this module reads their text, and
-# no other does. It counts only from a backend or a store, since a download's may say the same.
+# Most of torch's errors are plain RuntimeErrors, so the rest of this module reads their text. It
+# counts only if the error came out of a backend or a store, since a download's may say the same.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket closed|Failed to recv|remote process exited"
     r"|ncclRemoteError|(eof|Connection refused) \(this error originated|pipe closed",

@@ -15,6 +15,7 @@ Unlike with that example's ``mp.spawn``:
 """
 
 import functools
+import multiprocessing.spawn
 import os
 import socket
 from collections.abc import Callable, Mapping
@@ -88,12 +89,13 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
     needs_port = from_env and nnodes == 1 and not variables["MASTER_PORT"]
     main = script.find_guarded()
     location = main.location if main else None
+    key = bytes(multiprocessing.current_process().authkey)
     pack = functools.partial(sharing.pack, nprocs=n)
     with listen(LOOPBACK, 0) if needs_port else nullcontext() as listener:
         if listener:
             variables.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(listener.getsockname()[1]))
         run_on_ranks(
-            functools.partial(_work, main_worker, n, config, args, listener),
+            functools.partial(_work, main_worker, n, config, args, listener, key),
             Nodes(n),
             before=functools.partial(_prepare, nnodes, node_rank, n, variables, location),
             shutdown_timeout=SHUTDOWN_TIMEOUT,
@@ -123,7 +125,7 @@ def _prepare(
     variables = {**place, **variables}
     assign(variables)
     if main:
-        script.run_again(main)
+        multiprocessing.spawn.prepare(main)  # runs the script under the name __mp_main__
         assign(variables)  # the top level may have set the node's
 
 
@@ -133,7 +135,9 @@ def _work(
     config: object,
     args: object,
     listener: socket.socket | None,
+    key: bytes,
 ) -> None:
+    multiprocessing.current_process().authkey = key  # a tensor on a queue needs the caller's
     gpu = int(os.environ["LOCAL_RANK"])
     if listener:
         with listener:

@@ -19,7 +19,7 @@ from .._run.failures import is_own_module
 from .._run.messages import Nodes
 from .._spawn import pickling
 from .._spawn.api import run_on_ranks
-from . import assertions, coverage, fixtures, rank
+from . import coverage, fixtures, rank
 
 _SIZE = "_dist_launch_world_size"
 _DEFAULT_TIMEOUT = 60.0
@@ -89,7 +89,7 @@ def _run(item: pytest.Function, size: int, marker: pytest.Mark) -> None:
     deferred = item.stash.get(fixtures.DEFERRED, [])
     paths = _rewritten_modules()
     own = str(item.path)
-    ready = {own: assertions.rewritten(own)} if own in paths.values() else {}
+    ready = {own: rank.rewritten(own)} if own in paths.values() else {}
     caller.preload(["pytest"])
     try:
         with coverage.collecting(item.config.invocation_params.dir) as measurement:
@@ -101,7 +101,7 @@ def _run(item: pytest.Function, size: int, marker: pytest.Mark) -> None:
                 timeout=_timeout(item, marker),
             )
     except AssertionError as error:
-        assertions.add_diff(error)
+        rank.add_diff(error)
         raise
     except rank.PytestOutcome as outcome:
         kind, reason = outcome.args

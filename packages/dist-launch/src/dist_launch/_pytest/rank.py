@@ -1,23 +1,30 @@
-"""The side of the pytest plugin that runs in a rank."""
+"""Running a test in a rank, with pytest's assertions and their diffs.
 
+pytest's private modules are imported only when a test needs them.
+"""
+
+import ast
+import functools
 import marshal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib.machinery import SourceFileLoader
-from types import CodeType
+from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any
 
 import pytest
 
 from .._join.group import join
 from .._run.failures import SecondaryError, own_frames_dropped
-from .._spawn.pickling import LocationFinder
-from .assertions import keeping_operands, rewritten
+from .._spawn import pickling
 from .coverage import Measurement
 from .fixtures import Deferred, set_up
+
+_OPERANDS = "_dist_launch_operands"
 
 
 class PytestOutcome(BaseException):
@@ -36,7 +43,7 @@ def prepare(backend: str | None, paths: Mapping[str, str], ready: Mapping[str, b
             code: CodeType = marshal.loads(ready.get(self.path) or rewritten(self.path))
             return code
 
-    sys.meta_path.insert(0, LocationFinder(paths, Loader))
+    sys.meta_path.insert(0, pickling.LocationFinder(paths, Loader))
     join(backend, None, at_exit=False)
 
 
@@ -51,7 +58,7 @@ def run_test(
     warnings.filters.extend(filters)  # type: ignore[attr-defined]
     try:
         measuring = measurement.running() if measurement else nullcontext()
-        with measuring, keeping_operands():
+        with measuring, _keeping_operands():
             _call(test, arguments, fixtures)
     except pytest.skip.Exception as skip:
         raise SkipOrXfail("skip", skip.msg) from None
@@ -80,3 +87,48 @@ def _call(
             traceback.print_exc(chain=False)  # the test's own failure is the one to report
         raise
     teardown.close()
+
+
+@functools.cache
+def rewritten(path: str) -> bytes:
+    """A module's code with pytest's assertions, marshalled."""
+    from _pytest.assertion.rewrite import rewrite_asserts
+
+    source = Path(path).read_bytes()
+    tree = ast.parse(source, path)
+    rewrite_asserts(tree, source, path)
+    return marshal.dumps(compile(tree, path, "exec", dont_inherit=True))
+
+
+@contextmanager
+def _keeping_operands() -> Iterator[None]:
+    """Send a failed comparison's operands with its error: the diff needs pytest's configuration."""
+    from _pytest.assertion import util
+
+    last: dict[tuple[FrameType, int], bytes] = {}
+
+    def keep(op: str, left: object, right: object) -> None:
+        last.clear()
+        frame = sys._getframe(2)  # the assert statement's, above pytest's helper
+        with suppress(Exception):  # now, since a teardown may change them
+            last[frame, frame.f_lineno] = pickling.pack_reply((op, left, right), ())
+
+    util._reprcompare = keep
+    try:
+        yield
+    except AssertionError as error:
+        *_, place = traceback.walk_tb(error.__traceback__)
+        if place in last:  # else they are those of an assertion that the test caught
+            setattr(error, _OPERANDS, last[place])
+        raise
+
+
+def add_diff(error: AssertionError) -> None:
+    """In pytest's process, add to a rank's error what pytest says about its operands."""
+    from _pytest.assertion import util
+
+    with suppress(Exception):  # without operands that can be rebuilt, the values must do
+        operands = pickling.unpack_reply(vars(error).pop(_OPERANDS), ())
+        if util._reprcompare and (text := util._reprcompare(*operands)):
+            diff = text.replace("\n~", "\n  ").replace("%%", "%")
+            error.args = (f"{error.args[0]}\n\n{diff}",)

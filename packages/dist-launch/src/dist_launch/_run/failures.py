@@ -9,7 +9,7 @@ from types import TracebackType
 from dist_world import DistributedError
 
 from .._errors import being_handled, is_failure, is_lost_peer, is_peer_timeout
-from .._watch.stacks import LIBRARIES
+from .._watch.position import LIBRARIES
 from .messages import Failure, Secondary
 
 

@@ -17,6 +17,8 @@ from importlib import machinery
 from multiprocessing.connection import wait
 from types import FrameType
 
+from dist_world.lowlevel import BackgroundCall
+
 from .. import _clock
 from .._errors import uncaught
 from .._join.devices import count_gpus
@@ -185,8 +187,9 @@ def _serve_stacks(request_fd: int, stack_fd: int) -> None:
 def _format_stack(ident: int, innermost: FrameType) -> str:
     """A thread's stack in faulthandler's form, or nothing if this package started the thread."""
     frames = list(traceback.walk_stack(innermost))
-    starts = (f.f_globals for f, _ in reversed(frames) if f.f_globals is not vars(threading))
-    if failures.is_own_module(next(starts, {}).get("__name__")):
+    helpers = (threading.__name__, BackgroundCall.__module__)  # they start threads for others
+    modules = (frame.f_globals.get("__name__") for frame, _ in reversed(frames))
+    if failures.is_own_module(next((name for name in modules if name not in helpers), None)):
         return ""
     lines = [f'  File "{f.f_code.co_filename}", line {n} in {f.f_code.co_name}' for f, n in frames]
     return "\n".join([f"Thread {ident:#x} (most recent call first):", *lines[:_MOST_FRAMES], "\n"])

@@ -8,7 +8,6 @@ where the ranks may depend on that, its functions go by value as they do for `sp
 import ast
 import dis
 import logging
-import multiprocessing.spawn
 import numbers
 import os
 import sys
@@ -80,7 +79,7 @@ class Script:
     guarded: list[_Statement]
 
     def pack(self, pack: Callable[..., pickling.Packed], obj: object) -> pickling.Packed:
-        """Pickle for ranks that have called `run_again`."""
+        """Pickle for ranks that have run the script again, by its `location`."""
         main = sys.modules["__main__"]
         defined = _union(s.binds for s in self.top_level) - _union(s.binds for s in self.guarded)
         named: set[str] = set()
@@ -180,8 +179,3 @@ def _read(nodes: list[ast.stmt]) -> list[_Statement]:
             code = compile(ast.Module([node], []), "", "exec", dont_inherit=True)
             statements.append(_Statement().add(code))
     return statements
-
-
-def run_again(location: Location) -> None:
-    """Run the script in this rank, under the name ``__mp_main__``."""
-    multiprocessing.spawn.prepare(location)

@@ -1,12 +1,11 @@
 """Giving ranks what multiprocessing gives its children: shared memory, queues, locks and pipes.
 
-Such objects pickle themselves only while multiprocessing starts a process, so `_Starting` stands
+Such objects pickle themselves only while multiprocessing starts a process, so `_FakePopen` stands
 in for that process, and notes the descriptors that they ask it to pass on.
 """
 
 import functools
 import io
-import multiprocessing
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,7 +31,7 @@ class _Descriptor:
         return rank.descriptors[self.index]
 
 
-class _Starting:
+class _FakePopen:
     """It has the two members of multiprocessing's ``Popen`` that pickling uses."""
 
     DupFd = _Descriptor
@@ -45,22 +44,12 @@ class _Starting:
         return len(self.descriptors) - 1
 
 
-@dataclass
-class _WithKey:
-    """Arrives as `obj`, and gives the rank the caller's key: a tensor on a queue needs it."""
-
-    obj: object
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _take_key, (bytes(multiprocessing.current_process().authkey), self.obj)
-
-
 def pack(obj: object, reducer: pickling.Reducer | None = None, *, nprocs: int) -> pickling.Packed:
     """`pickling.pack`, except that what is made to be shared is not copied."""
     import torch
     import torch.multiprocessing
 
-    starting = _Starting()
+    popen = _FakePopen()
     reducers = ForkingPickler(io.BytesIO()).dispatch_table
 
     def reduce(obj: Any) -> Any:
@@ -76,7 +65,7 @@ def pack(obj: object, reducer: pickling.Reducer | None = None, *, nprocs: int) -
         if isinstance(obj, SharedMemory):
             tracker = resource_tracker.getfd()
             assert tracker is not None
-            return _attach, (_Descriptor(starting.duplicate_for_child(tracker)), obj.name)
+            return _attach, (_Descriptor(popen.duplicate_for_child(tracker)), obj.name)
         # Before Python 3.11.5, a lock without a name would crash the rank that uses it.
         if isinstance(obj, SemLock) and vars(obj)["_semlock"].name is None:
             raise LaunchError(
@@ -88,18 +77,13 @@ def pack(obj: object, reducer: pickling.Reducer | None = None, *, nprocs: int) -
         is_copied = kind in _PLAIN or kind.__module__.partition(".")[0] == "torch"
         return reducers[kind](obj) if kind in reducers and not is_copied else None
 
-    set_starting: Callable[[Any], None] = context.set_spawning_popen
-    set_starting(starting)
+    set_popen: Callable[[Any], None] = context.set_spawning_popen
+    set_popen(popen)
     try:
-        packed = pickling.pack(_WithKey(obj), reduce)
+        packed = pickling.pack(obj, reduce)
     finally:
-        set_starting(None)
-    return packed._replace(descriptors=tuple(starting.descriptors))
-
-
-def _take_key(key: bytes, obj: object) -> object:
-    multiprocessing.current_process().authkey = key
-    return obj
+        set_popen(None)
+    return packed._replace(descriptors=tuple(popen.descriptors))
 
 
 def _attach(tracker: _Descriptor, name: str) -> SharedMemory:

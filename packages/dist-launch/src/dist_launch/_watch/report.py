@@ -1,45 +1,12 @@
 """The text of a hang report, from what each rank has said about itself."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
-from .records import History, Record, first_difference
-from .stacks import Line, Stack
+from .position import Answer, History, Record
 
 _MOST_GROUPS, _MOST_RUNS, _WIDTH = 3, 6, 120
 
 _FOR_A_WORKER = "(waiting for a DataLoader worker; with num_workers=0, the report shows its stack)"
-
-
-class Answer(NamedTuple):
-    """One rank's state.
-
-    Attributes:
-        waited: The seconds for which it has been where it is.
-        waits: Whether torch's records, or else its stack, show a wait for other ranks.
-        issued: How many collectives it has issued on the accelerator, for each of its groups.
-        is_due: Whether a wait here would be long and new enough to report.
-    """
-
-    stack: Stack
-    waited: float
-    waits: bool
-    issued: dict[str, int]
-    is_due: bool = False
-    history: History = History()
-
-    @property
-    def place(self) -> str:
-        where = [self.stack.call * self.waits, *(line[:2] for line in self.stack.lines)]
-        return hashlib.blake2b(json.dumps(where).encode(), digest_size=6).hexdigest()
-
-
-def parse(text: bytes) -> Answer:
-    (call, lines, inside, is_loading), *facts, (calls, members) = json.loads(text)
-    stack = Stack(call, [Line(*line) for line in lines], inside and Line(*inside), is_loading)
-    return Answer(stack, *facts)._replace(history=History([Record(*c) for c in calls], members))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -71,7 +38,7 @@ def text(answers: Mapping[int, Answer], size: int) -> str:
     needed = {rank for waiter in waiters for rank in _awaited(answers[waiter], size)}
     absent, silent = (needed & answers.keys()) - waiters, needed - answers.keys()
     seconds = max(answers[rank].waited for rank in waiters)
-    differing = first_difference({rank: answer.history for rank, answer in answers.items()})
+    differing = _first_difference({rank: answer.history for rank, answer in answers.items()})
     if absent or silent:
         title = f"waited {seconds:.0f} s for {name_ranks(absent | silent)}"
         fix = "Find out why those ranks do not reach the call."
@@ -110,6 +77,22 @@ def _is_joined(answer: Answer, answers: Mapping[int, Answer]) -> bool:
         return False
     theirs = [answers[rank].history.pending for rank in answer.history.members[call.group]]
     return all(other and other.identity == call.identity for other in theirs)
+
+
+def _first_difference(histories: Mapping[int, History]) -> dict[int, Record]:
+    """Each rank's part in the earliest call that differs, on a group where some rank is stuck."""
+    stuck = {group for history in histories.values() for group in history.members}
+    calls: dict[tuple[str, int], dict[int, Record]] = {}
+    for rank, history in histories.items():
+        for call in history.calls:
+            if call.group in stuck:
+                calls.setdefault((call.group, call.number), {})[rank] = call
+    differing = (
+        parts
+        for _, parts in sorted(calls.items())
+        if len({call.identity for call in parts.values()}) > 1
+    )
+    return next(differing, {})
 
 
 def _difference(parts: Mapping[int, Record]) -> list[str]:
