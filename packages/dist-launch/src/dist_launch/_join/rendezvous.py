@@ -46,7 +46,7 @@ _stores: dict[tuple[int, WorldInfo, InitMethod], Store] = {}
 
 
 class InitMethod(NamedTuple):
-    """What torch's URL for where the ranks meet says. The rest comes from the launcher."""
+    """Where the ranks meet, as far as torch's URL says. The rest comes from the launcher."""
 
     master: tuple[str, int] | None = None
     file: str | None = None
@@ -301,7 +301,7 @@ def _open_by_address(world: WorldInfo, poller: Poller) -> Store:
         )
     # Below the ephemeral range, and different for two jobs that share a master.
     job = job_ids(world)
-    port = world.master_port or (20000 + int(digest(job), 16) % 9000 if job else DEFAULT_PORT)
+    port = world.master_port or (20000 + int(_digest(job), 16) % 9000 if job else DEFAULT_PORT)
     if world.rank != 0 or has_agent(world) or _is_serving(port):
         return connect_store(address, lambda: port, poller)
     return host_store_at(address, port)
@@ -321,7 +321,7 @@ def host_store_at(address: str, port: int) -> Store:
 
 def _job_name(world: WorldInfo) -> str:
     job = job_ids(world, on_this_host=True) or _launcher_pid(world)
-    return digest(socket.gethostname(), world.world_size, job)
+    return _digest(socket.gethostname(), world.world_size, job)
 
 
 def _launcher_pid(world: WorldInfo) -> tuple[int, ...]:
@@ -336,7 +336,7 @@ def _launcher_pid(world: WorldInfo) -> tuple[int, ...]:
     return ()
 
 
-def digest(*facts: object) -> str:
+def _digest(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 

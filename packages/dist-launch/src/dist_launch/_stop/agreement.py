@@ -66,7 +66,8 @@ class Agreement:
         self._thread.start()
 
     def _choose_name(self, index: int) -> str:
-        store = PrefixStore(f"dist_launch/stop/{rendezvous.digest(self._members)}", self._shared)
+        digest = hashlib.sha256(repr(self._members).encode()).hexdigest()[:24]
+        store = PrefixStore(f"dist_launch/stop/{digest}", self._shared)
         size, poller = len(self._members), rendezvous.Poller(self._seconds, _GAVE_UP)
         proposal = None if index else uuid.uuid4().hex
         meeting, names = rendezvous.exchange(store, "rank", index, size, proposal, poller)
