@@ -15,14 +15,16 @@ Unlike with that example's ``mp.spawn``:
 """
 
 import functools
+import multiprocessing.spawn
 import os
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from ._join import accelerators, rendezvous
+from ._join import devices, rendezvous
 from ._join.network import INTERFACE_VARIABLES, LOOPBACK, listen
+from ._join.variables import assign
 from ._run.caller import SHUTDOWN_TIMEOUT
 from ._run.messages import Nodes
 from ._spawn import script, sharing
@@ -67,7 +69,7 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
     if from_env and args.world_size == -1:
         args.world_size = _variable("WORLD_SIZE", "--world-size")
     args.distributed = bool(args.world_size > 1 or args.multiprocessing_distributed)
-    n = accelerators.count_gpus() or getattr(args, "nprocs", None) or 1
+    n = devices.count_gpus() or getattr(args, "nprocs", None) or 1
     if not args.multiprocessing_distributed:
         main_worker(args.gpu, n, config, args)
         return
@@ -87,12 +89,13 @@ def launch_mp_worker(main_worker: Callable[..., object], config: object, args: A
     needs_port = from_env and nnodes == 1 and not variables["MASTER_PORT"]
     main = script.find_guarded()
     location = main.location if main else None
+    key = bytes(multiprocessing.current_process().authkey)
     pack = functools.partial(sharing.pack, nprocs=n)
     with listen(LOOPBACK, 0) if needs_port else nullcontext() as listener:
         if listener:
             variables.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(listener.getsockname()[1]))
         run_on_ranks(
-            functools.partial(_work, main_worker, n, config, args, listener),
+            functools.partial(_work, main_worker, n, config, args, listener, key),
             Nodes(n),
             before=functools.partial(_prepare, nnodes, node_rank, n, variables, location),
             shutdown_timeout=SHUTDOWN_TIMEOUT,
@@ -120,18 +123,10 @@ def _prepare(
     place = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
     place.update(LOCAL_RANK=gpu, GROUP_RANK=node_rank, GROUP_WORLD_SIZE=nnodes)
     variables = {**place, **variables}
-    _export(variables)
+    assign(variables)
     if main:
-        script.run_again(main)
-        _export(variables)  # the top level may have set the node's
-
-
-def _export(variables: _Variables) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = str(value)
+        multiprocessing.spawn.prepare(main)  # runs the script under the name __mp_main__
+        assign(variables)  # the top level may have set the node's
 
 
 def _work(
@@ -140,7 +135,9 @@ def _work(
     config: object,
     args: object,
     listener: socket.socket | None,
+    key: bytes,
 ) -> None:
+    multiprocessing.current_process().authkey = key  # a tensor on a queue needs the caller's
     gpu = int(os.environ["LOCAL_RANK"])
     if listener:
         with listener:

@@ -15,9 +15,10 @@ from typing import Any, NoReturn, TypeVar
 from dist_world import timeout_seconds
 
 from .._errors import LaunchError
-from .._join import accelerators, devices, group
-from .._run import caller, rank, signals
+from .._join import devices, group
+from .._run import caller, rank
 from .._run.caller import StartMethod
+from .._run.failures import PickledError
 from .._run.messages import Failure, Nodes, Plan
 from .._run.platform import flush, python_command, release_memory
 from . import logs, pickling
@@ -123,15 +124,15 @@ def _check_env(env: Mapping[str, str] | None) -> dict[str, str]:
 
 def _count_gpus(overrides: Mapping[str, str]) -> int:
     """How many GPUs a process sees that has these variables too."""
-    if not any(name.endswith(accelerators.MASKS) for name in overrides):
-        return accelerators.count_gpus()
+    if not any(name.endswith(devices.MASKS) for name in overrides):
+        return devices.count_gpus()
     command, env = python_command(_print_gpu_count), {**os.environ, **overrides}
     return int(subprocess.check_output(command, env=env).split()[-1])
 
 
 def _print_gpu_count() -> None:
     warnings.simplefilter("ignore")
-    print(accelerators.count_gpus())
+    print(devices.count_gpus())
 
 
 def run_on_ranks(
@@ -169,7 +170,6 @@ def run_on_ranks(
         nodes,
         caller.inherited_environment(nodes),
         dict(overrides or {}),
-        os.getcwd(),
         list(sys.path),
         list(sys.argv),
         relayed=caller.relayed_streams(),
@@ -177,7 +177,7 @@ def run_on_ranks(
         shutdown_timeout=shutdown_timeout,
         descriptors=descriptors,
     )
-    forwarder, outcome = signals.Forwarder(signals.unclaimed()), None
+    forwarder, outcome = caller.Forwarder(caller.unhandled_signals()), None
     try:
         outcome = caller.launch(plan, start_method, forwarder, data, log_receiver or id)
     finally:
@@ -251,4 +251,4 @@ def _call(before: Callable[[], object], log_setup: logs.Setup | None) -> bytes:
     except BaseException as error:
         if os.getpid() != pid:
             raise  # a fork of the user's, on its way out
-        raise rank.PickledError(error, pickling.pack_exception(error, definitions)) from None
+        raise PickledError(error, pickling.pack_exception(error, definitions)) from None
