@@ -32,7 +32,7 @@ LAYERS = {
     "dist_collectives": ["_values", "_transport", "_protocol", "_ops", "_api"],
     "dist_launch": ["_watch", "_join", "_stop", "_run", "_spawn", "_cli", "_pytest"],
 }
-PUBLIC_WITH_PRIVATE_NAMES = {"__init__", "__main__", "_pytest_plugin"}
+LAST_DESPITE_PRIVATE_NAMES = {"__init__", "__main__", "_moved", "_pytest_plugin"}
 
 
 def source_folder(package):
@@ -154,7 +154,7 @@ def test_layers_import_one_way(package):
     def level(module):
         if len(module) > 1:
             return LAYERS[package].index(module[0])
-        is_private = module[0].startswith("_") and module[0] not in PUBLIC_WITH_PRIVATE_NAMES
+        is_private = module[0].startswith("_") and module[0] not in LAST_DESPITE_PRIVATE_NAMES
         return -1 if is_private else len(LAYERS[package])
 
     for module, imported in own_imports(package).items():
@@ -184,7 +184,8 @@ del torch._C._functorch.is_functorch_wrapped_tensor, torch.nn.modules.batchnorm.
 import dist_autograd
 
 dist_autograd.all_gather(torch.ones(2, requires_grad=True)).sum().backward()
-print(*{name.split(".")[1] for name in sys.modules if name.startswith("dist_autograd.")})
+loaded = [module.__name__ for name, module in sys.modules.items() if "dist_autograd" in name]
+print(*{name.split(".")[1] for name in loaded if name.startswith("dist_autograd.")})
 assert dist_autograd.losses.clip_loss and dist_autograd.cached_backward
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -1,6 +1,8 @@
 """The 0.2.0 packages wrote stored-format-1.pickle, with each object beside what it gave."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,20 +23,17 @@ def test_samplers_and_the_world(stored):
     assert stored["world"] == dist_world.WorldInfo(1, 3)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "dist_world._errors.DistributedError",
-        "dist_world._errors.WorldError",
-        "dist_world._sharding.Shard",
-        "dist_world._sharding.WorkerInfo",
-        "dist_rankzero._messages.RankFilter",
-        "dist_rankzero._waiting.WaitTimeout",
-    ],
-)
-def test_other_classes_are_where_their_pickles_look(path):
-    module, _, name = path.rpartition(".")
-    assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+def test_every_public_function_and_class_is_where_its_pickle_looks():
+    """In a new interpreter, where loading a pickle is what imports each package."""
+    program = """
+import pickle, sys
+
+for module, *names in map(str.split, sys.stdin):
+    for name in names:
+        assert pickle.loads(f"c{module}\\n{name}\\n.".encode()).__name__ == name, (module, name)
+"""
+    names = Path(__file__).with_name("stored-format-1-names.txt").read_text()
+    subprocess.run([sys.executable, "-c", program], input=names, text=True, check=True)
 
 
 def test_meters_go_on(stored):

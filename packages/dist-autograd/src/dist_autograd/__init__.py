@@ -9,6 +9,7 @@ forward mode and under torch.func's transforms.
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from dist_collectives import (
@@ -33,6 +34,10 @@ from ._collectives.functions import (
     scatter,
 )
 from ._graph.backward import attach
+
+# Pickles of 0.2 look for public functions in these modules.
+for _old in ("_attach", "_cached.api", "_global_mean", "_moves"):
+    _sys.modules[f"{__name__}.{_old}"] = _sys.modules[__name__]
 
 if _typing.TYPE_CHECKING:
     from . import losses, model_parallel, nn, testing

@@ -7,6 +7,7 @@ or dataclasses. Results keep the nesting, the kind of leaf and the device, and c
 The examples run on two ranks, and `rank` is 0 or 1.
 """
 
+from . import _moved as _moved
 from . import lowlevel as lowlevel
 from ._api.gather import all_gather, all_gather_list, gather
 from ._api.groups import node_group, split_group

@@ -1,5 +1,6 @@
 """This process's rank, node, launcher, share of the data and seed, without importing torch."""
 
+import sys as _sys
 import typing as _typing
 
 from ._arguments import timeout_seconds
@@ -16,6 +17,8 @@ from ._queries import (
 )
 from ._scopes import active_ranks, is_standalone, only_ranks, standalone
 from ._sharding import Shard, WorkerInfo, get_shard, get_worker_info, shard
+
+_sys.modules[f"{__name__}._timeouts"] = _sys.modules[__name__]  # where pickles of 0.2 look
 
 if _typing.TYPE_CHECKING:
     from ._batch_sampler import BatchSampler
