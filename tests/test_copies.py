@@ -5,6 +5,9 @@ Each test gives all copies the same inputs, so that they cannot drift apart.
 
 import functools
 import itertools
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,11 +19,11 @@ import dist_collectives
 from dist_collectives import _errors
 from dist_collectives._transport.base import Stalled
 from dist_collectives._transport.store import StoreMeetings
-from dist_launch import LaunchTimeout
+from dist_launch import LaunchTimeout, spawn
 from dist_launch._join import rendezvous
 from dist_launch._spawn import pickling
 from dist_launch._watch import report
-from dist_rankzero import _outcome
+from dist_rankzero import _outcome, _store_choice
 from dist_rankzero._waiting import StoreMessage, StoreState
 
 
@@ -115,3 +118,33 @@ def test_ignoring_the_keys_of_an_earlier_run(scheme):
             run = functools.partial(scheme, store, timeout=60)
             assert list(pool.map(run, [0, 1], itertools.repeat(text))) == [text, text]
             assert scheme(store, 1, b"alone", 0.05) is None
+
+
+FINDING_THE_LAUNCHER = """
+import dist_world
+from dist_launch._join.rendezvous import _launcher_pid
+from dist_rankzero._own_store import _launcher_process
+
+print(*_launcher_pid(dist_world.get_world_info()), *_launcher_process("MPI_LOCALRANKID"))
+"""
+
+
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; exit', "wrapper"]], ids=len)
+def test_naming_a_job_after_its_launchers_process(wrapper):
+    """MPICH names no job. This process stands for it, and may start a rank through a script."""
+    rank = {"PMI_RANK": "1", "PMI_SIZE": "3", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "3"}
+    command = [*wrapper, sys.executable, "-c", FINDING_THE_LAUNCHER]
+    found = subprocess.check_output(command, env={**os.environ, **rank}, text=True)
+    assert found.split() == [str(os.getpid())] * 2
+
+
+def may_restart_on_two_nodes():
+    os.environ["GROUP_WORLD_SIZE"] = "2"
+    under_dist_launch = _store_choice._may_restart()
+    os.environ["TORCHELASTIC_ERROR_FILE"] = "/tmp/torchelastic_a/none_b/attempt_0/0/error.json"
+    return under_dist_launch, _store_choice._may_restart()
+
+
+def test_dist_rankzero_tells_dist_launchs_ranks_from_torchruns():
+    """It goes by the name of a folder that dist-launch chooses."""
+    assert spawn(may_restart_on_two_nodes, nprocs=1) == [(False, True)]
