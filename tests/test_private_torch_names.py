@@ -22,8 +22,9 @@ pytestmark = pytest.mark.versions
 
 SOURCES = sorted(Path(__file__).parents[1].glob("packages/*/src/**/*.py"))
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
-# Those of the standard library, pytest and the trainers, and those that we share.
+# Those of the standard library, pytest and the trainers, those that we share, and our old modules.
 NOT_TORCHS = {
+    *("_eager", "_global_mean", "_moves"),
     *("_actions", "_asdict", "_current_frames", "_data", "_exit", "_fd", "_fields", "_getframe"),
     *("_make", "_replace", "_resource_tracker", "_run_module_as_main", "_semlock"),
     *("_fixtureinfo", "_pytest", "_reprcompare", "_use_item_location", "_DatasetSamplerWrapper"),
