@@ -138,9 +138,17 @@ def reduce_leaves(
     return results
 
 
-def _store_segments(segments: Sequence[Segment], notes: Notes, ratios: Ratios, *rest: Any) -> None:
+def _store_segments(
+    segments: Sequence[Segment],
+    notes: Notes,
+    ratios: Ratios,
+    divisor: float,
+    value: Value,
+    results: list[Any],
+    targets: Targets,
+) -> None:
     for segment in segments:
-        segment.store(segment.total(notes, ratios), *rest)
+        segment.store(segment.total(notes, ratios), divisor, value, results, targets)
 
 
 def is_narrow(value: Value, op: str) -> bool:
